@@ -1,0 +1,88 @@
+"""Where a delimited table starts, below any title, and whether its first row is names or data."""
+
+import re
+from collections.abc import Sequence
+
+from .columns import fold, is_row_label, names_the_columns
+from .request import Request
+
+Record = tuple[int, list[str]]  # the line that a row starts on, and its cells
+
+_MAX_TITLE_ROWS = 20
+_NAME = re.compile(r"[^\W\d][\w ./()-]{0,39}(?<!\.)")
+_HEADER_WORD = re.compile(
+    r"(source|target|src|tgt|input|output|text|sentence|phrase|word|label|question|answer|prompt|date|raw|clean"
+    r"|original|translation|normali[sz]ed|before|after|lemma|singular|plural|col|column|field)s?\d*"
+    r"|english|german|french|spanish|italian|portuguese|dutch|russian|chinese|japanese|korean|arabic|hindi"
+)
+_LANGUAGE_CODE = re.compile(r"en|de|fr|es|it|pt|nl|ru|zh|ja|ko|ar|hi|cs|pl|ro|tr|sv|fi")
+
+
+def find_start(sample: Sequence[Record], request: Request) -> tuple[Record, bool]:
+    """The first row of the table, and whether it is a header. The sample has no empty rows."""
+    top = sample[:_MAX_TITLE_ROWS]
+    if request.header is not False:
+        named = [record for record in top if names_the_columns(record[1], request)]
+        # One name alone is weak evidence: "question" may be the fifth word of a list.
+        named = [record for record in named if request.wants_pairs or record is top[0] or _below_title(record, top)]
+        if named:
+            return named[0], True
+    if request.header is False and not request.wants_pairs:
+        return top[0], False
+
+    start = next((record for record in top if _filled(record) > 1), top[0])  # a title fills a single cell
+    if request.header is not None:
+        return start, request.header
+    for record in top:
+        if _filled(record) > 1 and _after_gap(record, top) and all(map(_has_header_word, _names(record))):
+            start = record  # what stands above is export details, such as "Exported,2024-01-31"
+            break
+
+    line, cells = start
+    is_header = _looks_like_header(start, [record for record in sample if record[0] > line])
+    shown = ", ".join(repr(cell.strip()[:30]) for cell in cells[:4])
+    kind, other = ("column names", "false") if is_header else ("data", "true")
+    request.report._note(f"Took line {line} ({shown}) as {kind}. If that is wrong, set header to {other}.")
+    return start, is_header
+
+
+def _looks_like_header(record: Record, body: Sequence[Record]) -> bool:
+    """Short names, which are either words that headers use or unlike what stands below them."""
+    names = _names(record)
+    if not names or not all(_NAME.fullmatch(name) for name in names):
+        return False
+    if any(map(_has_header_word, names)) or all(_LANGUAGE_CODE.fullmatch(fold(name)) for name in names):
+        return True
+    if len(body) < 2:
+        return False
+    rows_of_names = sum(all(map(_NAME.fullmatch, _names(row))) for row in body)
+    return rows_of_names <= len(body) / 4 or any(
+        _shape(cell) not in {_shape(row[index]) for _, row in body if index < len(row)}
+        for index, cell in enumerate(record[1])
+    )
+
+
+def _shape(cell: str) -> tuple[bool, ...]:
+    cell = cell.strip()
+    return bool(_NAME.fullmatch(cell)), " " in cell, "_" in cell, any(map(str.isdigit, cell))
+
+
+def _has_header_word(name: str) -> bool:
+    words = fold(name).split("_")
+    return len(words) <= 2 and any(_HEADER_WORD.fullmatch(word) for word in words)
+
+
+def _names(record: Record) -> list[str]:
+    return [cell.strip() for cell in record[1] if not is_row_label(cell)]
+
+
+def _filled(record: Record) -> int:
+    return sum(bool(cell.strip()) for cell in record[1])
+
+
+def _after_gap(record: Record, top: Sequence[Record]) -> bool:
+    return all(line != record[0] - 1 for line, _ in top)
+
+
+def _below_title(record: Record, top: Sequence[Record]) -> bool:
+    return _after_gap(record, top) or _filled(record) > _filled(top[0]) or len(_names(record)) > 1

@@ -1,0 +1,113 @@
+"""JSON Lines, which streams, and JSON, which is parsed whole."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from .columns import choose_columns
+from .report import DataError
+from .request import Request, Rows
+from .text import MAX_ROW_CHARACTERS, TextFile
+
+MAX_JSON_CHARACTERS = 250_000_000
+
+_SAMPLE_RECORDS = 200
+# Numbers keep their spelling, so 1.10 is not 1.1. NaN is how pandas writes a missing value.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+
+
+def json_rows(file: TextFile, request: Request) -> Rows:
+    values = _lines(file, request) if _is_json_lines(file) else _document(file)
+    records = ((place, dict(_fields(value))) for place, value in values)
+    sample = list(islice(records, _SAMPLE_RECORDS))
+    names = list(dict.fromkeys(name for _, fields in sample for name in fields))
+    if not names:
+        return
+    wanted = [names[index] for index in choose_columns(names, request, file)]
+    for place, fields in chain(sample, records):
+        yield place, [_text(fields.get(name), name, file, place) for name in wanted]
+
+
+def _is_json_lines(file: TextFile) -> bool:
+    """Whether a second value follows the first. Extensions do not tell: each form is often given the other's."""
+    head = file.read(2 * MAX_ROW_CHARACTERS).strip()
+    try:
+        return _DECODER.raw_decode(head)[1] < len(head) and head.startswith(("{", "[", '"'))
+    except (json.JSONDecodeError, RecursionError):
+        return head.startswith('{"') and file.path.suffix.lower() == ".jsonl"
+
+
+def _lines(file: TextFile, request: Request) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(file.lines(), 1):
+        if line.strip():
+            yield f"line {number}", _parse(line.rstrip().removesuffix(","), file, number)
+        else:
+            request.report._skip("empty", f"line {number}")
+
+
+def _document(file: TextFile) -> Iterator[tuple[str, Any]]:
+    if (
+        file.path.stat().st_size > MAX_JSON_CHARACTERS
+        or len(text := file.read(MAX_JSON_CHARACTERS + 1)) > MAX_JSON_CHARACTERS
+    ):
+        raise DataError(
+            f"{file} is past the limit of {MAX_JSON_CHARACTERS // 10**6} MB for JSON. Save it as JSON Lines."
+        )
+    if text.strip():
+        for number, value in enumerate(_records_in(_parse(text, file, 1), file), 1):
+            yield f"record {number}", value
+
+
+def _parse(text: str, file: TextFile, first_line: int) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos :][:20].partition("\n")[0]
+        raise DataError(
+            f"{file}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg.removesuffix(' at')} at "
+            f"{found!r}). Check for a comment, a code fence, a comma after the last item or a cut-off end."
+        ) from error
+    except RecursionError as error:
+        raise DataError(f"{file}, line {first_line}: the JSON is nested too deeply. Use flat records.") from error
+
+
+def _records_in(document: Any, file: TextFile) -> Iterable[Any]:
+    """The records of a list, of a list under one key, of a list for each column, or of what pandas writes."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
+        return (dict(zip(map(str, document["columns"]), row, strict=False)) for row in document["data"])
+    lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    tables = [key for key, value in lists.items() if value and isinstance(value[0], dict | list)]
+    if len(tables) > 1:
+        raise DataError(f"{file} holds several lists of records: {', '.join(tables)}. Save each in its own file.")
+    if tables:
+        return lists[tables[0]]
+    if len(lists) == len(document):
+        if len({len(column) for column in lists.values()}) > 1:
+            lengths = ", ".join(f"{key} has {len(column):,}" for key, column in lists.items())
+            raise DataError(f"{file}: the lists differ in length ({lengths}). Give each one item for every pair.")
+        return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
+    if all(isinstance(column, dict) and all(map(str.isdecimal, column)) for column in document.values()):
+        rows = dict.fromkeys(chain.from_iterable(document.values()))
+        return ({name: column.get(row) for name, column in document.items()} for row in rows)
+    return [document]
+
+
+def _fields(record: Any) -> Iterator[tuple[str, Any]]:
+    """A record's values by name. A nested one is named by its path, and a list's items by their numbers."""
+    if not isinstance(record, dict):
+        yield from ((str(i), item) for i, item in enumerate(record if isinstance(record, list) else [record], 1))
+        return
+    for name, value in record.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{inner}", item) for inner, item in _fields(value))
+        else:
+            yield name, value
+
+
+def _text(value: Any, name: str, file: TextFile, place: str) -> str:
+    if isinstance(value, list | dict):
+        raise DataError(f"{file}, {place}: {name!r} holds several values. Join them into one text.")
+    return json.dumps(value) if isinstance(value, bool) else value or ""

@@ -1,0 +1,191 @@
+"""Tokenizers, trained on the data or pretrained, and pairs of texts turned into token ids."""
+
+import copy
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import pyarrow.compute as pc
+from datasets import Dataset
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from .report import DataError, gist
+
+if TYPE_CHECKING:  # Transformers takes seconds to import, and reading a file does not need it
+    from transformers import PreTrainedTokenizerBase
+
+_PAD, _EOS, _UNK = _SPECIAL = ["<pad>", "</s>", "<unk>"]
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+_DEFAULT_SIZES = {"characters": 32_000, "words": 32_000, "subwords": 8_000}
+# A word or a sign, with the space before it. No space is lost, and no piece can spell a special token.
+_WORD = r" ?\w+| ?[^\w\s]|\s"
+_TOKENIZER_FILE = re.compile(r"tokenizer|vocab|\.model$|\.spm$")
+_MODEL_INPUTS = ["input_ids", "attention_mask"]
+
+
+def train_tokenizer(
+    dataset: Dataset, kind: Literal["characters", "words", "subwords"] = "subwords", vocab_size: int | None = None
+) -> "PreTrainedTokenizerBase":
+    """Learn one vocabulary for the `source` and `target` columns. The same data always gives the same ids.
+
+    Padding has id 0, the end token, which is appended to every text, 1, and the unknown token 2.
+
+    Args:
+        dataset: The pairs, as `read_pairs` gives them.
+        kind: Subwords can spell any text. The other two turn what they have not seen into the unknown token.
+        vocab_size: The most tokens to keep, special ones included: 8,000 subwords, or else 32,000, by default.
+    """
+    from transformers import PreTrainedTokenizerFast
+
+    if kind not in _DEFAULT_SIZES:
+        raise DataError(f"{kind!r} is not a kind of tokenizer. Choose characters, words or subwords.")
+    size = _DEFAULT_SIZES[kind] if vocab_size is None else vocab_size
+    reserved = _SPECIAL + _BYTES if kind == "subwords" else _SPECIAL
+    if size <= len(reserved):
+        raise DataError(f"A vocabulary of {kind} reserves {len(reserved)} tokens. Set vocab_size above that.")
+    _check_columns(dataset)
+
+    model: models.Model
+    trainer: trainers.Trainer
+    if kind == "subwords":
+        model = models.BPE(unk_token=_UNK, byte_fallback=True)
+        # Left to itself, the trainer breaks ties between rare characters at random, and processes would disagree.
+        alphabet = _commonest_characters(dataset, size - len(reserved))
+        trainer = trainers.BpeTrainer(
+            vocab_size=size,
+            min_frequency=2,
+            special_tokens=reserved,
+            initial_alphabet=alphabet,
+            limit_alphabet=len(alphabet),
+            show_progress=False,
+        )
+    else:
+        model = models.WordLevel(unk_token=_UNK)
+        trainer = trainers.WordLevelTrainer(vocab_size=size, special_tokens=reserved, show_progress=False)
+    trained = _backend(model, kind)
+    trained.train_from_iterator(_texts(dataset), trainer)
+
+    return PreTrainedTokenizerFast(
+        tokenizer_object=_backend(trained.model, kind),  # afresh, or the byte tokens would count as special
+        pad_token=_PAD,
+        eos_token=_EOS,
+        unk_token=_UNK,
+        split_special_tokens=True,
+        clean_up_tokenization_spaces=False,
+        model_input_names=_MODEL_INPUTS,
+    )
+
+
+def load_tokenizer(name: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
+    """Open a tokenizer from the Hub or a folder, and see that it pads and ends every text with its end token.
+
+    Its ids stay its own, and a missing token is added: size the model by `len(tokenizer)`.
+    """
+    from transformers import AutoTokenizer
+
+    if Path(name).is_dir() and not any(_TOKENIZER_FILE.search(file) for file in os.listdir(name)):
+        raise DataError(f"{name} has no tokenizer files. Give a folder that a tokenizer was saved to.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, split_special_tokens=True, model_input_names=_MODEL_INPUTS, trust_remote_code=False
+        )
+    except Exception as error:  # the Hub client, the network and the tokenizer classes share no base class
+        raise DataError(f"No tokenizer loads from {name}: {gist(error)}. Check the name or the folder.") from error
+
+    if tokenizer.eos_token is None:
+        tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or _EOS})
+    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
+        tokenizer.add_special_tokens({"pad_token": _PAD})
+    if tokenizer.eos_token_id not in tokenizer("a").input_ids:
+        if not tokenizer.is_fast:
+            raise DataError(f"The tokenizer of {name} appends no end token. Choose another, or train one.")
+        tokenizer.add_eos_token = True
+    tokenizer.padding_side = "right"  # labels are padded on this side too, and must start at position 0
+    return tokenizer
+
+
+def tokenize_pairs(
+    dataset: Dataset,
+    tokenizer: "PreTrainedTokenizerBase",
+    *,
+    max_source_length: int | None = None,
+    max_target_length: int | None = None,
+) -> tuple[Dataset, int]:
+    """Turn `source` into `input_ids` and `attention_mask`, and `target`, if it is there, into `labels`.
+
+    Returns the new data set, and the number of rows that were cut to a maximum length. A length counts the end
+    token, which a cut text keeps.
+    """
+    _check_columns(dataset)
+    limits = {"source": max_source_length, "target": max_target_length}
+    added = tokenizer.num_special_tokens_to_add()
+    for role, limit in limits.items():
+        if limit is not None and limit <= added:
+            raise DataError(f"A length of {limit} leaves no room for text. Set max_{role}_length above {added}.")
+    tokenizer = copy.deepcopy(tokenizer)  # truncating is a setting that sticks, and would be saved with the model
+
+    def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
+        input_ids, cut = _encode(tokenizer, "text", batch["source"], max_source_length)
+        encoded = {"input_ids": input_ids, "attention_mask": [[1] * len(ids) for ids in input_ids]}
+        if "target" in batch:
+            encoded["labels"], cut_targets = _encode(tokenizer, "text_target", batch["target"], max_target_length)
+            cut |= cut_targets
+        return {**encoded, "truncated": [row in cut for row in range(len(input_ids))]}
+
+    encoded = dataset.map(encode, batched=True, remove_columns=dataset.column_names, desc="Tokenizing")
+    return encoded.remove_columns("truncated"), pc.sum(encoded.data.column("truncated")).as_py()
+
+
+def _encode(
+    tokenizer: "PreTrainedTokenizerBase", argument: str, texts: list[str], limit: int | None
+) -> tuple[list[list[int]], set[int]]:
+    """The ids of each text, and which texts were cut. The tokenizer does the cutting: it knows what to keep."""
+    ids = tokenizer(**{argument: texts}, verbose=False).input_ids
+    cut = {row for row in range(len(ids)) if limit is not None and len(ids[row]) > limit}
+    for row in cut:
+        ids[row] = tokenizer(**{argument: texts[row]}, truncation=True, max_length=limit).input_ids
+
+    # T5's vocabulary matches these spellings whatever it is told, and an end token inside a label teaches stopping.
+    marks = {tokenizer.eos_token_id, tokenizer.pad_token_id}
+    spellings = [token for token in (tokenizer.eos_token, tokenizer.pad_token) if token and tokenizer.unk_token]
+    for row, text in enumerate(texts):
+        if any(spelling in text for spelling in spellings):
+            ids[row][:-1] = [tokenizer.unk_token_id if token in marks else token for token in ids[row][:-1]]
+    return ids, cut
+
+
+def _backend(model: models.Model, kind: str) -> Tokenizer:
+    backend = Tokenizer(model)
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"$A {_EOS}", pair=f"$A {_EOS} $B {_EOS}", special_tokens=[(_EOS, _SPECIAL.index(_EOS))]
+    )
+    if kind == "characters":
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+        backend.decoder = decoders.Fuse()
+    else:
+        backend.normalizer = normalizers.Prepend(" ")  # so the first word of a text is the token it is elsewhere
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD), "isolated")
+        backend.decoder = decoders.Sequence(
+            [decoders.ByteFallback(), decoders.Fuse(), decoders.Replace(Regex(r"\A "), "")]
+        )
+    return backend
+
+
+def _check_columns(dataset: Dataset) -> None:
+    if "source" not in dataset.column_names or not len(dataset):
+        raise DataError("The data set has no texts in a column named 'source'. Read it with read_pairs.")
+
+
+def _texts(dataset: Dataset) -> Iterator[list[str]]:
+    for batch in dataset.iter(1000):
+        yield batch["source"] + batch.get("target", [])
+
+
+def _commonest_characters(dataset: Dataset, number: int) -> list[str]:
+    counts: Counter[str] = Counter()
+    for texts in _texts(dataset):
+        counts.update(" " + " ".join(texts))
+    return [character for character, _ in counts.most_common(number)]
