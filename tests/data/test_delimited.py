@@ -52,6 +52,11 @@ def test_gives_the_pairs_of_the_clean_file(read, content):
     assert read(content)[0] == PAIRS
 
 
+def test_dates_stay_as_they_were_typed(read):
+    dates = ["03/04/2021", "3.4.2021", "4 Mar 2021", "44259"]
+    assert read(table([("source", "target"), *((date, date) for date in dates)]))[0] == [(d, d) for d in dates]
+
+
 def test_a_clean_file_needs_no_remark(read):
     assert str(read(CLEAN)[1]) == "Read 4 rows."
 

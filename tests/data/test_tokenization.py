@@ -98,3 +98,6 @@ def test_refusals_name_the_cause(reopened, tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"version": "1')
     with pytest.raises(DataError, match="No tokenizer loads from"):
         load_tokenizer(tmp_path)
+    T5Tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(DataError, match="has no vocabulary"):
+        load_tokenizer(tmp_path)

@@ -92,7 +92,7 @@ def _complete(chosen: dict[str, int], names: Sequence[str], request: Request, or
         left = [index for index in left if free[index] not in _USUAL["target"]]
         left = left[:1] if len(left) == 2 else left
     if len(names) == 1 and request.wants_pairs:
-        raise DataError(f"{origin} has only one column, {names[0][:40]!r}. Add the other, or give a file of targets.")
+        raise DataError(f"{origin} has only one column. Add the other, or give a file of targets.")
     if len(left) != len(open_roles):
         raise unclear
     chosen = chosen | dict(zip(open_roles, left, strict=True))

@@ -94,6 +94,8 @@ def load_tokenizer(name: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
         )
     except Exception as error:  # the Hub client, the network and the tokenizer classes share no base class
         raise DataError(f"No tokenizer loads from {name}: {gist(error)}. Check the name or the folder.") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what Transformers builds from a lone config
+        raise DataError(f"{name} has no vocabulary. Give a model that comes with its tokenizer.")
 
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or _EOS})
