@@ -1,0 +1,50 @@
+"""What a model did with one text: the numbers that the pictures of its thinking show."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+MAX_TOKENS = 1024
+MAX_WEIGHTS = 8_000_000  # A page of about 21 MB.
+
+
+@dataclass(frozen=True)
+class Side:
+    """The tokens of one stack, and how many steps each took."""
+
+    title: str
+    tokens: list[str]
+    steps: list[int]
+    cap: int
+    given: int  # How many of the tokens the user gave. The model wrote the rest.
+
+    @property
+    def summary(self) -> str:
+        return f"steps for each token: mean {np.mean(self.steps):.1f}, limit {self.cap}"
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One kind of attention, over the steps that ran."""
+
+    title: str
+    summary: str
+    queries: Side
+    keys: list[str]
+    weights: np.ndarray  # (step, layer, head, query, key)
+
+
+@dataclass(frozen=True)
+class Trace:
+    text: str
+    answer: str | None
+    sides: list[Side]
+    attentions: list[Attention]  # Empty if there would be more than MAX_WEIGHTS.
+
+    def require_attentions(self) -> list[Attention]:
+        if not self.attentions:
+            raise ValueError(
+                f"The attention of {sum(len(side.tokens) for side in self.sides)} tokens at every step and head is "
+                f"over {MAX_WEIGHTS:,} weights. Shorten the text, or save the ponder steps as .png or .svg."
+            )
+        return self.attentions

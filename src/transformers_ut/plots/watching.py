@@ -1,0 +1,151 @@
+"""Runs a model on one text, and keeps a trace of its steps and attention."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..configuration_universal_transformer import UniversalTransformerConfig, check_count
+from ..pretrained import CALL_SETTINGS
+from .labels import readable, token_labels
+from .trace import MAX_TOKENS, MAX_WEIGHTS, Attention, Side, Trace
+
+_NEW_TOKENS, _NEW_TOKENS_IF_CAUSAL = 128, 32  # A language model seldom stops by itself.
+_ENCODER_STEPS, _DECODER_STEPS = "num_encoder_steps", "num_decoder_steps"
+_READING = "each row is a token, and shows where it looks"
+
+
+def watch(model: Any, tokenizer: Any, text: str, options: dict[str, Any]) -> Trace:
+    config = getattr(model, "config", None)
+    if getattr(config, "model_type", None) != UniversalTransformerConfig.model_type:
+        raise ValueError(f"Only a Universal Transformer's thinking can be drawn, got {type(model).__name__}.")
+    if not hasattr(tokenizer, "convert_ids_to_tokens"):
+        raise ValueError(f"`tokenizer` must be the model's tokenizer, got {type(tokenizer).__name__}.")
+    if not isinstance(text, str):
+        raise ValueError(f"`text` must be one string, got {type(text).__name__}.")
+    if not text:
+        raise ValueError("The text is empty.")
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise ValueError("The text holds bytes that are not valid Unicode. Give it as UTF-8.")
+    run = _Run(model, tokenizer, text, options)
+    with _evaluating(model), torch.no_grad():
+        return run.two_stacks() if model.config.is_encoder_decoder else run.one_stack()
+
+
+class _Run:
+    def __init__(self, model: Any, tokenizer: Any, text: str, options: dict[str, Any]) -> None:
+        self.model, self.config, self.tokenizer, self.text = model, model.config, tokenizer, text
+        self.options = options
+        self.ids = _checked("text", tokenizer(text, verbose=False)["input_ids"])
+        self.settings = {name: value for name in CALL_SETTINGS if (value := self._option(name)) is not None}
+
+    def two_stacks(self) -> Trace:
+        if not self.model.can_generate():
+            raise ValueError(f"{type(self.model).__name__} writes no text. Load it with AutoModelForSeq2SeqLM.")
+        start, *written = self._generate(skip=1, default_length=_NEW_TOKENS)
+        inputs, outputs = token_labels(self.tokenizer, self.ids), token_labels(self.tokenizer, written)
+        caps = self._cap(_ENCODER_STEPS), self._cap(_DECODER_STEPS)
+        size = caps[0] * len(inputs) ** 2 + caps[1] * len(outputs) * (len(inputs) + len(outputs))
+        # `generate` drops the steps. The cache is exact, so one pass over its result gives the same ones.
+        result = self._forward(size, decoder_input_ids=self._batch([start, *written[:-1]]), use_cache=False)
+        source = Side("Input", inputs, result.encoder_ponder_steps[0].tolist(), caps[0], len(inputs))
+        target = Side("Output", outputs, result.decoder_ponder_steps[0].tolist(), caps[1], 0)
+        writing = "each row is a token being written, and shows where it looks in the "
+        read = [" <start>", *outputs[:-1]]
+        attentions = [
+            *self._attention("Encoder attention", _READING, source, inputs, result.encoder_attentions),
+            *self._attention("Cross-attention", writing + "input", target, inputs, result.cross_attentions),
+            *self._attention("Decoder attention", writing + "output so far", target, read, result.decoder_attentions),
+        ]
+        return Trace(self.text, self.tokenizer.decode(written, skip_special_tokens=True), [source, target], attentions)
+
+    def one_stack(self) -> Trace:
+        causal, writes = self.config.is_decoder, self.model.can_generate()
+        own, other = (_DECODER_STEPS, _ENCODER_STEPS) if causal else (_ENCODER_STEPS, _DECODER_STEPS)
+        for name, value in self.options.items():
+            if value is not None and (name == other or not (writes or name in CALL_SETTINGS)):
+                raise ValueError(f"`{name}` does not apply to {type(self.model).__name__}.")
+        self.settings.pop(other, None)
+        title, answer, given = "Input", None, len(self.ids)
+        if writes:
+            if given > 1 and self.ids[-1] == self.tokenizer.eos_token_id:
+                self.ids, given = self.ids[:-1], given - 1  # The tokenizer ended a text that is to go on.
+            if self.options.get("max_new_tokens") != 0:
+                self.ids = self._generate(skip=given, default_length=_NEW_TOKENS_IF_CAUSAL)
+                title = "Input and continuation"
+                answer = self.tokenizer.decode(self.ids[given:], skip_special_tokens=True)
+        tokens, cap = token_labels(self.tokenizer, self.ids), self._cap(own)
+        result = self._forward(cap * len(tokens) ** 2)
+        if (answer_class := self._class(result.get("logits"))) is not None:
+            title, answer = f"Input, classed as {readable(answer_class)}", answer_class
+        side = Side(title, tokens, result.ponder_steps[0].tolist(), cap, given)
+        return Trace(self.text, answer, [side], self._attention("Attention", _READING, side, tokens, result.attentions))
+
+    def _option(self, name: str) -> Any:
+        """A setting from wherever `generate` would take it."""
+        configs = (self.options.get("generation_config"), getattr(self.model, "generation_config", None))
+        values = (self.options.get(name), *(getattr(config, name, None) for config in configs))
+        return next((value for value in values if value is not None), None)
+
+    def _cap(self, name: str) -> int:
+        if name == _ENCODER_STEPS and self.config.halting == "input_length":
+            return len(self.ids)
+        cap = self.settings.get(name, getattr(self.config, name))
+        check_count(name, cap)
+        return cap
+
+    def _generate(self, skip: int, default_length: int) -> list[int]:
+        """The best sequence, up to the first end token after the `skip` tokens that it began with."""
+        options = {**self.options, **self.settings}
+        if self._option("max_new_tokens") is None and self._option("max_length") is None:
+            options["max_new_tokens"] = default_length
+        inputs = self._batch(self.ids)
+        generated = self.model.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options)
+        ids = (generated if isinstance(generated, Tensor) else generated.sequences)[0].tolist()
+        if (self._option("num_return_sequences") or 1) > 1 and (ends := self._option("eos_token_id")) is not None:
+            ends = torch.as_tensor(ends).flatten().tolist()  # Filler follows, up to the length of the longest row.
+            ids = ids[: next((at + 1 for at in range(skip, len(ids)) if ids[at] in ends), None)]
+        return _checked("output", ids)
+
+    def _forward(self, weights_per_head: int, **inputs: Any) -> Any:
+        fits = weights_per_head * self.config.layers_per_step * self.config.num_attention_heads <= MAX_WEIGHTS
+        ids = self._batch(self.ids)
+        return self.model(input_ids=ids, **inputs, **self.settings, output_attentions=fits, return_dict=True)
+
+    def _attention(
+        self, title: str, summary: str, queries: Side, keys: list[str], entries: tuple[Tensor, ...] | None
+    ) -> list[Attention]:
+        if entries is None:
+            return []
+        layers = self.config.layers_per_step
+        weights = torch.cat(entries[: max(queries.steps) * layers]).unflatten(0, (-1, layers))
+        return [Attention(title, summary, queries, keys, weights.float().cpu().numpy())]
+
+    def _class(self, logits: Tensor | None) -> str | None:
+        """What a sequence classifier chose, if it chooses one class."""
+        if logits is None or logits.dim() != 2 or logits.shape[1] < 2:
+            return None
+        single = self.config.problem_type in (None, "single_label_classification")
+        return str(self.config.id2label[int(logits.argmax())]) if single else None
+
+    def _batch(self, ids: list[int]) -> Tensor:
+        return torch.tensor([ids], device=self.model.device)
+
+
+def _checked(name: str, ids: list[int]) -> list[int]:
+    if not 0 < len(ids) <= MAX_TOKENS:
+        raise ValueError(f"The {name} has {len(ids):,} tokens, and a picture holds 1 to {MAX_TOKENS:,}.")
+    return ids
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}  # Each its own: a part may be frozen.
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,41 @@
+import math
+
+import pytest
+
+from transformers_ut.plots import plot_tradeoff
+
+RESULTS = [
+    {"halting_threshold": 0.99, "mean_steps": 4.0, "exact_match": 1.0, "bleu": 90},
+    {"halting_threshold": 0.5, "mean_steps": 1.5, "exact_match": 0.25, "bleu": 30},
+    {"halting_threshold": 0.9, "mean_steps": 3.95, "exact_match": 1.0, "bleu": 60},
+]
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "labels"),
+    [("exact_match", [0.25, 1, 1], ["0.5", "0.9 to 0.99"]), ("bleu", [30, 60, 90], ["0.5", "0.9", "0.99"])],
+)
+def test_points_follow_the_threshold_and_close_ones_share_a_label(metric, values, labels):
+    (axes,) = plot_tradeoff(RESULTS, metric).figure.axes
+    assert axes.lines[0].get_xydata().T.tolist() == [[1.5, 3.95, 4], values]
+    assert [text.get_text() for text in axes.texts] == labels
+    assert axes.texts[0].xy == (1.5, values[0])
+
+
+def test_one_result_is_enough():
+    assert [text.get_text() for text in plot_tradeoff(RESULTS[:1]).figure.axes[0].texts] == ["0.99"]
+
+
+@pytest.mark.parametrize(
+    ("results", "cause"),
+    [
+        ([], "empty"),
+        (RESULTS[0], "must be a list"),
+        ([0.5], "must be a dict"),
+        ([{"halting_threshold": 0.5, "mean_steps": 2, "chrf": 1}], "no 'exact_match'.*'chrf'"),
+        ([{**RESULTS[0], "mean_steps": math.nan}], "nan under 'mean_steps'"),
+    ],
+)
+def test_bad_results_are_refused(results, cause):
+    with pytest.raises(ValueError, match=cause):
+        plot_tradeoff(results)
