@@ -1,5 +1,22 @@
 """Training, generating and scoring with the stock Trainer and pipeline."""
 
+from .evaluation import evaluate, sweep_threshold
+from .generation import generate
+from .loading import load_model
+from .metrics import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
 from .ponder import PonderCallback
+from .trainer import train
 
-__all__ = ["PonderCallback"]
+__all__ = [
+    "Bleu",
+    "Chrf",
+    "ExactMatch",
+    "MeanSteps",
+    "PonderCallback",
+    "TokenAccuracy",
+    "evaluate",
+    "generate",
+    "load_model",
+    "sweep_threshold",
+    "train",
+]

@@ -1,0 +1,63 @@
+"""What a person at the terminal needs from a run: a readable bar, and a Ctrl-C that loses nothing."""
+
+import signal
+import sys
+import threading
+from typing import Any, Self
+
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+
+class Progress(ProgressCallback):
+    """The stock bar with the loss beside it, and a line for each validation in place of one for each log."""
+
+    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+        if sys.stderr.isatty():  # a second bar fills a log file with cursor moves
+            super().on_prediction_step(*args, **kwargs)
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
+    ) -> None:
+        if self.training_bar is None:
+            return
+        if "loss" in logs:
+            steps = "+".join(f"{value:.1f}" for name, value in logs.items() if name.endswith("ponder_steps"))
+            self.training_bar.set_postfix_str(f"loss {logs['loss']:.3f}, ponder steps {steps}", refresh=False)
+        elif "eval_loss" in logs:
+            names = [name for name in ("loss", "exact_match", "chrf") if f"eval_{name}" in logs]
+            scores = ", ".join(f"{name} {logs[f'eval_{name}']:.3f}" for name in names)
+            self.training_bar.write(f"Validation at step {state.global_step:,}: {scores}", file=sys.stderr)
+
+
+class SaveOnSignal(TrainerCallback):
+    """Inside `with`, Ctrl-C or SIGTERM saves after the current step, then raises `KeyboardInterrupt`.
+
+    A second signal stops at once. So does the first among several processes, which would not agree on the step.
+    """
+
+    def __init__(self, args: TrainingArguments) -> None:
+        self._active = args.world_size == 1 and threading.current_thread() is threading.main_thread()
+        self._previous: dict[signal.Signals, Any] = {}
+        self._asked = False
+
+    def __enter__(self) -> Self:
+        if self._active:
+            self._previous = {number: signal.signal(number, self._ask) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _ask(self, *_: Any) -> None:
+        if self._asked:
+            raise KeyboardInterrupt
+        self._asked = True
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self._asked:
+            control.should_save, control.should_evaluate = True, False
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self._asked and state.global_step < state.max_steps:
+            raise KeyboardInterrupt

@@ -1,0 +1,83 @@
+"""The model card: how to use a model, what it scored and how it was trained."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import EvalResult, ModelCardData
+from transformers import PreTrainedModel
+
+CURVES = "learning-curves.png"
+
+_TASK = "text2text-generation"
+_SCORES = {
+    "exact_match": "exact match",
+    "token_accuracy": "token accuracy",
+    "bleu": "BLEU",
+    "chrf": "chrF",
+    "encoder_ponder_steps": "mean encoder steps",
+    "decoder_ponder_steps": "mean decoder steps",
+}
+
+
+def model_card(
+    name: str,
+    model: PreTrainedModel,
+    results: dict[str, Any],
+    *,
+    rows: int,
+    steps: int,
+    held_out: bool,
+    start_from: str | None,
+    settings: dict[str, Any],
+    curves: bool,
+) -> str:
+    """The text of `README.md`. It quotes no row of the data, which may be private while the card is not."""
+    origin = "held out from the training data" if held_out else "from a separate validation set"
+    on_hub = start_from is not None and not Path(start_from).expanduser().exists()
+    base = start_from if start_from is None or on_hub else Path(start_from).resolve().name
+    metadata = ModelCardData(
+        model_name=name,
+        library_name="transformers",
+        tags=["universal-transformer", _TASK],
+        base_model=start_from if on_hub else None,
+        eval_results=[EvalResult(_TASK, "validation", "validation", key, round(results[key], 4)) for key in _SCORES],
+    )
+    usage = (
+        "import transformers_ut  # pip install transformers-ut\n"
+        "from transformers import pipeline\n\n"
+        f'pipeline("{_TASK}", model={name!r})("your text")'
+    )
+    table = [f"| {label} | {results[key]:.{2 if key in ('bleu', 'chrf') else 3}f} |" for key, label in _SCORES.items()]
+    sections = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {_code(name)}",
+        f"A text-to-text [Universal Transformer](https://arxiv.org/abs/1807.03819) with {model.num_parameters():,} "
+        f"parameters, {f'fine-tuned from {_code(base)}' if base else 'trained from scratch'} "
+        f"on {rows:,} pairs for {steps:,} updates.",
+        _block("python", usage),
+        "## Results",
+        f"Measured on {results['rows']:,} pairs {origin}. Text unlike them may score far lower.",
+        "\n".join(["| metric | value |", "|---|---|", *table]),
+        f"sacreBLEU signatures: BLEU {_code(results['bleu_signature'])}, chrF {_code(results['chrf_signature'])}.",
+        *([f"![Learning curves]({CURVES})"] if curves else []),
+        "## Settings",
+        _block("yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False).strip()),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _fence(text: str, least: int) -> str:
+    """More backticks than the text has in a row, so that nothing in it becomes Markdown or HTML."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    fence, text = _fence(text, 1), " ".join(text.split())
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _block(language: str, text: str) -> str:
+    fence = _fence(text, 3)
+    return f"{fence}{language}\n{text}\n{fence}"

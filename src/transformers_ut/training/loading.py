@@ -1,0 +1,85 @@
+"""Opens a trained model and its tokenizer, or says in one line why it cannot."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME, logging
+
+from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
+from ..data import load_tokenizer
+from ..data.report import gist
+from .output import is_unfinished
+
+
+def load_model(
+    name: str | os.PathLike[str], *, device: str | torch.device | None = None, **config: Any
+) -> tuple[UniversalTransformerForSeq2SeqLM, PreTrainedTokenizerBase]:
+    """Open a text-to-text model and its tokenizer, from a folder or by its name on the Hub.
+
+    Args:
+        device: Where to put the model. By default it goes to the accelerator, if there is one.
+        config: Config fields to change. They must fit the saved weights.
+
+    Raises:
+        ValueError: There is no such model, or it is damaged or of another kind.
+    """
+    name, device = os.path.expanduser(name), _usable(device)
+    settings = _read_config(name)
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # Transformers' table of unfit weights says at length what is raised below
+    try:
+        model, found = UniversalTransformerForSeq2SeqLM.from_pretrained(
+            name,
+            config=UniversalTransformerConfig.from_dict(settings | config),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    except SafetensorError as error:
+        raise ValueError(f"The weights in {name} are cut short or damaged ({gist(error)}). Copy them again.") from error
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"No weights load from {name}: {gist(error)}.") from error
+    finally:
+        logging.set_verbosity(verbosity)
+
+    # Another halting rule may have no use for the halting unit. Any other weight that is left over was needed.
+    unused = [key for key in found["unexpected_keys"] if "halting" not in key]
+    if unfit := sorted([*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"]), *unused]):
+        changes = " with the given " + ", ".join(f"`{field}`" for field in config) if config else ""
+        raise ValueError(f"The weights in {name} do not fit its config{changes}, such as {unfit[0]}.")
+    tokenizer = load_tokenizer(name)
+    if len(tokenizer) > (size := model.config.vocab_size):
+        raise ValueError(f"The tokenizer in {name} has {len(tokenizer):,} tokens, but the model only {size:,}.")
+    return model.to(device), tokenizer
+
+
+def _read_config(name: str) -> dict[str, Any]:
+    path = Path(name)
+    if path.is_file():
+        raise ValueError(f"{name} is a file. Give the model's folder.")
+    if path.is_dir() and not (path / CONFIG_NAME).is_file():
+        if is_unfinished(path):
+            raise ValueError(f"Training in {name} has not finished. Run the same command again to resume it.")
+        raise ValueError(f"{name} holds no model: it has no {CONFIG_NAME}. Give the folder that training wrote.")
+    if not path.exists() and (path.is_absolute() or name.startswith(".") or len(path.parts) > 2):
+        raise ValueError(f"{name}: no such folder. Check the path.")
+    try:
+        settings, _ = PreTrainedConfig.get_config_dict(name)
+    except Exception as error:  # the Hub client, the network and the parser share no base class
+        what = "has a damaged config" if path.is_dir() else "is not a folder, nor a model on the Hub that loads"
+        raise ValueError(f"{name} {what}: {gist(error)}.") from error
+    if (kind := settings.get("model_type")) != UniversalTransformerConfig.model_type:
+        raise ValueError(f"{name} is not a Universal Transformer: its model type is {kind!r}.")
+    if not settings.get("is_encoder_decoder", True):
+        raise ValueError(f"{name} has a single stack. Give a text-to-text model, with an encoder and a decoder.")
+    return settings
+
+
+def _usable(device: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"The device {device} cannot be used: {gist(error)}.") from error

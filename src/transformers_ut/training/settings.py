@@ -1,0 +1,142 @@
+"""Sorts a run's settings into config fields and training arguments, and chooses those that were left out."""
+
+import json
+import math
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Any, get_args, get_origin
+
+import torch
+from datasets import Dataset
+from transformers import PreTrainedConfig, Seq2SeqTrainingArguments
+
+from .. import UniversalTransformerConfig
+
+_CONFIG = {field.name: field.type for field in fields(UniversalTransformerConfig)}
+_CONFIG = {name: _CONFIG[name] for name in _CONFIG.keys() - {field.name for field in fields(PreTrainedConfig)}}
+_ARGUMENTS = {field.name: field.type for field in fields(Seq2SeqTrainingArguments)}
+_REFUSED = {
+    "output_dir": "the output folder is given on its own",
+    "resume_from_checkpoint": "the same run resumes by itself",
+    "hub_token": "Trainer would save it in every checkpoint. Use HF_TOKEN or 'hf auth login'",
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), "the tokenizer decides it"),
+    **dict.fromkeys(("is_encoder_decoder", "is_decoder", "format_version"), "the kind of model is fixed"),
+}
+_POSITIVE = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "num_train_epochs",
+    "generation_max_length",
+    "generation_num_beams",
+)
+_KINDS = {
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    dict: "a JSON object",
+    list: "a list",
+    str: "text",
+}
+
+_SCORES = ("loss", "exact_match", "token_accuracy", "bleu", "chrf")
+
+_SHORT_TEXT = 40  # characters
+_MANY_ROWS = 10_000
+_EPOCHS, _MIN_STEPS, _MAX_STEPS = 20, 1_500, 100_000
+
+
+def sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config fields and the training arguments. A value may be given as text, as it is on a command line."""
+    config: dict[str, Any] = {}
+    arguments: dict[str, Any] = {}
+    for name, value in settings.items():
+        if name == "label_smoothing_factor":  # Trainer's own would drop the ponder cost
+            name = "label_smoothing"
+        if name in _REFUSED:
+            raise ValueError(f"`{name}` cannot be set: {_REFUSED[name]}.")
+        if name in _CONFIG:
+            config[name] = _convert(name, value, _CONFIG[name])
+        elif name in _ARGUMENTS:
+            arguments[name] = value = _convert(name, value, _ARGUMENTS[name])
+            if value is not None and ((name in _POSITIVE and value <= 0) or (name == "max_steps" and value == 0)):
+                raise ValueError(f"`{name}` must be above 0, got {value}.")
+        else:
+            near = get_close_matches(name, (_CONFIG | _ARGUMENTS).keys() - _REFUSED, 1, 0.5)
+            near = ["per_device_train_batch_size"] if name == "batch_size" else near
+            hint = f" Did you mean `{near[0]}`?" if near else ""
+            raise ValueError(f"`{name}` is neither a config field nor a training argument.{hint}")
+    return config, arguments
+
+
+def _convert(name: str, value: Any, annotation: Any) -> Any:
+    members = get_args(annotation) if get_origin(annotation) not in (None, list, dict) else (annotation,)
+    kinds = [get_origin(member) or member for member in members]
+    if isinstance(value, str):
+        try:
+            parsed = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+        except ValueError:
+            parsed = value
+        if float in kinds and isinstance(parsed, str):
+            parsed = _number(value)
+        if str not in kinds or type(parsed) in kinds:
+            value = [parsed] if list in kinds and str not in kinds and isinstance(parsed, str) else parsed
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"`{name}` must be a finite number, got {value}.")
+    plain = type(value) in _KINDS or value is None  # anything else, such as an enum, is left to Transformers
+    if plain and type(value) not in kinds and not (type(value) is int and float in kinds):
+        names = [words for kind, words in _KINDS.items() if kind in kinds and not (kind is int and float in kinds)]
+        raise ValueError(f"`{name}` must be {' or '.join(names) or 'set in Python'}, got {value!r}.")
+    return value
+
+
+def _number(text: str) -> float | str:
+    try:
+        return float(text)  # also spellings that JSON lacks, such as .5
+    except ValueError:
+        return text
+
+
+def default_tokenizer(pairs: Dataset) -> str:
+    """Characters for short texts, such as dates, names and sums, where a subword would hide what is to be learnt."""
+    sample = pairs[:: max(1, len(pairs) // 1000)]
+    texts = sample["source"] + sample["target"]
+    return "characters" if sum(map(len, texts)) <= _SHORT_TEXT * len(texts) else "subwords"
+
+
+def default_config(rows: int, given: dict[str, Any]) -> dict[str, Any]:
+    """A model small enough to train on a CPU, or a wider one if there is data for it."""
+    width = given.get("hidden_size", 128 if rows < _MANY_ROWS else 256)
+    shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4}
+    return {**shape, "num_encoder_steps": 4, "num_decoder_steps": 4, **given}
+
+
+def training_arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> Seq2SeqTrainingArguments:
+    """The given arguments, over defaults that suit a small model. The schedule follows the number of rows."""
+    batch_size = given.get("per_device_train_batch_size", 32)
+    defaults = {
+        "per_device_train_batch_size": batch_size,
+        "per_device_eval_batch_size": 2 * batch_size,
+        "learning_rate": 3e-4 if fine_tuning else 2e-3 if rows < _MANY_ROWS else 1e-3,
+        "warmup_steps": 0.1,
+        "adam_beta2": 0.98,
+        "weight_decay": 0.01,
+        "eval_strategy": "steps",
+        "predict_with_generate": True,
+        "save_total_limit": 1,
+        "hub_strategy": "end",
+        "use_cpu": not torch.accelerator.is_available(),  # without it, launched CPU processes each train alone
+    }
+    args = Seq2SeqTrainingArguments(**{**defaults, "logging_steps": 1, "eval_steps": 1, "save_steps": 1, **given})
+    if (best := args.metric_for_best_model) and best.removeprefix("eval_") not in _SCORES:
+        raise ValueError(f"`metric_for_best_model` must be one of {', '.join(_SCORES)}, got {best!r}.")
+    # Only now is the number of processes known.
+    epoch = math.ceil(rows / (args.train_batch_size * args.gradient_accumulation_steps * args.world_size))
+    if args.max_steps < 0 and "num_train_epochs" not in given:
+        args.max_steps = min(max(_EPOCHS * epoch, _MIN_STEPS), _MAX_STEPS)
+    total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch)
+    interval = given.get("eval_steps") or min(max(total // 10, min(total, 50)), 2_000)
+    for name, steps in (("eval_steps", interval), ("save_steps", interval), ("logging_steps", max(total // 100, 1))):
+        if name not in given:
+            setattr(args, name, steps)
+    return args

@@ -1,0 +1,43 @@
+import math
+
+import evaluate
+import pytest
+
+from transformers_ut.training import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
+
+
+@pytest.fixture
+def build(tmp_path):
+    return lambda metric: metric(cache_dir=str(tmp_path))
+
+
+def test_exact_match_compares_texts_as_they_are(build):
+    metric = build(ExactMatch)
+    metric.add(prediction="007", reference="7")
+    metric.add_batch(predictions=["a", "A", ""], references=["a", "a", "a"])
+    assert metric.compute() == {"exact_match": 0.25}
+
+
+def test_token_accuracy_counts_missing_and_surplus_tokens(build):
+    result = build(TokenAccuracy).compute(predictions=[[], [1, 2, 9, 4], [5]], references=[[7], [1, 2, 3], [5, 6]])
+    assert result == {"token_accuracy": 3 / 7}
+
+
+def test_bleu_has_its_brevity_penalty_and_signature(build):
+    result = build(Bleu).compute(predictions=["a b c d"], references=["A b c d e"], lowercase=True)
+    assert result["bleu"] == pytest.approx(100 * math.exp(1 - 5 / 4))
+    assert result["bleu_signature"].startswith("nrefs:1|case:lc|eff:no|tok:13a|smooth:exp|version:")
+
+
+def test_chrf_weights_recall(build):
+    result = build(Chrf).compute(predictions=["ab"], references=["abcd"], char_order=1)
+    assert result["chrf"] == pytest.approx(100 * 5 * 0.5 / (4 + 0.5))
+
+
+def test_mean_steps_leaves_padding_out(build):
+    assert build(MeanSteps).compute(ponder_steps=[[1, 2, 6], [3, 0, 0]]) == {"mean_steps": 3}
+
+
+def test_metrics_combine(build):
+    result = evaluate.combine([build(ExactMatch), build(Chrf)]).compute(predictions=["ab"], references=["ab"])
+    assert (result["exact_match"], result["chrf"]) == (1, 100)

@@ -1,0 +1,70 @@
+import pytest
+from datasets import Dataset
+
+from transformers_ut.training.preparation import hold_out
+from transformers_ut.training.settings import default_tokenizer, sort_settings, training_arguments
+
+from .conftest import pairs
+
+
+def test_text_takes_the_type_of_its_field():
+    config = {"dropout": ".5", "halting": "none", "self_attention": "False", "label_smoothing_factor": "0.1"}
+    arguments = {"learning_rate": "1e-3", "save_strategy": "no", "run_name": "007", "lr_scheduler_kwargs": '{"a": 1}'}
+    assert sort_settings(config | arguments | {"label_names": "labels", "data_seed": "null"}) == (
+        {"dropout": 0.5, "halting": "none", "self_attention": False, "label_smoothing": 0.1},
+        arguments
+        | {"learning_rate": 1e-3, "lr_scheduler_kwargs": {"a": 1}, "label_names": ["labels"], "data_seed": None},
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"hiden_size": 8}, "Did you mean `hidden_size`"),
+        ({"batch_size": 8}, "Did you mean `per_device_train_batch_size`"),
+        ({"max_steps": "1.5"}, "`max_steps` must be an integer, got 1.5"),
+        ({"max_steps": 0}, "`max_steps` must be above 0"),
+        ({"learning_rate": "true"}, "`learning_rate` must be a number"),
+        ({"learning_rate": "nan"}, "must be a finite number"),
+        ({"hub_token": "x"}, "would save it in every checkpoint"),
+        ({"eos_token_id": 3}, "the tokenizer decides"),
+    ],
+)
+def test_wrong_settings_are_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        sort_settings(settings)
+
+
+@pytest.mark.parametrize(
+    ("rows", "given", "steps", "interval"),
+    [
+        (1_900, {}, 1_500, 150),
+        (32_000, {}, 20_000, 2_000),
+        (10**7, {}, 100_000, 2_000),
+        (3_200, {"num_train_epochs": 7}, -1, 70),
+        (3_200, {"max_steps": 9, "eval_steps": 4}, 9, 4),
+    ],
+)
+def test_the_schedule_follows_the_data(rows, given, steps, interval):
+    args = training_arguments(rows, False, {"use_cpu": True, **given})
+    assert (args.max_steps, args.eval_steps, args.save_steps) == (steps, interval, interval)
+
+
+def test_the_tokenizer_follows_the_length_of_texts():
+    assert default_tokenizer(pairs()) == "characters"
+    assert default_tokenizer(pairs({"long " * 10: "text " * 10})) == "subwords"
+
+
+def test_no_held_out_source_is_trained_on():
+    sources = [str(number % 100) for number in range(400)]
+    training, validation = hold_out(Dataset.from_dict({"source": sources, "target": sources}))
+    assert (len(training), len(validation)) == (380, 20)
+    assert not set(training["source"]) & set(validation["source"])
+
+
+def test_two_sources_are_enough_to_hold_one_out():
+    for sources in ("a" + "b" * 99, "b" + "a" * 99):
+        parts = hold_out(Dataset.from_dict({"source": list(sources), "target": list(sources)}))
+        assert sorted(map(len, parts)) == [1, 99]
+    with pytest.raises(ValueError, match="same source"):
+        hold_out(pairs({"a": "b"}))

@@ -1,0 +1,171 @@
+import json
+import shutil
+import signal
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+from safetensors.torch import load_file
+from transformers import TrainerCallback, pipeline
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+
+from transformers_ut.training import load_model, train
+
+from .conftest import TINY, WORDS, pairs
+
+
+class Killed(BaseException):
+    pass
+
+
+class At(TrainerCallback):
+    """Does something before one update, and notes the updates that were made."""
+
+    def __init__(self, step=None, action=None):
+        self.step, self.action, self.steps = step, action, []
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            self.action()
+        self.steps.append(state.global_step + 1)
+
+
+def kill():
+    raise Killed
+
+
+def run(folder, *callbacks, rows=WORDS, **settings):
+    defaults = {**TINY, "per_device_train_batch_size": 1, "ponder_warmup_steps": 10, "eval_strategy": "no"}
+    return train(pairs(rows), folder, callbacks=callbacks, **defaults | settings)
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    run(folder)
+    return weights(folder)
+
+
+def test_the_model_learns_and_opens_in_the_pipeline(trained):
+    folder, results = trained
+    assert (results["rows"], results["exact_match"]) == (4, 1)
+    assert pipeline("text2text-generation", model=str(folder))("eleven") == [{"generated_text": "11"}]
+    assert config(folder)["use_cache"]
+    generation = json.loads((folder / "generation_config.json").read_text())
+    assert (generation["use_cache"], generation["max_new_tokens"], generation.get("max_length")) == (True, 6, None)
+
+
+def test_the_card_has_the_results_and_no_rows(trained):
+    card = ModelCard.load(trained[0] / "README.md")
+    scores = {result.metric_type: result.metric_value for result in card.data.eval_results}
+    assert scores["exact_match"] == 1
+    assert scores["encoder_ponder_steps"] == round(trained[1]["encoder_ponder_steps"], 4)
+    assert "| exact match | 1.000 |" in card.text and trained[1]["bleu_signature"] in card.text
+    assert "eleven" not in card.content and str(trained[0]) not in card.content
+
+
+def test_names_stay_text_in_the_card(tmp_path):
+    name = "<b>`a` [x](y): {{z}} ```"
+    run(tmp_path / name, project="```\n<b>")
+    card = ModelCard.load(tmp_path / name / "README.md")
+    page = MarkdownIt().render(card.text)
+    assert card.data.model_name == name
+    assert "<h1><code>&lt;b&gt;`a` [x](y): {{z}} ```</code></h1>" in page and "<b>" not in page
+
+
+def test_ctrl_c_saves_and_the_same_call_resumes(tmp_path, unbroken):
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, At(1, lambda: signal.raise_signal(signal.SIGINT)))
+    assert signal.getsignal(signal.SIGINT) is handler
+    with pytest.raises(ValueError, match="has not finished"):
+        load_model(tmp_path)
+    with pytest.raises(ValueError, match="differs in `learning_rate`"):
+        run(tmp_path, learning_rate=0.5)
+    with pytest.raises(ValueError, match="differs in the training data"):
+        run(tmp_path, rows=WORDS | {"six": "6"})
+
+    run(tmp_path, watcher := At())
+    assert watcher.steps == [3, 4]
+    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=1e-7)
+    assert config(tmp_path)["ponder_weight"] == config(tmp_path / "checkpoints/checkpoint-4")["ponder_weight"] > 0
+
+
+def test_a_half_written_checkpoint_is_passed_over(tmp_path, unbroken):
+    with pytest.raises(Killed):
+        run(tmp_path, At(1, kill), save_steps=1)
+    half = shutil.copytree(tmp_path / "checkpoints/checkpoint-1", tmp_path / "checkpoints/checkpoint-2")
+    (half / "trainer_state.json").write_text('{"global_')
+    run(tmp_path, watcher := At(), save_steps=1)
+    assert watcher.steps == [2, 3, 4]
+    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=1e-7)
+
+
+def test_a_kill_after_the_last_step_takes_no_further_one(tmp_path, unbroken):
+    class AtEnd(TrainerCallback):
+        def on_train_end(self, *args, **kwargs):
+            kill()
+
+    with pytest.raises(Killed):
+        run(tmp_path, AtEnd())
+    run(tmp_path, watcher := At())
+    assert watcher.steps == []
+    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=1e-7)
+
+
+def test_a_finished_model_stays_until_its_successor_is_whole(tmp_path, trained):
+    folder = shutil.copytree(trained[0], tmp_path / "model")
+    with pytest.raises(ValueError, match="already holds a model"):
+        run(folder)
+    with pytest.raises(Killed):
+        run(folder, At(2, kill), overwrite=True, save_steps=1)
+    torch.testing.assert_close(weights(folder), weights(trained[0]))
+    run(folder, watcher := At(), overwrite=True, save_steps=1)
+    assert (watcher.steps, config(folder)["hidden_size"]) == ([3, 4], 16)
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    with pytest.raises(ValueError, match="is not empty"):
+        run(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_fine_tuning_starts_from_the_weights(tmp_path, trained, caplog):
+    options = {"start_from": trained[0], "max_steps": 1, "learning_rate": 0, "validation": pairs({"one": "1"})}
+    train(pairs({"six": "6", "eleven": "11"}), tmp_path / "a", num_decoder_steps=5, max_source_length=5, **options)
+    torch.testing.assert_close(weights(tmp_path / "a"), weights(trained[0]))
+    assert config(tmp_path / "a")["num_decoder_steps"] == 5
+    assert "1 training row had characters" in caplog.text and "Cut 1 training row" in caplog.text
+    with pytest.raises(ValueError, match="do not fit its config with the given `hidden_size`"):
+        train(pairs(), tmp_path / "b", hidden_size=8, **options)
+
+
+def test_a_pretrained_tokenizer_keeps_its_ids(tmp_path, loaded):
+    tokenizer = loaded[1]
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    run(tmp_path / "model", tokenizer=tmp_path / "tokenizer")
+    saved = config(tmp_path / "model")
+    assert saved["pad_token_id"] == saved["decoder_start_token_id"] == saved["vocab_size"] - 1 == len(tokenizer) - 1
+
+
+def test_integrations_get_the_ponder_values(tmp_path, monkeypatch):
+    class Board(TrainerCallback):
+        names = set()
+
+        def on_log(self, args, state, control, logs, **kwargs):
+            self.names.update(logs)
+
+    monkeypatch.setitem(INTEGRATION_TO_CALLBACK, "board", Board)
+    run(tmp_path, report_to="board", eval_strategy="steps", load_best_model_at_end=True, metric_for_best_model="chrf")
+    assert {"encoder_ponder_steps", "decoder_ponder_steps", "ponder_loss", "eval_exact_match"} <= Board.names
