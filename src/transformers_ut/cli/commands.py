@@ -1,0 +1,156 @@
+"""What each command does. Each reads its files first, so that a mistake in them is told before torch has loaded."""
+
+import io
+import json
+import re
+import sys
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from .messages import logger
+from .tables import score_table, sweep_table
+from .values import text
+
+_READING = ("source_column", "target_column", "header", "delimiter", "encoding", "subset", "split")
+_TRAINING = ("start_from", "tokenizer", "max_source_length", "max_target_length", "ponder_warmup_steps", "overwrite")
+_GENERATING = ("num_beams", "max_new_tokens", "num_encoder_steps", "num_decoder_steps", "halting_threshold")
+_LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
+
+
+def train(args: Namespace) -> None:
+    reading = _given(args, *_READING)
+    pairs, validation = _read_pairs(args.train, reading), None
+    if args.validation or args.validation_split:
+        reading["split"] = args.validation_split
+        if args.validation and Path(args.validation[0]).expanduser().is_file():
+            reading["subset"] = None
+        elif not args.validation_split:
+            reading["split"] = "validation"
+        validation = _read_pairs(args.validation or args.train, reading)
+    if taken := args.settings.keys() & {"pairs", "start_from", "callbacks"}:
+        raise ValueError(f"There is no flag --{taken.pop().replace('_', '-')}.")
+
+    _hide_loading_bars()
+    from ..training import train
+    from .curves import DrawCurves
+
+    options = {"validation": validation, "callbacks": [DrawCurves(args.output)], **_given(args, *_TRAINING)}
+    try:
+        with redirect_stdout(sys.stderr):  # Trainer prints its logs
+            results = train(pairs, args.output, **options, **args.settings)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Run the same command again to resume.") from None
+    if results:
+        _write(score_table(results))
+
+
+def generate(args: Namespace) -> None:
+    if args.texts and args.input:
+        raise ValueError("Give texts or --input, not both.")
+    reading = _given(args, *_READING)
+    groups: Iterable[Iterable[str]]
+    if args.input not in (None, "-"):
+        from ..data import read_inputs
+
+        inputs, report = read_inputs(args.input, **reading)
+        logger.info(report)
+        groups = [inputs["source"]]
+    elif reading:
+        raise ValueError(f"`{next(iter(reading))}` applies to a file. Give one with --input.")
+    elif args.texts:
+        groups = [args.texts]
+    else:  # someone who types wants each answer at once
+        groups = ([line] for line in _standard_input()) if sys.stdin.isatty() else [_standard_input()]
+
+    model, tokenizer = _load(args)
+    from ..training import generate
+
+    for texts in groups:
+        outputs = generate(model, tokenizer, texts, **_given(args, "batch_size", *_GENERATING))
+        _write(_LINE_BREAK.sub(r"\\n", output) for output in outputs)
+
+
+def evaluate(args: Namespace) -> None:
+    sweeping = args.sweep is not None or args.plot
+    if sweeping and args.halting_threshold:
+        raise ValueError("A sweep sets the threshold itself. Leave out --halting-threshold.")
+    pairs = _read_pairs(args.data, _given(args, *_READING))
+    model, tokenizer = _load(args)
+    from ..training import evaluate, sweep_threshold
+
+    options = _given(args, "batch_size", *_GENERATING)
+    if not sweeping:
+        results = evaluate(model, tokenizer, pairs, **options)
+        _write([json.dumps(results)] if args.json else score_table(results))
+        return
+    sweep = sweep_threshold(model, tokenizer, pairs, **options, **({"thresholds": args.sweep} if args.sweep else {}))
+    _write([json.dumps(sweep)] if args.json else sweep_table(sweep))
+    if args.plot:
+        from ..plots import plot_tradeoff
+
+        plot_tradeoff(sweep, metric=args.plot_metric).save(args.plot)
+        logger.info(f"Saved {args.plot}.")
+
+
+def preview(args: Namespace) -> None:
+    _write(json.dumps(pair, ensure_ascii=False) for pair in _read_pairs(args.data, _given(args, *_READING)))
+
+
+def plot(args: Namespace) -> None:
+    if not args.text:
+        raise ValueError("The text is empty.")
+    model, tokenizer = _load(args)
+    from ..plots import plot_thinking
+
+    plot_thinking(model, tokenizer, args.text, kind=args.kind, **_given(args, *_GENERATING)).save(args.output)
+    logger.info(f"Saved {args.output}.")
+
+
+def _given(args: Namespace, *names: str) -> dict[str, Any]:
+    """The flags that were set. The library has the defaults of the others."""
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def _read_pairs(files: list[str], options: dict[str, Any]) -> Any:
+    if len(files) > 2:
+        raise ValueError(f"Got {len(files)} files. Give one of pairs, or one of sources and one of targets.")
+    from ..data import read_pairs
+
+    pairs, report = read_pairs(*files, **options)
+    logger.info(f"{' and '.join(files)}: {report}")
+    return pairs
+
+
+def _standard_input() -> Iterator[str]:
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        try:
+            yield text(line.decode("utf-8-sig"))
+        except (UnicodeDecodeError, ArgumentTypeError) as error:
+            raise ValueError(f"Line {number} of standard input is not UTF-8. Give the file with --input.") from error
+
+
+def _load(args: Namespace) -> tuple[Any, Any]:
+    _hide_loading_bars()
+    from ..training import load_model
+
+    return load_model(args.model, device=args.device)
+
+
+def _hide_loading_bars() -> None:
+    """Loading and saving take a moment, and their bars would bury a one-line error."""
+    import datasets
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    if not sys.stderr.isatty():
+        datasets.disable_progress_bars()
+
+
+def _write(lines: Iterable[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # on Windows, a pipe would get the local code page
+    for line in lines:
+        print(line)

@@ -1,0 +1,130 @@
+"""The commands and their flags."""
+
+import re
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from . import commands
+from .values import boolean, flags_in_file, further_flags, natural, picture, positive, text, threshold
+
+_FURTHER = """Any field of UniversalTransformerConfig or Seq2SeqTrainingArguments is a flag too, such as --max-steps
+5000, --learning-rate 1e-3, --hidden-size 256, --num-decoder-steps 8, --vocab-size 4000, --label-smoothing 0.1,
+--push-to-hub and --hub-model-id me/my-model. After Ctrl-C or a kill, the same command resumes."""
+_DATA = "CSV, TSV, JSON Lines, JSON or Parquet, two line-aligned text files, or a data set's folder or Hub name"
+
+
+class _Parser(ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # a short form would stop working when a flag is added
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See '{self.prog} --help'.\n")
+
+
+def parse(argv: list[str]) -> Namespace:
+    parser = _Parser(prog="transformers-ut", description="Train, use and inspect Universal Transformers.")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[[Namespace], None], summary: str, **options: Any) -> ArgumentParser:
+        subparser = subparsers.add_parser(run.__name__, help=summary, description=summary, **options)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    _train(command(commands.train, "train a model on pairs of texts", epilog=_FURTHER))
+    _generate(command(commands.generate, "write a model's output for each input, one a line"))
+    _evaluate(command(commands.evaluate, "score a model on pairs of texts"))
+    _preview(command(commands.preview, "show the pairs that are read from a file, as JSON Lines"))
+    _plot(command(commands.plot, "draw how a model thinks about a text"))
+
+    if not argv or argv[0] not in subparsers.choices:
+        return parser.parse_args(argv or ["--help"])
+    chosen, flags = subparsers.choices[argv[0]], argv[1:]
+    if argv[0] != "train":
+        # Intermixed parsing lets texts follow a flag, but loses a "--" that comes early.
+        return chosen.parse_args(flags) if "--" in flags else chosen.parse_intermixed_args(flags)
+
+    # Transformers spells its arguments with underscores, and people will spell ours so too.
+    flags = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), flag) for flag in flags]
+    early = _Parser(prog=chosen.prog, add_help=False)
+    early.add_argument("--config")
+    if path := early.parse_known_args(flags)[0].config:
+        flags = flags_in_file(path) + flags
+    args, rest = chosen.parse_known_args(flags)
+    args.settings = further_flags(rest)
+    return args
+
+
+def _train(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--train", required=True, nargs="+", metavar="FILE", help=_DATA)
+    add("--output", required=True, metavar="DIR", help="a new or empty folder for the model")
+    add("--validation", nargs="+", metavar="FILE", help="pairs to score on (default: 5%% of the rows, up to 1,000)")
+    add("--validation-split", metavar="NAME", help="the split of a data set to score on")
+    add("--from", dest="start_from", metavar="MODEL", help="a model to fine-tune")
+    add("--tokenizer", metavar="NAME", help="characters, words, subwords or a pretrained one (default: by text length)")
+    add("--max-source-length", type=positive, metavar="N", help="cut sources to this many tokens (default: 512)")
+    add("--max-target-length", type=positive, metavar="N", help="cut targets to this many tokens (default: 512)")
+    add("--ponder-warmup-steps", type=natural, metavar="N", help="raise the ponder weight from 0 over N updates")
+    add("--overwrite", type=boolean, nargs="?", const=True, metavar="BOOL", help="replace what the folder holds")
+    add("--config", metavar="FILE", help="a YAML file of any of these flags; those given here win")
+    _reading(parser)
+
+
+def _generate(parser: ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("texts", nargs="*", type=text, metavar="TEXT", help="inputs (default: standard input's lines)")
+    parser.add_argument("--input", metavar="FILE", help="a file of one input a line, or a table with a source column")
+    _reading(parser, pairs=False)
+
+
+def _evaluate(parser: ArgumentParser) -> None:
+    _model(parser)
+    add = parser.add_argument
+    add("--data", required=True, nargs="+", metavar="FILE", help=_DATA)
+    add("--json", action="store_true", help="write the results as JSON")
+    add(
+        "--sweep", nargs="*", type=threshold, metavar="T", help="score at each halting threshold (default: 0.1 to 0.99)"
+    )
+    add("--plot", type=picture, metavar="FILE", help="sweep, and draw quality against compute: .png, .svg or .html")
+    metrics = ("exact_match", "token_accuracy", "bleu", "chrf")
+    add("--plot-metric", choices=metrics, default="exact_match", help="the quality to draw (default: exact_match)")
+    _reading(parser)
+
+
+def _preview(parser: ArgumentParser) -> None:
+    parser.add_argument("data", nargs="+", metavar="FILE", help=_DATA)
+    _reading(parser)
+
+
+def _plot(parser: ArgumentParser) -> None:
+    _model(parser, batches=False)
+    add = parser.add_argument
+    add("text", type=text, metavar="TEXT", help="the input")
+    add("--output", required=True, type=picture, metavar="FILE", help="the picture: .png, .svg or .html")
+    add("--kind", choices=("ponder", "attention"), help="what to draw (default: by the type of file)")
+
+
+def _model(parser: ArgumentParser, batches: bool = True) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model's folder, or its name on the Hub")
+    add = parser.add_argument_group("generating (default: as the model was saved)").add_argument
+    add("--num-beams", type=positive, metavar="N", help="the width of the beam search")
+    add("--max-new-tokens", type=positive, metavar="N", help="the longest output")
+    add("--num-encoder-steps", type=positive, metavar="N", help="the most steps for an input token")
+    add("--num-decoder-steps", type=positive, metavar="N", help="the most steps for an output token")
+    add("--halting-threshold", type=threshold, metavar="T", help="lower it for fewer steps")
+    add("--device", help="such as cpu or cuda:1 (default: the accelerator, if there is one)")
+    if batches:
+        add("--batch-size", type=positive, metavar="N", help="inputs at a time (default: 32)")
+
+
+def _reading(parser: ArgumentParser, pairs: bool = True) -> None:
+    add = parser.add_argument_group("reading (default: worked out from the file)").add_argument
+    add("--source-column", metavar="NAME", help="the column of inputs: its name, or its number from 1")
+    if pairs:
+        add("--target-column", metavar="NAME", help="the column of outputs")
+    add("--header", type=boolean, metavar="BOOL", help="true or false: whether a table has a row of column names")
+    add("--delimiter", metavar="CHAR", help="what separates the cells, such as ';' or tab")
+    add("--encoding", metavar="NAME", help="such as cp1251 or shift_jis")
+    add("--subset", metavar="NAME", help="the subset of a data set")
+    add("--split", metavar="NAME", help="the split of a data set (default: train)")

@@ -1,0 +1,26 @@
+"""Scores as text for a terminal."""
+
+from typing import Any
+
+_SWEPT = ("halting_threshold", "mean_steps", "exact_match", "token_accuracy", "bleu", "chrf")
+
+
+def score_table(results: dict[str, Any]) -> list[str]:
+    width = max(map(len, results))
+    return [
+        f"{name:{width}}  {_cell(name, value):>7}  {results.get(f'{name}_signature', '')}".rstrip()
+        for name, value in results.items()
+        if not name.endswith("_signature")
+    ]
+
+
+def sweep_table(sweep: list[dict[str, Any]]) -> list[str]:
+    rows = [_SWEPT, *([_cell(name, results[name]) for name in _SWEPT] for results in sweep)]
+    lines = ["  ".join(cell.rjust(max(len(name), 6)) for name, cell in zip(_SWEPT, row, strict=True)) for row in rows]
+    return [*lines, "", *(f"{name}: {sweep[0][f'{name}_signature']}" for name in ("bleu", "chrf"))]
+
+
+def _cell(name: str, value: float) -> str:
+    if name in ("rows", "halting_threshold"):
+        return str(value)
+    return f"{value:.4f}" if name in ("exact_match", "token_accuracy") else f"{value:.2f}"

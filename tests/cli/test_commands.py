@@ -1,0 +1,93 @@
+import json
+
+import pytest
+from transformers import pipeline
+
+from .conftest import TINY
+
+PNG = b"\x89PNG"
+
+
+def test_train_leaves_curves_that_the_card_shows(model):
+    assert (model / "learning-curves.png").read_bytes().startswith(PNG)
+    assert "(learning-curves.png)" in (model / "README.md").read_text()
+
+
+def test_train_takes_a_yaml_file_under_its_flags(command, data, tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        f"train: {data}\noutput: {tmp_path / 'model'}\ntokenizer: words\ndropout: 0.3\nhidden_size: 64\n"
+        "label_smoothing_factor: 1e-1\neval_strategy: no\nlogging-strategy: no\ndisable_tqdm: true\nrun_name:\n"
+        "lr_scheduler_type: cosine_with_min_lr\nlr_scheduler_kwargs: {min_lr_rate: 0.1}\n"
+    )
+    status, out, err = command("train", "--config", tmp_path / "run.yaml", *TINY, "--halting_bias", "-1.5")
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    assert status == 0
+    assert [config[name] for name in ("hidden_size", "dropout", "label_smoothing", "halting_bias")] == [
+        16,
+        0.3,
+        0.1,
+        -1.5,
+    ]
+    assert out.split()[:3] == ["rows", "1", "exact_match"]  # and no log before it
+    assert "Held out 1 row." in err and "Drew no learning curves" in err
+
+
+def test_train_pushes_the_model_and_nothing_else(command, data, tmp_path, hub):
+    (tmp_path / "private.txt").write_text("mine")
+    flags = ["--push-to-hub", "--hub-model-id", "me/words", "--overwrite"]
+    assert command("train", "--train", data, "--output", tmp_path, *TINY, *flags).status == 0
+    files = hub.files("me/words")
+    assert set(files) == {path.name for path in tmp_path.iterdir()} - {"private.txt", "checkpoints"}
+    assert {"learning-curves.png", "modeling_universal_transformer.py"} <= set(files)
+    assert b"model='me/words'" in files["README.md"] and b"| exact match |" in files["README.md"]
+    local = pipeline("text2text-generation", model=str(tmp_path))("one")[0]["generated_text"]
+    assert command("generate", "me/words", "one").out == local.replace("\n", r"\n") + "\n"
+
+
+def test_generate_treats_texts_as_the_readers_do(command, model):
+    result = command("generate", model, " one ", "--num-beams", 2, "cafe\u0301", "ten")
+    assert result == (0, "1\n007\n1\\n0\n", "")
+
+
+def test_generate_keeps_the_lines_of_standard_input(command, model):
+    assert command("generate", model, stdin="\ufeffone\r\n\r\ncafé".encode()).out == "1\n\n007\n"
+
+
+def test_generate_reads_a_file(command, model, data):
+    assert command("generate", model, "--input", data).out == "1\n2\n007\n1\\n0\n"
+
+
+def test_evaluate_writes_a_table_or_json(command, model, tmp_path):
+    (tmp_path / "a.txt").write_text("one\ntwo\n")
+    (tmp_path / "b.txt").write_text("1\n22\n")
+    words = ["evaluate", model, "--data", tmp_path / "a.txt", tmp_path / "b.txt"]
+    results = json.loads(command(*words, "--json").out)
+    assert (results["rows"], results["exact_match"], results["token_accuracy"]) == (2, 0.5, 2 / 3)
+    table = {line.split()[0]: line.split()[1:] for line in command(*words).out.splitlines()}
+    assert table["token_accuracy"] == ["0.6667"] and table["chrf"][1] == results["chrf_signature"]
+
+
+def test_evaluate_sweeps_and_draws(command, model, data, tmp_path):
+    out = command("evaluate", model, "--data", data, "--sweep", 1e-9, 0.99, "--plot", tmp_path / "sweep.svg").out
+    head, low, high = (line.split() for line in out.splitlines()[:3])
+    assert (head[:3], low[:2], high[2]) == (
+        ["halting_threshold", "mean_steps", "exact_match"],
+        ["1e-09", "1.00"],
+        "1.0000",
+    )
+    assert "<svg" in (tmp_path / "sweep.svg").read_text()
+
+
+@pytest.mark.parametrize(("name", "mark"), [("a.png", PNG), ("a.html", b"<html")])
+def test_plot(command, model, tmp_path, name, mark):
+    assert command("plot", model, "one", "--output", tmp_path / name, "--num-decoder-steps", 1)[:2] == (0, "")
+    assert mark in (tmp_path / name).read_bytes()
+
+
+def test_preview_keeps_text_and_reports_with_flags(command, tmp_path):
+    (tmp_path / "a.csv").write_bytes("007;1.10\r\n;\r\nGrüße;NA\r\n".encode("cp1252"))
+    status, out, err = command("preview", tmp_path / "a.csv")
+    assert (status, out) == (0, '{"source": "007", "target": "1.10"}\n{"source": "Grüße", "target": "NA"}\n')
+    assert "Skipped 1 row" in err and "set --encoding." in err and "set --header to true." in err
+    flags = ["--header", "true", "--source-column", "2", "--target-column", "007", "--delimiter", ";"]
+    assert json.loads(command("preview", tmp_path / "a.csv", *flags).out) == {"source": "NA", "target": "Grüße"}

@@ -1,0 +1,81 @@
+import shutil
+
+import pytest
+
+from transformers_ut.cli.messages import with_flags
+
+
+def cause(result):
+    """The one line that says what went wrong. Only reports of reading may stand before it."""
+    *before, line = result.err.splitlines()
+    assert result.status != 0 and result.out == "" and line.startswith("error: ")
+    assert all("Read " in report or report.startswith("Kept ") for report in before)
+    return line
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train --train none.csv --output out", "none.csv: no such file"),
+        ("train --train empty.csv --output out", "empty.csv is empty"),
+        ("train --train DATA --output out --source-column x", "no column 'x'. Choose from 'input', 'output'"),
+        ("train --train DATA --output out --lerning-rate 1", "Did you mean --learning-rate?"),
+        (
+            "train --train DATA --output out --hidden-size 30",
+            "--num-attention-heads must be a divisor of --hidden-size",
+        ),
+        ("train --train DATA --output out --max-steps many", "--max-steps must be an integer, got 'many'"),
+        ("train --train DATA --output out --metric-for-best-model f1", "must be one of loss, exact_match"),
+        ("train --train DATA --output out --from MODEL --tokenizer words", "Leave out --tokenizer."),
+        ("train --train DATA --output MODEL", "already holds a model. Choose another folder, or set --overwrite."),
+        ("train --train DATA --output empty.csv", "is a file"),
+        ("train --train DATA", "required: --output"),
+        ("train --config none.yaml", "none.yaml: No such file"),
+        ("train --config empty.csv", "must hold lines such as"),
+        ("preview wide.csv", "Set --source-column and --target-column."),
+        ("preview DATA DATA DATA", "Got 3 files"),
+        ("generate . one", ". holds no model"),
+        ("generate ./none one", "no such folder"),
+        ("generate MODEL one --input DATA", "not both"),
+        ("generate MODEL one --device moon", "The device moon cannot be used"),
+        ("generate MODEL one --num-beams 0", "--num-beams: must be an integer of at least 1"),
+        ("evaluate MODEL --data DATA --sweep 2", "must be above 0 and at most 1"),
+        ("plot MODEL one --output a.gif", "must end in .png, .svg or .html"),
+        ("plot MODEL one --output none/a.png", "there is no folder none"),
+        ("dance", "invalid choice: 'dance'"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(command, model, data, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.csv").touch()
+    (tmp_path / "wide.csv").write_text("left,middle,right\n1,2,3\n4,5,6\n")
+    result = command(*({"MODEL": model, "DATA": data}.get(word, word) for word in words.split()))
+    assert message in cause(result)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("model.safetensors", lambda content: content[: len(content) // 2], "cut short or damaged"),
+        ("model.safetensors", lambda content: b"", "cut short or damaged"),
+        ("model.safetensors", None, "No weights load"),
+        ("config.json", lambda content: content[:50], "has a damaged config"),
+        ("config.json", lambda content: b'{"model_type": "t5"}', "not a Universal Transformer"),
+        ("config.json", lambda content: content.replace(b'per_step": 1', b'per_step": 2'), "do not fit its config"),
+        ("tokenizer.json", lambda content: content[:50], "No tokenizer loads"),
+    ],
+)
+def test_a_damaged_model(command, model, tmp_path, name, change, message):
+    path = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("checkpoints")) / name
+    path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+    assert message in cause(command("generate", path.parent, "one"))
+
+
+def test_standard_input_in_another_encoding(command, model):
+    assert "Line 2 of standard input" in cause(command("generate", model, stdin="one\ncafé\n".encode("cp1252")))
+
+
+def test_the_users_own_words_are_not_turned_into_flags():
+    message = "vocab_size.csv has no column 'set header or source_column now'. Set "
+    assert with_flags(message + "source_column.") == message + "--source-column."
