@@ -29,7 +29,7 @@ class Picture:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.png`, an `.svg` or a self-contained `.html` file, and any folder it needs."""
-        path = Path(path)
+        path = Path(path).expanduser()
         suffix = path.suffix.lower()
         if suffix not in _SUFFIXES:
             raise ValueError(f"Cannot tell the format of {str(path)!r}. End its name in .png, .svg or .html.")
