@@ -17,6 +17,10 @@ def test_text_takes_the_type_of_its_field():
     )
 
 
+def test_the_output_limit_goes_by_its_name_in_generate():
+    assert sort_settings({"max_new_tokens": "7"}) == ({}, {"generation_max_length": 8})
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -42,7 +46,8 @@ def test_wrong_settings_are_named(settings, message):
         (32_000, {}, 20_000, 2_000),
         (10**7, {}, 100_000, 2_000),
         (3_200, {"num_train_epochs": 7}, -1, 70),
-        (3_200, {"max_steps": 9, "eval_steps": 4}, 9, 4),
+        (3_200, {"max_steps": 9, "eval_steps": 4, "load_best_model_at_end": True}, 9, 4),
+        (3_200, {"max_steps": 9, "save_steps": 3, "load_best_model_at_end": True}, 9, 3),
     ],
 )
 def test_the_schedule_follows_the_data(rows, given, steps, interval):

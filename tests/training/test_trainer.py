@@ -96,7 +96,7 @@ def test_ctrl_c_saves_and_the_same_call_resumes(tmp_path, unbroken):
 
     run(tmp_path, watcher := At())
     assert watcher.steps == [3, 4]
-    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=1e-7)
+    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
     assert config(tmp_path)["ponder_weight"] == config(tmp_path / "checkpoints/checkpoint-4")["ponder_weight"] > 0
 
 
@@ -107,7 +107,7 @@ def test_a_half_written_checkpoint_is_passed_over(tmp_path, unbroken):
     (half / "trainer_state.json").write_text('{"global_')
     run(tmp_path, watcher := At(), save_steps=1)
     assert watcher.steps == [2, 3, 4]
-    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=1e-7)
+    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
 
 
 def test_a_kill_after_the_last_step_takes_no_further_one(tmp_path, unbroken):
@@ -119,7 +119,7 @@ def test_a_kill_after_the_last_step_takes_no_further_one(tmp_path, unbroken):
         run(tmp_path, AtEnd())
     run(tmp_path, watcher := At())
     assert watcher.steps == []
-    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=1e-7)
+    torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
 
 
 def test_a_finished_model_stays_until_its_successor_is_whole(tmp_path, trained):

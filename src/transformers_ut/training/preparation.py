@@ -58,7 +58,11 @@ def trained_model(
 ) -> tuple[UniversalTransformerForSeq2SeqLM, PreTrainedTokenizerBase]:
     if tokenizer is not None:
         raise ValueError("A trained model keeps its own tokenizer. Leave out `tokenizer`.")
-    return load_model(name, device="cpu", **config)
+    model, tokenizer = load_model(name, device="cpu", **config)
+    # Loaded weights are mapped from a file that the run may replace, and at its offsets sums round differently.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model, tokenizer
 
 
 def tokenize(role: str, pairs: Dataset, tokenizer: PreTrainedTokenizerBase, lengths: dict[str, int]) -> Dataset:

@@ -11,6 +11,7 @@ from datasets import Dataset
 from transformers import PreTrainedConfig, Seq2SeqTrainingArguments
 
 from .. import UniversalTransformerConfig
+from ..configuration_universal_transformer import check_count
 
 _CONFIG = {field.name: field.type for field in fields(UniversalTransformerConfig)}
 _CONFIG = {name: _CONFIG[name] for name in _CONFIG.keys() - {field.name for field in fields(PreTrainedConfig)}}
@@ -57,6 +58,9 @@ def sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
             raise ValueError(f"`{name}` cannot be set: {_REFUSED[name]}.")
         if name in _CONFIG:
             config[name] = _convert(name, value, _CONFIG[name])
+        elif name == "max_new_tokens":  # its name in `generate`; Trainer's counts the start token too
+            check_count(name, value := _convert(name, value, int))
+            arguments["generation_max_length"] = value + 1
         elif name in _ARGUMENTS:
             arguments[name] = value = _convert(name, value, _ARGUMENTS[name])
             if value is not None and ((name in _POSITIVE and value <= 0) or (name == "max_steps" and value == 0)):
@@ -127,7 +131,9 @@ def training_arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> S
         "hub_strategy": "end",
         "use_cpu": not torch.accelerator.is_available(),  # without it, launched CPU processes each train alone
     }
-    args = Seq2SeqTrainingArguments(**{**defaults, "logging_steps": 1, "eval_steps": 1, "save_steps": 1, **given})
+    # Saving follows validating, and to keep the best model Trainer needs the two in step.
+    interval = given.get("eval_steps") or (given.get("load_best_model_at_end") and given.get("save_steps"))
+    args = Seq2SeqTrainingArguments(**defaults | dict.fromkeys(("eval_steps", "save_steps"), interval or 1) | given)
     if (best := args.metric_for_best_model) and best.removeprefix("eval_") not in _SCORES:
         raise ValueError(f"`metric_for_best_model` must be one of {', '.join(_SCORES)}, got {best!r}.")
     # Only now is the number of processes known.
@@ -135,7 +141,7 @@ def training_arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> S
     if args.max_steps < 0 and "num_train_epochs" not in given:
         args.max_steps = min(max(_EPOCHS * epoch, _MIN_STEPS), _MAX_STEPS)
     total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch)
-    interval = given.get("eval_steps") or min(max(total // 10, min(total, 50)), 2_000)
+    interval = interval or min(max(total // 10, min(total, 50)), 2_000)
     for name, steps in (("eval_steps", interval), ("save_steps", interval), ("logging_steps", max(total // 100, 1))):
         if name not in given:
             setattr(args, name, steps)

@@ -88,7 +88,7 @@ def train(
 
     set_seed(args.seed)
     if checkpoint:  # not `start_from`, which may be the folder that this run has begun to replace
-        model, vocabulary = load_model(checkpoint, device="cpu")
+        model, vocabulary = trained_model(checkpoint, None, {})
     elif start_from is not None:
         model, vocabulary = trained_model(start_from, tokenizer, config)
     else:
