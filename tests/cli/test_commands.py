@@ -3,6 +3,8 @@ import json
 import pytest
 from transformers import pipeline
 
+from transformers_ut.cli.parser import parse
+
 from .conftest import TINY
 
 PNG = b"\x89PNG"
@@ -32,6 +34,15 @@ def test_train_takes_a_yaml_file_under_its_flags(command, data, tmp_path):
     assert "Held out 1 row." in err and "Drew no learning curves" in err
 
 
+def test_train_scores_on_a_split_of_the_data_set(command, data, tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/train.csv").write_bytes(data.read_bytes())
+    (tmp_path / "set/test.csv").write_text("input,output\none,1\ntwo,2\n")
+    words = ["train", "--train", tmp_path / "set", "--validation-split", "test", "--output", tmp_path / "model"]
+    status, out, err = command(*words, *TINY, "--logging-strategy", "no", "--eval-strategy", "no")
+    assert (status, out.split()[:2]) == (0, ["rows", "2"]) and " on 4 rows" in err
+
+
 def test_train_pushes_the_model_and_nothing_else(command, data, tmp_path, hub):
     (tmp_path / "private.txt").write_text("mine")
     flags = ["--push-to-hub", "--hub-model-id", "me/words", "--overwrite"]
@@ -47,6 +58,10 @@ def test_train_pushes_the_model_and_nothing_else(command, data, tmp_path, hub):
 def test_generate_treats_texts_as_the_readers_do(command, model):
     result = command("generate", model, " one ", "--num-beams", 2, "cafe\u0301", "ten")
     assert result == (0, "1\n007\n1\\n0\n", "")
+
+
+def test_a_text_may_start_with_a_dash():
+    assert parse(["generate", "model", "--num-beams", "2", "--", "-x", "--help", "y"]).texts == ["-x", "--help", "y"]
 
 
 def test_generate_keeps_the_lines_of_standard_input(command, model):

@@ -41,8 +41,11 @@ def parse(argv: list[str]) -> Namespace:
         return parser.parse_args(argv or ["--help"])
     chosen, flags = subparsers.choices[argv[0]], argv[1:]
     if argv[0] != "train":
-        # Intermixed parsing lets texts follow a flag, but loses a "--" that comes early.
-        return chosen.parse_args(flags) if "--" in flags else chosen.parse_intermixed_args(flags)
+        # Intermixed parsing lets texts follow a flag, but mishandles "--". A leading space also makes a word a text.
+        if "--" in flags:
+            cut = flags.index("--")
+            flags[cut:] = [f" {word}" if word.startswith("-") else word for word in flags[cut + 1 :]]
+        return chosen.parse_intermixed_args(flags)
 
     # Transformers spells its arguments with underscores, and people will spell ours so too.
     flags = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), flag) for flag in flags]
