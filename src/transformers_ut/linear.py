@@ -38,7 +38,8 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and weight.is_cpu and x.dtype == weight.dtype in _ONEDNN_DTYPES and torch.backends.mkldnn.enabled
+    enabled = bool(torch.backends.mkldnn.enabled)
+    return enabled and x.is_cpu and weight.is_cpu and x.dtype == weight.dtype and x.dtype in _ONEDNN_DTYPES
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -80,10 +81,10 @@ def _is_eager(x: Tensor) -> bool:
 
 
 def _apply(x: Tensor, layer: Any) -> Tensor:
-    if _is_plain(layer) and x.dim() == 2 and x.shape[0] * layer.weight.numel() >= _MIN_WORK:
-        # In bfloat16, F.linear is oneDNN already.
-        if x.dtype == torch.float32 and _suits_onednn(x, layer.weight) and _is_eager(x):
-            return _OneDnnLinear.apply(x, layer.weight, layer.bias)
+    large = _is_plain(layer) and x.dim() == 2 and x.shape[0] * layer.weight.numel() >= _MIN_WORK
+    # In bfloat16, F.linear is oneDNN already.
+    if large and x.dtype == torch.float32 and _suits_onednn(x, layer.weight) and _is_eager(x):
+        return _OneDnnLinear.apply(x, layer.weight, layer.bias)
     return layer(x)
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from .checks import IGNORED, check_ids, check_shape
 from .configuration_universal_transformer import UniversalTransformerConfig
 
+Score = tuple[Tensor, Tensor]  # The labels' summed loss, and each row's number of labels.
+
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
     return (values * weights).sum() / weights.sum().clamp(min=1)
@@ -25,8 +27,8 @@ def cross_entropy(config: UniversalTransformerConfig, logits: Tensor, labels: Te
     )
 
 
-def sequence_loss(config: UniversalTransformerConfig, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss of a sequence classifier and each row's number of labels, by Transformers' `problem_type`."""
+def sequence_loss(config: UniversalTransformerConfig, logits: Tensor, labels: Tensor) -> Score:
+    """The loss of a sequence classifier, by Transformers' `problem_type`."""
     batch, classes = logits.shape
     if config.problem_type is None:
         single = not labels.is_floating_point() and labels.numel() == batch
@@ -46,8 +48,8 @@ def sequence_loss(config: UniversalTransformerConfig, logits: Tensor, labels: Te
 def total_loss(
     config: UniversalTransformerConfig,
     summed: Tensor,
-    cost: Tensor,
     counts: Tensor,
+    cost: Tensor,
     num_items_in_batch: Tensor | int | None,
 ) -> tuple[Tensor, Tensor]:
     """`loss` and `ponder_loss`, from the labels' summed loss and each row's ponder cost and number of labels.

@@ -14,8 +14,15 @@ from transformers.utils.deprecation import deprecate_kwarg
 from .checks import IGNORED, check_grid, check_ids, check_shape, supported
 from .configuration_universal_transformer import UniversalTransformerConfig
 from .linear import project
-from .losses import check_unlabelled_training, cross_entropy, sequence_loss, total_loss, weighted_mean
-from .outputs import CausalLMOutput, ClassifierOutput, Seq2SeqLMOutput, Seq2SeqModelOutput, StackOutput
+from .losses import Score, check_unlabelled_training, cross_entropy, sequence_loss, total_loss, weighted_mean
+from .outputs import (
+    CausalLMOutput,
+    ClassifierOutput,
+    Seq2SeqLMOutput,
+    Seq2SeqModelOutput,
+    StackOutput,
+    with_ponder_loss,
+)
 from .packing import Packing
 from .pipeline import register_pipeline
 from .pretrained import UniversalTransformerGenerationMixin, UniversalTransformerPreTrainedModel, with_stacks
@@ -90,8 +97,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
                 output = self.decoder(**inputs, **decoding, return_dict=True)
             else:
                 output = self.encoder(**inputs, **encoding)
-            output.ponder_loss = weighted_mean(output.ponder_cost, output.ponder_steps.count_nonzero(1))
-            return output
+            return self._with_ponder_loss(output, output.ponder_steps)
 
         if encoder_outputs is None:
             encoded = self.encoder(**inputs, **encoding)
@@ -107,7 +113,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
             if decoder_attention_mask is None and attention_mask is not None:
                 decoder_attention_mask = attention_mask
                 first = attention_mask.long().cumsum(1) <= 1  # Behind padding on the left, the start token moves in.
-                decoder_input_ids = decoder_input_ids.masked_fill(first, self.config.decoder_start_token_id)
+                decoder_input_ids = torch.where(first, decoder_input_ids[:, :1], decoder_input_ids)
         decoded = self.decoder(
             inputs_embeds=self.encoder.embed(decoder_input_ids, decoder_inputs_embeds, prefix="decoder_"),
             attention_mask=decoder_attention_mask,
@@ -119,7 +125,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         cost = decoded.ponder_cost
         if (encoder_cost := encoded.get("ponder_cost")) is not None:
             cost = cost + encoder_cost.to(cost.device)
-        return Seq2SeqModelOutput(
+        output = Seq2SeqModelOutput(
             last_hidden_state=decoded.last_hidden_state,
             cache=decoded.cache,
             decoder_hidden_states=decoded.hidden_states,
@@ -131,8 +137,12 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
             encoder_ponder_steps=encoded.get("ponder_steps"),
             decoder_ponder_steps=decoded.ponder_steps,
             ponder_cost=cost,
-            ponder_loss=weighted_mean(cost, decoded.ponder_steps.count_nonzero(1)),
         )
+        return self._with_ponder_loss(output, decoded.ponder_steps)
+
+    def _with_ponder_loss(self, output: Any, steps: Tensor) -> Any:
+        """With no labels to count, each row is weighted by its tokens."""
+        return with_ponder_loss(output, weighted_mean(output.ponder_cost, steps.count_nonzero(1)), self.training)
 
 
 class UniversalTransformerEncoderModel(UniversalTransformerModel):
@@ -156,17 +166,14 @@ class _Head(UniversalTransformerPreTrainedModel):
         super().__init__(with_stacks(config, encoder, decoder))
         self.model = UniversalTransformerModel(self.config)
 
-    def _result(
-        self, body: ModelOutput, logits: Tensor, scored: tuple[Tensor, Tensor] | None, items: Tensor | int | None
-    ) -> dict[str, Any]:
-        """The fields of a head's output. `scored` is the summed loss and each row's number of labels, if any."""
+    def _result(self, kind: type, body: Any, logits: Tensor, scored: Score | None, kwargs: dict[str, Any]) -> Any:
         fields = {name: value for name, value in body.items() if name not in ("last_hidden_state", "ponder_cost")}
+        items, ponder_loss = kwargs.get("num_items_in_batch"), body.ponder_loss
         if scored is not None:
-            summed, counts = scored
-            fields["loss"], fields["ponder_loss"] = total_loss(self.config, summed, body.ponder_cost, counts, items)
+            fields["loss"], ponder_loss = total_loss(self.config, *scored, body.ponder_cost, items)
         elif self.training:
             check_unlabelled_training(self.config, items)
-        return {"logits": logits, **fields}
+        return with_ponder_loss(kind(logits=logits, **fields), ponder_loss, self.training or scored is not None)
 
 
 class _LanguageModel(_Head):
@@ -175,18 +182,21 @@ class _LanguageModel(_Head):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
-    def _predict(self, states: Tensor, real: Tensor | None, labels: Tensor | None) -> tuple[Tensor, Any]:
+    def _predict(self, states: Tensor, real: Tensor | None, labels: Tensor | None) -> tuple[Tensor, Score | None]:
         """The logits, zero at padding, which skips the widest layer and the softmax; and their score."""
         tokens = Packing.of(None if real is None else real.to(states.device).bool(), *states.shape[:2])
-        logits = project(tokens.pack(states), self.lm_head).to(states.device)
+        packed = project(tokens.pack(states), self.lm_head).to(states.device)
+        logits = tokens.unpack(packed)
         if labels is None:
-            return tokens.unpack(logits), None
+            return logits, None
         check_shape("labels", labels, *states.shape[:2])
         labels = labels.to(states.device)
         if real is not None:
             labels = labels.masked_fill(real.to(states.device) == 0, IGNORED)
-        summed = cross_entropy(self.config, logits, tokens.pack(labels), "vocab_size")
-        return tokens.unpack(logits), (summed, (labels != IGNORED).sum(1))
+        summed = cross_entropy(
+            self.config, logits if tokens.index is None else packed, tokens.pack(labels), "vocab_size"
+        )
+        return logits, (summed, (labels != IGNORED).sum(1))
 
 
 class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGenerationMixin):
@@ -253,7 +263,7 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
         )
         real = None if decoder_attention_mask is None else body.decoder_ponder_steps
         logits, scored = self._predict(body.last_hidden_state, real, labels)
-        return Seq2SeqLMOutput(**self._result(body, logits, scored, kwargs.get("num_items_in_batch")))
+        return self._result(Seq2SeqLMOutput, body, logits, scored, kwargs)
 
 
 class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenerationMixin):
@@ -279,28 +289,29 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
         halting_threshold: float | None = None,
         **kwargs: Any,
     ) -> CausalLMOutput:
+        targets = kwargs.pop("shift_labels", None)  # In the signature, Trainer would expect it in every batch.
+        if targets is None and labels is not None:
+            check_grid("labels", labels)
+            targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)  # Each position predicts the next label.
         body = self.model(
             input_ids,
             attention_mask,
             cache=cache,
             inputs_embeds=inputs_embeds,
-            use_cache=use_cache if labels is None else bool(use_cache),
+            use_cache=use_cache if targets is None else bool(use_cache),
             num_decoder_steps=num_decoder_steps,
             halting_threshold=halting_threshold,
             return_dict=True,
             **kwargs,
         )
         states, real = body.last_hidden_state, None if attention_mask is None else body.ponder_steps
-        if labels is not None:
-            check_shape("labels", labels, *states.shape[:2])
-            labels = F.pad(labels[:, 1:], (0, 1), value=IGNORED)  # Each position predicts the next label.
-        elif isinstance(logits_to_keep, Tensor) or logits_to_keep:
+        if targets is None and (isinstance(logits_to_keep, Tensor) or logits_to_keep):
             states, real = slice_logits_to_keep(states, logits_to_keep), None
         if states.dim() == 2:  # A boolean `logits_to_keep` has picked single tokens.
             logits, scored = project(states, self.lm_head), None
         else:
-            logits, scored = self._predict(states, real, labels)
-        return CausalLMOutput(**self._result(body, logits, scored, kwargs.get("num_items_in_batch")))
+            logits, scored = self._predict(states, real, targets)
+        return self._result(CausalLMOutput, body, logits, scored, kwargs)
 
 
 class _Classifier(_Head):
@@ -311,7 +322,7 @@ class _Classifier(_Head):
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
-    def _classify(self, states: Tensor, real: Tensor, labels: Tensor | None) -> tuple[Tensor, Any]:
+    def _classify(self, states: Tensor, real: Tensor, labels: Tensor | None) -> tuple[Tensor, Score | None]:
         raise NotImplementedError
 
     @can_return_tuple
@@ -335,13 +346,13 @@ class _Classifier(_Head):
             **kwargs,
         )
         logits, scored = self._classify(body.last_hidden_state, body.ponder_steps > 0, labels)
-        return ClassifierOutput(**self._result(body, logits, scored, kwargs.get("num_items_in_batch")))
+        return self._result(ClassifierOutput, body, logits, scored, kwargs)
 
 
 class UniversalTransformerForSequenceClassification(_Classifier):
     """Classification or regression from the mean of the encoder's output over a row's tokens."""
 
-    def _classify(self, states: Tensor, real: Tensor, labels: Tensor | None) -> tuple[Tensor, Any]:
+    def _classify(self, states: Tensor, real: Tensor, labels: Tensor | None) -> tuple[Tensor, Score | None]:
         mean = (states / real.sum(1).clamp(min=1)[:, None, None]).sum(1)  # States are zero at padding.
         logits = self.classifier(self.dropout(mean))
         return logits, None if labels is None else sequence_loss(self.config, logits, labels)
@@ -350,7 +361,7 @@ class UniversalTransformerForSequenceClassification(_Classifier):
 class UniversalTransformerForTokenClassification(_Classifier):
     """A class for each token, from the encoder's output."""
 
-    def _classify(self, states: Tensor, real: Tensor, labels: Tensor | None) -> tuple[Tensor, Any]:
+    def _classify(self, states: Tensor, real: Tensor, labels: Tensor | None) -> tuple[Tensor, Score | None]:
         logits = self.classifier(self.dropout(states))
         if labels is None:
             return logits, None

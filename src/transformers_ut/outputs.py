@@ -6,9 +6,16 @@
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from transformers import modeling_outputs as stock
+
+
+def with_ponder_loss(output: Any, ponder_loss: Tensor | None, listed: bool) -> Any:
+    """Sets `ponder_loss`, as an attribute only unless `listed`: pipelines split every listed field by row."""
+    (setattr if listed else object.__setattr__)(output, "ponder_loss", ponder_loss)
+    return output
 
 
 @dataclass

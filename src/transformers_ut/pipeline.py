@@ -93,7 +93,7 @@ class UniversalTransformerPipeline(Pipeline):
             row = {name: value[0, number] for name, value in outputs.items()}
             ids = row["output_ids"][row["output_mask"]]
             if return_tensors:
-                result = {"generated_token_ids": ids}
+                result: dict[str, Any] = {"generated_token_ids": ids}
             else:
                 cleaning = {"clean_up_tokenization_spaces": clean_up_tokenization_spaces}
                 result = {"generated_text": self.tokenizer.decode(ids, skip_special_tokens=True, **cleaning)}

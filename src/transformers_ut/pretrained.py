@@ -46,8 +46,8 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
             init.normal_(module.weight, std=module.in_features**-0.5 * getattr(module, "init_gain", 1.0))
             if module.bias is not None:
                 init.constant_(module.bias, getattr(module, "init_bias", 0.0))
-        elif isinstance(module, nn.Conv1d):
-            init.normal_(module.weight, std=module.kernel_size[0] ** -0.5)
+        elif isinstance(module, nn.Conv2d):
+            init.normal_(module.weight, std=module.kernel_size[1] ** -0.5)
         elif isinstance(module, nn.Embedding):
             init.normal_(module.weight, std=1 / module.embed_scale if isinstance(module, ScaledEmbedding) else 0.5)
         else:

@@ -4,6 +4,7 @@
 import re
 import shutil
 import warnings
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -26,6 +27,7 @@ AUTO_MAP = {
 }
 
 
+@cache
 def source_files() -> set[Path]:
     modeling = Path(__file__).with_name(f"{_MODELING}.py")
     return {modeling, *map(Path, get_relative_import_files(modeling))}

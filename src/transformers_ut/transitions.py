@@ -30,16 +30,17 @@ class DepthwiseConvolution(nn.Module):
 
     def __init__(self, width: int, taps: int, causal: bool, channel: int) -> None:
         super().__init__()
-        self.conv = nn.Conv1d(width, width, taps, groups=width, bias=False)
+        # Two-dimensional, because only that kernel reads features last, which is several times faster.
+        self.conv = nn.Conv2d(width, width, (1, taps), groups=width, bias=False)
         self.before = taps - 1 if causal else taps // 2
         self.after = taps - 1 - self.before
         self.channel = channel
 
     def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
         reach = self.before + neighbours.tokens.length
-        window = neighbours.share(self.channel, x[:, None])[:, 0, -reach:]  # (batch, at most reach, width)
-        window = F.pad(window.transpose(1, 2), (reach - window.shape[1], self.after))
-        return neighbours.tokens.pack(self.conv(window).transpose(1, 2))
+        window = neighbours.share(self.channel, x[:, None])[:, :, -reach:]  # (batch, 1, at most reach, width)
+        window = F.pad(window, (0, 0, reach - window.shape[2], self.after))
+        return neighbours.tokens.pack(self.conv(window.permute(0, 3, 1, 2))[:, :, 0].transpose(1, 2))
 
 
 class SeparableConvolution(FeedForward):

@@ -1,0 +1,25 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from transformers.utils import logging
+
+from tests.hub_server import running_hub
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+logging.disable_progress_bar()
+torch.set_num_threads(1)  # The models are tiny, and some tests run processes side by side.
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A Hub on loopback, which this process and its children use in place of the real one."""
+    with running_hub(tmp_path_factory.mktemp("hub"), monkeypatch) as server:
+        yield server

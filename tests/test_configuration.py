@@ -1,0 +1,84 @@
+import json
+import warnings
+
+import pytest
+from transformers import AutoConfig, AutoModel
+
+from tests import tiny
+from transformers_ut import UniversalTransformerConfig, UniversalTransformerForCausalLM
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "accepted"),
+    [
+        ("halting", "ACT", "one of 'act', 'none', 'input_length'"),
+        ("halting", None, "one of"),
+        ("transition", "conv", "one of 'ffn', 'sepconv'"),
+        ("norm_position", "both", "one of 'pre', 'post'"),
+        ("position_embedding", "learned", "one of 'sinusoidal', 'relative', 'rotary'"),
+        ("step_embedding", ["none"], "one of"),
+        ("hidden_act", "rulu", "one of .*'relu'"),
+        ("num_attention_heads", 3, r"a divisor of `hidden_size` \(16\)"),
+        ("num_attention_heads", 0, "an integer of at least 1"),
+        ("num_encoder_steps", 0, "an integer of at least 1"),
+        ("num_decoder_steps", 2.0, "an integer of at least 1"),
+        ("layers_per_step", True, "an integer of at least 1"),
+        ("vocab_size", "24", "an integer of at least 1"),
+        ("halting_threshold", 0, "a number above 0 and at most 1"),
+        ("halting_threshold", 1.5, "a number above 0 and at most 1"),
+        ("halting_bias", float("nan"), "a finite number"),
+        ("ponder_weight", -1, "a number of at least 0"),
+        ("max_position_offset", -1, "an integer of at least 0"),
+        ("dropout", 1, "a number of at least 0 and below 1"),
+        ("label_smoothing", "0.1", "a number"),
+        ("self_attention", "no", "True or False"),
+        ("pad_token_id", 24, r"None or an id below `vocab_size` \(24\)"),
+        ("eos_token_id", [1, -1], "None or an id"),
+    ],
+)
+def test_a_wrong_value_names_the_field_and_what_it_accepts(name, value, accepted):
+    with pytest.raises(ValueError, match=f"`{name}` must be {accepted}"):
+        tiny.config(**{name: value})
+
+
+def test_rotary_positions_need_an_even_head():
+    with pytest.raises(ValueError, match="even for rotary"):
+        tiny.config(position_embedding="rotary", hidden_size=6)
+
+
+def test_a_language_model_refuses_the_encoders_rule():
+    with pytest.raises(ValueError, match="rule for the encoder"):
+        UniversalTransformerForCausalLM(tiny.config(halting="input_length"))
+
+
+def test_an_override_at_loading_is_checked(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="`halting_threshold` must be"):
+        AutoModel.from_pretrained(tmp_path, halting_threshold=7)
+
+
+@pytest.mark.parametrize(("name", "meant"), [("num_decoder_step", "num_decoder_steps"), ("d_model", "hidden_size")])
+def test_a_misspelt_field_warns(name, meant):
+    with pytest.warns(UserWarning, match=f"`{name}` is not a config field.*`{meant}`"):
+        tiny.config(**{name: 3})
+
+
+def test_a_saved_config_opens_equal_and_without_a_warning(tmp_path):
+    model = tiny.model(dropout=0, halting_bias=-1, num_labels=3, sep_token_id=2, finetuning_task="x")
+    model.save_pretrained(tmp_path)
+    with warnings.catch_warnings(action="error"):
+        assert AutoConfig.from_pretrained(tmp_path).to_diff_dict() == model.config.to_diff_dict()
+
+
+def test_a_layer_count_is_refused():
+    with pytest.raises(ValueError, match="use `num_encoder_steps`"):
+        UniversalTransformerConfig(num_hidden_layers=2)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert saved["format_version"] == 1
+    (tmp_path / "config.json").write_text(json.dumps({**saved, "format_version": 2, "halting": "a later rule"}))
+    with pytest.raises(ValueError, match=r"`format_version` 2.*up to 1\. Upgrade transformers-ut"):
+        AutoModel.from_pretrained(tmp_path)

@@ -1,0 +1,34 @@
+"""Two real processes, under DDP and FSDP2."""
+
+import json
+import socket
+
+from transformers import AutoModelForSeq2SeqLM
+
+from tests import tiny, trainers
+from tests.processes import python
+
+LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
+def test_two_processes_make_the_update_of_one(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
+    worker = ["-m", "tests.trainers", "ranks", tmp_path]
+    python("-m", "torch.distributed.run", "--nproc-per-node", 2, *address, *worker, GLOO_SOCKET_IFNAME=LOOPBACK)
+    first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2))
+
+    for name, wrapper, model, data in [
+        ("ddp", "DistributedDataParallel", tiny.model(), trainers.pairs()),
+        ("ddp-uneven", "DistributedDataParallel", trainers.uneven_model(), trainers.uneven_pairs()),
+        ("fsdp", "FSDPUniversalTransformerForSeq2SeqLM", trainers.uneven_model(), trainers.uneven_pairs()),
+    ]:
+        assert [(rank[name]["world_size"], rank[name]["wrapper"]) for rank in (first, second)] == [(2, wrapper)] * 2
+        if name != "ddp":
+            assert first[name]["depths"] != second[name]["depths"] == [1] * 4
+        trainers.trainer(model, tmp_path / "one", data, per_device_train_batch_size=8).train()
+        tiny.close(AutoModelForSeq2SeqLM.from_pretrained(tmp_path / name).state_dict(), model.state_dict(), 1e-5)
+
+    assert first["fsdp"]["units"].count("FSDPRecurrence") == 2
+    alone = trainers.trainer(model, tmp_path / "one", predict_with_generate=True, generation_max_length=6)
+    assert first["fsdp"]["predictions"] == alone.predict(data * 2).predictions.tolist()

@@ -1,0 +1,141 @@
+"""Adapters, resizing, half precision, device maps and compilation."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from peft import AutoPeftModelForSeq2SeqLM, LoraConfig, get_peft_model
+from transformers import AutoModelForSeq2SeqLM
+
+import transformers_ut as ut
+from tests import tiny, trainers
+from tests.tiny import close
+
+GENERATION = {"max_new_tokens": 6, "min_new_tokens": 6, "no_repeat_ngram_size": 2, "num_beams": 2}
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear", ["embed_tokens", "fc1"]])
+def test_lora_trains_saves_loads_and_merges(targets, tmp_path):
+    # Merging into a tied table would change the output layer too.
+    tiny.model(tie_word_embeddings="embed_tokens" not in targets).save_pretrained(tmp_path / "base")
+    base, batch = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "base"), tiny.batch()
+    before = base(**batch).logits
+    model = get_peft_model(
+        base, LoraConfig(task_type="SEQ_2_SEQ_LM", r=2, target_modules=targets, modules_to_save=["halting"])
+    )
+    trainer = trainers.trainer(
+        model, tmp_path / "adapter", max_steps=3, learning_rate=0.1, activation_checkpointing=True
+    )
+    trainer.train()
+    trainer.save_model()
+    after, ids = model.eval()(**batch).logits, model.generate(**tiny.inputs(), **GENERATION)
+    assert (after - before).abs().max() > 0.01
+    with model.disable_adapter():
+        close(model(**batch).logits, before)
+
+    loaded = AutoPeftModelForSeq2SeqLM.from_pretrained(tmp_path / "adapter")
+    close(loaded(**batch).logits, after)
+    loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "merged")
+    close(merged(**batch).logits, after)
+    assert torch.equal(merged.generate(**tiny.inputs(), **GENERATION), ids)
+
+
+@pytest.mark.parametrize(
+    ("head", "task", "labels"),
+    [
+        (ut.UniversalTransformerForCausalLM, "CAUSAL_LM", (3, 7)),
+        (ut.UniversalTransformerForSequenceClassification, "SEQ_CLS", (3,)),
+        (ut.UniversalTransformerForTokenClassification, "TOKEN_CLS", (3, 7)),
+    ],
+)
+def test_lora_on_the_other_heads(head, task, labels):
+    model = get_peft_model(tiny.model(head), LoraConfig(task_type=task, target_modules=["v_proj"]))
+    gradients = tiny.gradients(model, model(**tiny.inputs(), labels=torch.ones(labels, dtype=torch.long)).loss)
+    assert [bool(value.any()) for name, value in gradients.items() if "lora_B" in name] == [True]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_resizing_keeps_the_old_tokens_and_admits_new_ones(tied, tmp_path):
+    model, batch = tiny.model(tie_word_embeddings=tied), tiny.batch()
+    before = model(**batch).logits
+    model.resize_token_embeddings(30)
+    model.save_pretrained(tmp_path)
+    model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    close(model(**batch).logits[..., :24], before)
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == tied
+    assert model(torch.tensor([[29]]), labels=torch.tensor([[29]])).logits.shape == (1, 1, 30)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.25), (torch.float16, 0.03), (torch.float64, 1e-4)])
+@pytest.mark.parametrize(
+    "settings", [{}, {"position_embedding": "relative", "transition": "sepconv"}, {"position_embedding": "rotary"}]
+)
+def test_other_precisions(dtype, tolerance, settings, tmp_path):
+    model, batch = tiny.model(**settings), tiny.batch((7, 0, 5))
+    model.save_pretrained(tmp_path)
+    other = AutoModelForSeq2SeqLM.from_pretrained(tmp_path, dtype=dtype)
+    output, expected = other(**batch), model(**batch)
+    assert output.logits.dtype == dtype
+    close(output.logits.float(), expected.logits, tolerance)
+    assert all(gradient.isfinite().all() for gradient in tiny.gradients(other, output.loss).values())
+    assert other.generate(**tiny.inputs(), **GENERATION).shape == (3, 7)
+
+
+@pytest.mark.parametrize("placement", ["auto", "offloaded"])
+def test_device_maps(placement, tmp_path):
+    model = tiny.model(transition="sepconv", position_embedding="relative", step_embedding="learned")
+    model.save_pretrained(tmp_path)
+    memory = {"max_memory": {"cpu": 0}, "offload_folder": tmp_path / "disk"} if placement == "offloaded" else {}
+    placed = AutoModelForSeq2SeqLM.from_pretrained(tmp_path, device_map="auto", **memory)
+    assert not memory or set(placed.hf_device_map.values()) == {"disk"}
+    close(placed(**tiny.batch()).logits.cpu(), model(**tiny.batch()).logits)
+    assert torch.equal(
+        placed.generate(**tiny.inputs(), **GENERATION).cpu(), model.generate(**tiny.inputs(), **GENERATION)
+    )
+
+
+def test_copying_and_pickling():
+    model, batch = tiny.model(), tiny.batch()
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        close(other(**batch).logits, model(**batch).logits, 1e-5)
+
+
+@pytest.fixture
+def compiler():
+    torch.compiler.reset()
+    # The real front end and autograd tracing, without the minutes that generating C++ takes.
+    return lambda model, **settings: torch.compile(model, backend="aot_eager", **settings)
+
+
+@pytest.mark.parametrize("halting", ["act", "none"])
+def test_a_compiled_model_gives_the_same_loss_and_gradients(compiler, halting):
+    model, batch = (
+        tiny.model(halting=halting, transition="sepconv", num_encoder_steps=3, num_decoder_steps=2),
+        tiny.batch(),
+    )
+    output, expected = compiler(model, fullgraph=halting == "none")(**batch), model(**batch)
+    close(dict(output), dict(expected))
+    close(tiny.gradients(model, output.loss), tiny.gradients(model, expected.loss))
+
+
+def test_a_compiled_forward_generates(compiler):
+    model = tiny.model()
+    expected = model.generate(**tiny.inputs(), max_new_tokens=3)
+    model.forward = compiler(model.forward)
+    assert torch.equal(model.generate(**tiny.inputs(), max_new_tokens=3), expected)
+
+
+def test_fixed_steps_export():
+    model = tiny.model(ut.UniversalTransformerForSequenceClassification, halting="none", num_encoder_steps=2)
+    exported, other = torch.export.export(model, (), tiny.inputs()).module(), tiny.inputs((2, 7, 7), seed=3)
+    close(exported(**other).logits, model(**other).logits)
+
+
+def test_act_refuses_one_whole_graph(compiler):
+    model = tiny.model(ut.UniversalTransformerEncoderModel)
+    with pytest.raises(ValueError, match="Export needs `halting='none'`"):
+        torch.export.export(model, (), tiny.inputs())
+    with pytest.raises(Exception, match="One whole graph needs `halting='none'`"):
+        compiler(model, fullgraph=True)(**tiny.inputs())

@@ -1,0 +1,164 @@
+"""The stock Trainer and Seq2SeqTrainer, in one process."""
+
+import signal
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForSeq2SeqLM, Trainer
+
+import transformers_ut as ut
+from tests import tiny, trainers
+from tests.processes import python
+from tests.tiny import close
+
+# For each head: its settings, and a row's labels from its input and target.
+HEADS = {
+    "seq2seq": (ut.UniversalTransformerForSeq2SeqLM, {}, lambda ids, target: target),
+    "smoothed": (ut.UniversalTransformerForSeq2SeqLM, {"label_smoothing": 0.1}, lambda ids, target: target),
+    "causal": (ut.UniversalTransformerForCausalLM, {}, lambda ids, target: ids),
+    "tokens": (ut.UniversalTransformerForTokenClassification, {}, lambda ids, target: [i % 2 for i in ids]),
+    "class": (ut.UniversalTransformerForSequenceClassification, {}, lambda ids, target: ids[0] % 2),
+    "multi": (ut.UniversalTransformerForSequenceClassification, {}, lambda ids, target: [ids[0] % 2 * 1.0, 1.0]),
+    "regression": (ut.UniversalTransformerForSequenceClassification, {"num_labels": 1}, lambda ids, target: ids[0] / 9),
+}
+
+
+def head_trainer(kind, folder, config=None, compute_loss_func=None, **settings):
+    head, head_config, label = HEADS[kind]
+
+    def collate(rows):
+        ids, mask = tiny.pad([torch.tensor(row["input_ids"]) for row in rows])
+        labels = [torch.tensor(label(row["input_ids"], row["labels"])) for row in rows]
+        padded = tiny.pad(labels, -100)[0] if labels[0].dim() else torch.stack(labels)
+        return {"input_ids": ids, "attention_mask": mask, "labels": padded}
+
+    model, data = tiny.model(head, **head_config, **config or {}), trainers.pairs()
+    return Trainer(
+        model, trainers.arguments(folder, **settings), collate, data, data, compute_loss_func=compute_loss_func
+    )
+
+
+def updated(trainer):
+    trainer.train()
+    return trainer.model.state_dict()
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_accumulation_is_exact(kind, tmp_path):
+    whole = head_trainer(kind, tmp_path, per_device_train_batch_size=8)
+    gradients = tiny.gradients(whole.model, whole.model(**whole.data_collator(trainers.pairs())).loss)
+    expected = {name: whole.model.get_parameter(name).detach() - 0.5 * value for name, value in gradients.items()}
+    split = head_trainer(kind, tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    for trainer in (whole, split):
+        trainer.train()
+        close(dict(trainer.model.named_parameters()), expected, 1e-5)
+
+
+def test_label_smoothing_keeps_the_ponder_cost():
+    batch = tiny.batch()
+    output = tiny.model(label_smoothing=0.1)(**batch)
+    smoothed = F.cross_entropy(output.logits.transpose(1, 2), batch["labels"], label_smoothing=0.1)
+    close(output.loss, smoothed + 0.1 * output.ponder_loss)
+
+
+def own_loss(outputs, labels, num_items_in_batch):
+    return F.cross_entropy(outputs.logits.transpose(1, 2), labels) + 0.1 * outputs.ponder_loss
+
+
+@pytest.mark.parametrize("kind", ["seq2seq", "causal", "tokens", "class"])
+@pytest.mark.parametrize("setting", [{"label_smoothing_factor": 0.1}, {"compute_loss_func": own_loss}])
+def test_no_setting_drops_the_ponder_cost_silently(kind, setting, tmp_path):
+    with pytest.raises(ValueError, match=r"`ponder_weight` has no effect.*set `label_smoothing`"):
+        head_trainer(kind, tmp_path, **setting).train()
+
+
+def test_a_loss_of_ones_own_can_add_the_cost(tmp_path):
+    own = head_trainer("tokens", tmp_path, {"ponder_weight": 0}, own_loss)
+    close(updated(own), updated(head_trainer("tokens", tmp_path)), 1e-5)
+
+
+def test_training_by_hand_without_labels_warns():
+    with pytest.warns(UserWarning, match="`ponder_weight` has no effect"):
+        tiny.model(ut.UniversalTransformerForSequenceClassification).train()(**tiny.inputs())
+
+
+def test_trainers_smoothing_warns_that_it_does_not_shift(tmp_path):
+    with pytest.warns(UserWarning, match="would train this one to copy"):
+        head_trainer("causal", tmp_path, {"halting": "none"}, label_smoothing_factor=0.1).train()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "config", [{}, {"transition": "sepconv", "position_embedding": "relative", "layers_per_step": 2}]
+)
+def test_activation_checkpointing_changes_no_update(reentrant, config, tmp_path):
+    config, calls = {**config, "dropout": 0.2, "attention_dropout": 0.1}, {True: 0, False: 0}
+    settings = {"activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    results = []
+    for on in (True, False):
+        trainer = head_trainer("seq2seq", tmp_path, config, activation_checkpointing=on, **settings)
+        attention = trainer.model.model.decoder.recurrence.layers[0].self_attn
+        attention.register_forward_hook(lambda *_, on=on: calls.update({on: calls[on] + 1}))
+        results.append(updated(trainer))
+    close(*results, 1e-5)
+    assert calls[True] == 2 * calls[False]
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"transition": "sepconv", "position_embedding": "rotary", "norm_position": "post"}]
+)
+def test_bf16_training_learns(config, tmp_path):
+    settings = {"bf16": True, "optim": "adamw_torch", "learning_rate": 0.02, "max_steps": 25}
+    trainer, dtypes = head_trainer("seq2seq", tmp_path, config, **settings), set()
+    trainer.model.lm_head.register_forward_hook(lambda module, args, output: dtypes.add(output.dtype))
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before / 2
+    assert dtypes == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("kind", ["causal", "tokens", "class"])
+def test_metrics_get_the_logits_alone(kind, tmp_path):
+    trainer = head_trainer(kind, tmp_path)
+    close(
+        torch.from_numpy(trainer.predict(trainers.pairs()).predictions),
+        trainer.model(**trainer.data_collator(trainers.pairs())).logits,
+    )
+
+
+def test_generation_metrics_choose_the_best_model(tmp_path):
+    scores, seen = iter([0.1, 0.9, 0.5]), []
+
+    def metrics(prediction):
+        seen.append(prediction.predictions)
+        return {"score": next(scores)}
+
+    every_step = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score"}
+    generation = {"predict_with_generate": True, "generation_num_beams": 2, "generation_max_length": 7}
+    trainer = trainers.trainer(tiny.model(), tmp_path, compute_metrics=metrics, **every_step, **best, **generation)
+    trainer.train()
+
+    saved = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "checkpoint-2")
+    close(trainer.model.state_dict(), saved.state_dict(), 0)
+    batch = trainer.data_collator(trainers.pairs())
+    output = saved.generate(
+        batch["input_ids"],
+        attention_mask=batch["attention_mask"],
+        num_beams=2,
+        max_length=7,
+        return_dict_in_generate=True,
+    )
+    assert output.sequences.tolist() == seen[1][:, : output.sequences.shape[1]].tolist()
+    # Trainer saves `use_cache=False` into the config, which must not slow generation down.
+    assert not saved.config.use_cache
+    assert output.cache is not None
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
+    python("-m", "tests.trainers", "killed", tmp_path / "broken", status=-signal.SIGKILL)
+    assert [path.name for path in (tmp_path / "broken").glob("checkpoint-*")] == ["checkpoint-3"]
+    resumed = trainers.long_run(tmp_path / "broken")
+    resumed.train(resume_from_checkpoint=True)
+    close(resumed.model.state_dict(), updated(trainers.long_run(tmp_path / "whole")), 0)
