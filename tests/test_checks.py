@@ -110,3 +110,17 @@ def test_only_trailing_ignored_labels_are_padding():
     labels = torch.tensor([[-100, 5, -100, 6, -100, -100], [0, 0, 0, 0, 0, 0]])
     output = tiny.model()(IDS[:2], labels=labels)
     assert (output.decoder_ponder_steps > 0).int().tolist() == [[1, 1, 1, 1, 0, 0], [1] * 6]
+
+
+def test_a_mask_from_the_pad_id_does_not_hide_the_start_token():
+    # Such a mask also shows each short row's last label, which thinks, and so would move the ponder cost.
+    model, batch = tiny.model(ponder_weight=0), tiny.batch()
+    mask = model.prepare_decoder_input_ids_from_labels(batch["labels"]) != model.config.pad_token_id
+    close(model(**batch, decoder_attention_mask=mask.long()).loss, model(**batch).loss)
+
+
+def test_a_single_stack_refuses_the_depth_of_the_other():
+    with pytest.raises(ValueError, match="whose depth is `num_decoder_steps`"):
+        tiny.model(UniversalTransformerForCausalLM)(IDS, num_encoder_steps=2)
+    with pytest.raises(ValueError, match="whose depth is `num_encoder_steps`"):
+        tiny.model(UniversalTransformerForTokenClassification)(IDS, num_decoder_steps=2)

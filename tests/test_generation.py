@@ -2,6 +2,8 @@ import copy
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import DynamicCache, EncoderDecoderCache, TextIteratorStreamer
 
 from tests import tiny
@@ -27,7 +29,7 @@ def test_the_cache_changes_no_token(head, transition, beams, steps):
     model.model.decoder.register_forward_hook(
         lambda module, args, output: seen.update(output.ponder_steps.flatten().tolist())
     )
-    settings = {
+    options = {
         **prompts(),
         **VARIED,
         **DETAILS,
@@ -35,7 +37,7 @@ def test_the_cache_changes_no_token(head, transition, beams, steps):
         "num_return_sequences": beams,
         "num_decoder_steps": steps,
     }
-    cached, plain = model.generate(**settings), model.generate(**settings, use_cache=False)
+    cached, plain = model.generate(**options), model.generate(**options, use_cache=False)
     assert cached.cache.get_seq_length() >= 8
     assert plain.cache is None
     assert torch.equal(cached.sequences, plain.sequences)
@@ -47,8 +49,8 @@ def test_the_cache_changes_no_token(head, transition, beams, steps):
 @HEADS
 def test_the_cache_grows(head):
     model = tiny.model(head, transition="sepconv", num_decoder_steps=2)
-    settings = {**prompts(), "max_new_tokens": 70, "min_new_tokens": 70, "no_repeat_ngram_size": 3, "num_beams": 2}
-    assert torch.equal(model.generate(**settings), model.generate(**settings, use_cache=False))
+    options = {**prompts(), "max_new_tokens": 70, "min_new_tokens": 70, "no_repeat_ngram_size": 3, "num_beams": 2}
+    assert torch.equal(model.generate(**options), model.generate(**options, use_cache=False))
 
 
 @HEADS
@@ -160,3 +162,71 @@ def test_a_cache_refuses_another_depth():
 def test_a_static_cache_is_refused(head):
     with pytest.raises(ValueError, match="leave `cache_implementation` unset"):
         tiny.model(head).generate(**prompts(), max_new_tokens=2, cache_implementation="static")
+
+
+def test_whatever_comes_out_of_generate_can_be_trained_on():
+    model, inputs, seen = tiny.model(), tiny.inputs(), []
+    ids = model.generate(**inputs, max_new_tokens=3)
+    model(**inputs, labels=ids).loss.backward()
+    seen += model.generate(**inputs, max_new_tokens=1, **DETAILS).logits
+    model.generate(**inputs, max_new_tokens=1, logits_processor=[lambda ids, scores: seen.append(scores) or scores])
+    model.model.decoder.recurrence.final_norm.register_forward_hook(lambda _, args, output: seen.append(output))
+    model.generate(**inputs, max_new_tokens=1)
+    assert [tensor.is_inference() for tensor in (ids, *seen)] == [False] * 4
+
+
+@pytest.mark.parametrize("rows", [[0, 0, 0, 1, 1, 1], [0, 0, 1, 1, 1, 1], [0, 0, 0, 1, 1, 2], [2] * 6])
+@torch.no_grad()
+def test_rows_with_the_same_source_share_its_keys(rows):
+    model, target = tiny.model(), tiny.pad(tiny.rows(*[5] * 6))[0]
+    inputs = {name: value[rows] for name, value in tiny.inputs().items()}
+    whole = model(**inputs, decoder_input_ids=target, use_cache=False, output_attentions=True)
+    # Encoded once and repeated, as `generate` does: equal rows of one product need not round alike.
+    encoded = model.get_encoder()(**tiny.inputs()).last_hidden_state[rows]
+    cache = model(**inputs, encoder_outputs=(encoded,), decoder_input_ids=target[:, :2]).cache
+    stored = {3: 2, 2: 3, 6: 1}[rows.count(rows[0])] if rows[-1] == rows[-2] else 6
+    assert len(cache.cross_attention_cache.layers[0].keys) == stored
+    part = model(**inputs, decoder_input_ids=target[:, 2:4], cache=cache, output_attentions=True)
+    close(part.logits, whole.logits[:, 2:4])
+    close(part.cross_attentions, [weights[:, :, 2:4] for weights in whole.cross_attentions])
+
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([11, 0, 5]))
+    chosen = {name: value[[5, 0, 2]] for name, value in inputs.items()}
+    last = model(**chosen, decoder_input_ids=target[[5, 0, 2], 4:], cache=cache)
+    close(last.logits, whole.logits[[5, 0, 2], 4:])
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.lists(st.integers(0, 3), min_size=4, max_size=4), st.booleans()), max_size=8))
+@torch.no_grad()
+def test_any_order_of_reordering_and_cropping_keeps_the_cache_exact(moves):
+    model = tiny.model(UniversalTransformerForCausalLM, transition="sepconv", halting="none", num_decoder_steps=2)
+    ids = tiny.pad(tiny.rows(2, 2, 2, 2))[0]
+    cache = model(ids).cache
+    for seed, (parents, crop) in enumerate(moves, 1):
+        cache.reorder_cache(torch.tensor(parents))
+        cache.crop(-1 if crop else 0)
+        new = tiny.pad(tiny.rows(1, 1, 1, 1, seed=seed))[0]
+        ids = torch.cat((ids[parents, : -1 if crop else None], new), dim=1)
+        close(model(new, cache=cache).logits, model(ids).logits[:, -1:])
+
+
+@pytest.mark.parametrize("order", [[2, 3, 0, 1], [1, 0, 3, 3], [3, 0, 1, 2]])
+@torch.no_grad()
+def test_reordering_rows_of_different_sources(order):
+    model, target = tiny.model(), tiny.pad(tiny.rows(3, 3, 3, 3))[0]
+    inputs = {name: value[[0, 0, 1, 1]] for name, value in tiny.inputs().items()}
+    cache = model(**inputs, decoder_input_ids=target[:, :2]).cache
+    cache.reorder_cache(torch.tensor(order))
+    moved = model(
+        **{name: value[order] for name, value in inputs.items()}, decoder_input_ids=target[order, 2:], cache=cache
+    )
+    close(moved.logits, model(**inputs, decoder_input_ids=target).logits[order, 2:])
+
+
+def test_a_default_depth_for_generation_is_saved(tmp_path):
+    model = tiny.model()
+    model.generation_config.num_decoder_steps = 9
+    model.save_pretrained(tmp_path)
+    assert type(model).from_pretrained(tmp_path).generation_config.num_decoder_steps == 9

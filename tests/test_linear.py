@@ -17,6 +17,7 @@ def onednn_for_any_size(monkeypatch):
         pytest.skip("This torch has no oneDNN for x86")
     monkeypatch.setattr(linear, "_ONEDNN_DTYPES", linear._ONEDNN_DTYPES or (torch.float32,))
     monkeypatch.setattr(linear, "_MIN_WORK", 1)
+    monkeypatch.setattr(linear, "_CALLS_TO_REPAY", 8)
     monkeypatch.setattr(linear, "_MIN_WORK_PREPACKED", 1)
 
 
@@ -38,7 +39,7 @@ def logits(model, **settings):
     return torch.stack(output.logits)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 7, 300])
+@pytest.mark.parametrize("rows", [0, 1, 7, 50, 300])
 @pytest.mark.parametrize("bias", [True, False])
 def test_values_and_two_derivatives(rows, bias):
     layers, x = nn.ModuleList([nn.Linear(9, 5, bias), nn.Linear(9, 4, bias)]), torch.randn(rows, 9, requires_grad=True)
@@ -52,7 +53,8 @@ def test_values_and_two_derivatives(rows, bias):
     expected = torch.cat([layer(x) for layer in layers], dim=1)
     close(derivatives(project(x, *layers)), derivatives(expected), 1e-3)
     with torch.no_grad(), constant_weights():
-        close(project(x, *layers), expected, 1e-5)
+        for _ in range(10):  # Before and after the weight is prepacked.
+            close(project(x, *layers), expected, 1e-5)
 
 
 @pytest.mark.parametrize("transition", ["ffn", "sepconv"])

@@ -68,9 +68,10 @@ def own_loss(outputs, labels, num_items_in_batch):
 
 @pytest.mark.parametrize("kind", ["seq2seq", "causal", "tokens", "class"])
 @pytest.mark.parametrize("setting", [{"label_smoothing_factor": 0.1}, {"compute_loss_func": own_loss}])
-def test_no_setting_drops_the_ponder_cost_silently(kind, setting, tmp_path):
+@pytest.mark.parametrize("action", ["train", "evaluate"])
+def test_no_setting_drops_the_ponder_cost_silently(kind, setting, action, tmp_path):
     with pytest.raises(ValueError, match=r"`ponder_weight` has no effect.*set `label_smoothing`"):
-        head_trainer(kind, tmp_path, **setting).train()
+        getattr(head_trainer(kind, tmp_path, **setting), action)()
 
 
 def test_a_loss_of_ones_own_can_add_the_cost(tmp_path):

@@ -24,12 +24,13 @@ class Queries:
     grid: Packing
     rows: Tensor | None
     keep_weights: bool
+    eager: bool
 
     @classmethod
-    def of(cls, tokens: Packing, keep_weights: bool) -> "Queries":
+    def of(cls, tokens: Packing, keep_weights: bool, eager: bool) -> "Queries":
         # Weights are reported at their tokens' own places, so their grid is the batch itself.
         grid, rows = (tokens, None) if keep_weights else tokens.compact()
-        return cls(tokens, grid, rows, keep_weights)
+        return cls(tokens, grid, rows, keep_weights, eager or keep_weights)
 
     def mask(
         self, real: Tensor | None, like: Tensor, past: int | None = None, bias: Tensor | None = None
@@ -57,7 +58,6 @@ class Attention(nn.Module):
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__()
-        self.config = config
         width = config.hidden_size
         self.heads = config.num_attention_heads
         self.head_size = width // self.heads
@@ -75,10 +75,11 @@ class Attention(nn.Module):
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, queries: Queries
     ) -> tuple[Tensor, Tensor | None]:
         query = queries.grid.unpack(query).transpose(1, 2)  # (rows, heads, grid length, head size)
-        keys, values = take(keys, queries.rows), take(values, queries.rows)
+        if queries.rows is not None:
+            keys, values = take(keys, queries.rows), take(values, queries.rows)
         dropout = self.dropout if self.training else 0.0
         weights = None
-        if queries.keep_weights or self.config._attn_implementation == "eager":
+        if queries.eager:
             scores = (query * self.head_size**-0.5) @ keys.transpose(2, 3)
             scores = scores if mask is None else scores + mask
             weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(values.dtype)
@@ -87,7 +88,7 @@ class Attention(nn.Module):
             mixed = F.dropout(weights, dropout) @ values
         else:
             mixed = F.scaled_dot_product_attention(query, keys, values, mask, dropout)
-        return project(queries.grid.pack(mixed.transpose(1, 2)).flatten(1), self.out_proj), weights
+        return project(queries.grid.pack(mixed.transpose(1, 2).flatten(2)), self.out_proj), weights
 
 
 class SelfAttention(Attention):

@@ -1,6 +1,7 @@
 # Part of transformers-ut (Apache-2.0). This file is saved with every checkpoint.
 """The tied block during one forward pass: its layers, with the masks, keys and cache they work on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .attention import KEYS_AND_VALUES, Queries
 from .cache import SourceCacheLayer, StepCacheLayer
+from .checks import can_read
 from .coordinates import Signals
 from .layer import Layer
 from .packing import Packing
@@ -26,12 +28,27 @@ class Context:
     source_real: Tensor | None = None
     slots: Sequence[StepCacheLayer] = ()
     source_slots: Sequence[SourceCacheLayer] = ()
+    eager: bool = False
     output_attentions: bool = False
     output_hidden_states: bool = False
 
     @property
     def past(self) -> int:
         return self.slots[0].length if self.slots else 0
+
+
+def _source_copies(context: Context) -> int:
+    """How many consecutive rows have the same source, as they do under beams or several samples."""
+    if context.source is None or not context.source_slots:
+        return 1
+    if context.source_slots[0].is_initialized:
+        return context.source_slots[0].copies
+    if torch.is_grad_enabled() or not can_read(context.source):
+        return 1
+    differs = (context.source[1:] != context.source[:-1]).flatten(1).any(1)
+    if context.source_real is not None:
+        differs |= (context.source_real[1:] != context.source_real[:-1]).any(1)
+    return math.gcd(len(context.source), *(differs.nonzero()[:, 0] + 1).tolist())
 
 
 class Block:
@@ -42,6 +59,8 @@ class Block:
     ) -> None:
         self.layers, self.causal, self.context, self.signals = layers, causal, context, signals
         self.held: list[list[Tensor | None]] = [[None] * (1 + layer.transition.channels) for layer in layers]
+        self.copies = _source_copies(context)
+        self.source_real = None if context.source_real is None else context.source_real[:: self.copies]
         self.sources = [self._source(number) for number in range(len(layers))]
         self.queries: Queries | None = None
         self.hidden_states = [start]
@@ -59,6 +78,7 @@ class Block:
                 *self.sources[number],
                 *self.held[number],
                 source_mask=self.source_mask,
+                source_queries=self.source_queries,
                 queries=self.queries,
                 signals=self.signals,
                 step=step,
@@ -72,7 +92,7 @@ class Block:
         for layer, held in zip(self.layers, self.held, strict=True):
             if layer.self_attn is not None:
                 frozen = layer.keys_and_values(state, tokens, self.signals)
-                held[KEYS_AND_VALUES] = tokens.unpack(frozen, onto=held[KEYS_AND_VALUES])
+                held[KEYS_AND_VALUES] = tokens.overwrite(held[KEYS_AND_VALUES], frozen)
 
     def finish(self, step: int, length: int) -> None:
         """Accounts for the steps after `step`, which no token needed, and moves the cache past the new tokens."""
@@ -89,12 +109,15 @@ class Block:
     def _aim(self, tokens: Packing, state: Tensor) -> None:
         """Builds the masks, which change only when tokens halt."""
         context = self.context
-        queries = self.queries = Queries.of(tokens, context.output_attentions)
+        queries = self.queries = Queries.of(tokens, context.output_attentions, context.eager)
         self.mask = None
         if self.layers[0].self_attn is not None:
             bias = self.signals.bias(tokens, queries.grid, queries.rows)
             self.mask = queries.mask(context.real, state, context.past if self.causal else None, bias)
-        self.source_mask = queries.mask(context.source_real, state)
+        if self.copies > 1:  # Rows that share a source query it as one longer row.
+            joined = Packing(tokens.batch // self.copies, tokens.length * self.copies, tokens.index, tokens.padding)
+            queries = Queries.of(joined, context.output_attentions, context.eager)
+        self.source_queries, self.source_mask = queries, queries.mask(self.source_real, state)
 
     def _source(self, number: int) -> tuple[Tensor | None, Tensor | None]:
         attention, context = self.layers[number].cross_attn, self.context
@@ -103,9 +126,12 @@ class Block:
         slots = context.source_slots[number] if context.source_slots else None
         if slots is not None and slots.is_initialized:
             return slots.keys, slots.values
-        tokens = Packing.of(context.source_real, *context.source.shape[:2])
-        keys, values = attention.keys_and_values(context.source, tokens)
-        return (keys, values) if slots is None else slots.update(keys, values)
+        source = context.source[:: self.copies]
+        keys, values = attention.keys_and_values(source, Packing.of(self.source_real, *source.shape[:2]))
+        if slots is None:
+            return keys, values
+        slots.copies = self.copies
+        return slots.update(keys, values)
 
     def _record(self, state: Tensor, tokens: Packing, weights: Tensor | None, cross_weights: Tensor | None) -> None:
         if self.context.output_hidden_states:
@@ -113,6 +139,8 @@ class Block:
             self.hidden_states.append(tokens.unpack(state.to(before.dtype), onto=before))
         if self.context.output_attentions:
             self.attentions.append(self._identity(state, tokens) if weights is None else weights)
+            if cross_weights is not None and self.copies > 1:
+                cross_weights = cross_weights.unflatten(2, (self.copies, -1)).transpose(1, 2).flatten(0, 1)
             self.cross_attentions += [] if cross_weights is None else [cross_weights]
 
     def _identity(self, state: Tensor, tokens: Packing) -> Tensor:

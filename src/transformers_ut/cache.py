@@ -22,6 +22,7 @@ class StepCacheLayer(DynamicLayer):
         self.steps = steps
         self.length = 0
         self.channels: dict[int, Tensor] = {}
+        self.writers: Tensor | None = None  # (batch, tokens so far): the row that first wrote what a place holds
 
     def write(self, channel: int, step: int, new: Tensor) -> Tensor:
         """Puts new tokens, (batch, groups, length, size), in a step's slot, and returns all tokens of that slot."""
@@ -34,11 +35,11 @@ class StepCacheLayer(DynamicLayer):
                 grown[..., :start, :] = buffer[..., :start, :]
             buffer = self.channels[channel] = grown
         slot = buffer[step - 1]
-        slot[:, :, start:end] = new
+        slot.narrow(2, start, end - start).copy_(new)
         if start == 0:
             return new
         # Autograd saves what attention reads, and a later write to the buffer would spoil a view.
-        return slot[:, :, :end].clone() if torch.is_grad_enabled() else slot[:, :, :end]
+        return slot.narrow(2, 0, end).clone() if torch.is_grad_enabled() else slot.narrow(2, 0, end)
 
     def fill(self, channel: int, step: int, frozen: Tensor) -> None:
         """Puts new tokens in every slot after `step`, for later tokens that think longer than they did."""
@@ -48,19 +49,26 @@ class StepCacheLayer(DynamicLayer):
         return self.length
 
     def reset(self) -> None:
-        self.length, self.channels, self.is_initialized = 0, {}, False
+        self.length, self.channels, self.writers, self.is_initialized = 0, {}, None, False
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
             raise ValueError(f"`crop` takes the negative number of tokens to remove, got {tokens_to_remove}.")
-        self.length = max(self.length + int(tokens_to_remove), 0)
+        self.length, self.writers = max(self.length + int(tokens_to_remove), 0), None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        # Many beams continue in their own row, and only the others need a copy.
-        moved = (beam_idx != torch.arange(len(beam_idx), device=beam_idx.device)).nonzero()[:, 0]
+        """Beams share most of their past, so this copies only the places where a row differs from its new parent."""
+        writers = torch.arange(len(beam_idx), device=beam_idx.device)[:, None].repeat(1, self.length)
+        if self.writers is not None:
+            writers[:, : self.writers.shape[1]] = self.writers
+        self.writers = writers[beam_idx]
+        rows, places = (self.writers != writers).nonzero(as_tuple=True)
         for buffer in self.channels.values():
-            used = buffer[..., : self.length, :]
-            used.index_copy_(1, moved.to(used.device), used.index_select(1, beam_idx[moved].to(used.device)))
+            steps, batch, groups, capacity, size = buffer.shape
+            starts = torch.arange(steps * batch * groups, device=rows.device).view(steps, batch, groups) * capacity
+            to, of = ((starts[:, row] + places[:, None]).flatten().to(buffer.device) for row in (rows, beam_idx[rows]))
+            flat = buffer.view(-1, size)
+            flat.index_copy_(0, to, flat.index_select(0, of))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._map(lambda buffer: buffer.repeat_interleave(repeats, dim=1))
@@ -69,14 +77,28 @@ class StepCacheLayer(DynamicLayer):
         self._map(lambda buffer: buffer[:, indices])
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.channels = {channel: change(buffer) for channel, buffer in self.channels.items()}
+        self.channels = {channel: change(buffer).contiguous() for channel, buffer in self.channels.items()}
+        self.writers = None
 
 
 class SourceCacheLayer(DynamicLayer):
-    """Cross-attention keys and values. They are the same at every step, so they are stored once."""
+    """Cross-attention keys and values, stored once for all steps, and once for all rows that share a source."""
+
+    copies = 1  # How many consecutive rows each stored row stands for.
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """A beam only ever continues a beam of the same source, so there is nothing to move."""
+        # In beam search every row keeps its source, and nothing moves.
+        rows = torch.arange(len(beam_idx), device=beam_idx.device)
+        if not torch.equal(beam_idx // self.copies, rows // self.copies):
+            self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.copies *= repeats
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        super().batch_repeat_interleave(self.copies)
+        super().batch_select_indices(indices)
+        self.copies = 1
 
 
 def new_cache(cross_attention: bool) -> Cache:
@@ -100,7 +122,7 @@ def open_cache(
         if cross_attention:
             cache.cross_attention_cache.layers[:] = [SourceCacheLayer() for _ in range(layers)]
     elif not isinstance(own.layers[0], StepCacheLayer) or len(own.layers) != layers:
-        raise ValueError("This cache was filled by another model.")
+        raise ValueError("This cache was filled by another model, or by prefix tuning, which is not supported.")
     elif own.layers[0].steps != steps:
         raise ValueError(
             f"The cache was filled with `num_decoder_steps` {own.layers[0].steps} and cannot continue with {steps}."

@@ -2,8 +2,10 @@
 """Tells the block where a token stands and which step it is in."""
 
 import math
+from functools import lru_cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .configuration_universal_transformer import UniversalTransformerConfig
@@ -25,6 +27,19 @@ def sinusoid(positions: Tensor, width: int) -> Tensor:
     """The paper's signal: sines in the even channels, cosines in the odd ones."""
     angles = _angles(positions, width)
     return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(-2)[..., :width]
+
+
+@lru_cache(maxsize=8)
+def _kept_table(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return sinusoid(torch.arange(rows, device=device), width).to(dtype)
+
+
+def _table(rows: int, like: Tensor) -> Tensor:
+    """The sinusoids of 0 to at least `rows - 1`. Kept between calls, as decoding asks again for every token."""
+    if torch.compiler.is_compiling() or type(like) is not Tensor:
+        return sinusoid(torch.arange(rows, device=like.device), like.shape[-1]).to(like.dtype)
+    return _kept_table(max(64, 2 ** rows.bit_length()), like.shape[-1], like.dtype, like.device)
 
 
 class RelativeBias(nn.Module):
@@ -72,38 +87,43 @@ class Signals:
         steps: int,
         offset: Tensor | None,
     ) -> None:
-        config, length, width = coordinates.config, embeddings.shape[1], embeddings.shape[2]
+        config, (_, length, width) = coordinates.config, embeddings.shape
         self.relative, self.heads = coordinates.relative, config.num_attention_heads
 
         # (batch or 1, past + length). Padding does not count, so padding on the left moves no token.
         if real is None:
             self.key_positions = torch.arange(past + length, device=embeddings.device)[None]
         else:
-            self.key_positions = real.cumsum(1) - 1
+            self.key_positions = (real.cumsum(1) - 1).clamp(min=0)
         self.positions = self.key_positions[:, past:]
 
-        self.position_signal = self.step_signal = self.turns = None
-        if config.position_embedding == "sinusoidal":
-            shifted = self.positions if offset is None else self.positions + offset.to(embeddings.device)
-            self.position_signal = sinusoid(shifted, width).to(embeddings.dtype)
-        elif config.position_embedding == "rotary":
+        self.position_signal: Tensor | None = None
+        self.step_signals: Tensor | None = None
+        self.turns: Tensor | None = None
+        kind = config.position_embedding
+        if kind == "sinusoidal" and offset is not None:
+            self.position_signal = sinusoid(self.positions + offset, width).to(embeddings.dtype)
+        elif kind == "sinusoidal":
+            self.position_signal = F.embedding(self.positions, _table(past + length, embeddings))
+        elif kind == "rotary":
             angles = _angles(self.positions, width // self.heads)
             self.turns = torch.stack((angles.cos(), angles.sin()), dim=-2)
 
         if coordinates.steps is not None:
-            self.step_signal = coordinates.steps(torch.arange(steps, device=embeddings.device))
+            self.step_signals = coordinates.steps(torch.arange(steps, device=embeddings.device))
         elif config.step_embedding == "sinusoidal":
-            self.step_signal = sinusoid(torch.arange(1, steps + 1, device=embeddings.device), width).to(
-                embeddings.dtype
-            )
+            self.step_signals = _table(steps + 1, embeddings)[1 : steps + 1]
+        # In decoding, all tokens often stand at one position, and the two signals become one row for each step.
+        if self.position_signal is not None and self.step_signals is not None and self.positions.shape == (1, 1):
+            self.step_signals = self.step_signals + self.position_signal[0]
+            self.position_signal = None
 
     def add(self, state: Tensor, tokens: Packing, step: int) -> Tensor:
         """state + coordinate(i, step), for packed tokens. Steps count from 1."""
         if self.position_signal is not None:
-            one_place = self.position_signal.shape[:2] == (1, 1)
-            state = state + (self.position_signal[0] if one_place else tokens.pack(self.position_signal))
-        if self.step_signal is not None:
-            state = state + self.step_signal[step - 1]
+            state = state + tokens.pack(self.position_signal)
+        if self.step_signals is not None:
+            state = state + self.step_signals[step - 1]
         return state
 
     def rotate(self, heads: Tensor, tokens: Packing) -> Tensor:

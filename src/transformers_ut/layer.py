@@ -41,6 +41,7 @@ class Layer(GradientCheckpointingLayer):
         source_values: Tensor | None,
         *held: Tensor | None,
         source_mask: Tensor | None,
+        source_queries: Queries,
         queries: Queries,
         signals: Signals,
         step: int,
@@ -57,7 +58,7 @@ class Layer(GradientCheckpointingLayer):
             x = self._add(x, update, self.self_attn_norm)
         if self.cross_attn is not None:
             update, cross_weights = self.cross_attn(
-                self._read(x, self.cross_attn_norm), source_keys, source_values, source_mask, queries
+                self._read(x, self.cross_attn_norm), source_keys, source_values, source_mask, source_queries
             )
             x = self._add(x, update, self.cross_attn_norm)
         update = self.transition(self._read(x, self.transition_norm), neighbours)

@@ -1,11 +1,12 @@
 # Part of transformers-ut (Apache-2.0). This file is saved with every checkpoint.
 """Applies `nn.Linear` layers by the fastest route that gives their result.
 
-torch sends float32 products to MKL, which leaves AMD's AVX-512 units half idle. The oneDNN kernel inside torch uses
-them, but is a private op, so it stays in this file and the layers themselves stay stock modules.
+torch sends float32 products to MKL, which on AMD CPUs is slow for few rows and leaves AVX-512 units half idle. The
+oneDNN kernel inside torch is neither, but is a private op, so it stays in this file and the layers stay stock modules.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -14,10 +15,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Below these counts of multiplications, oneDNN's fixed cost per call outweighs its gain.
-_MIN_WORK = 2**23
-_MIN_WORK_PREPACKED = 2**20
-# Above this many rows a product is no longer bound by reading the weight, so prepacking gains nothing.
+_AVX512 = torch.cpu.get_capabilities().get("avx512_f")
+# oneDNN has a fixed cost per call. With AVX-512 it pays from this many multiplications...
+_MIN_WORK = 2**23 if _AVX512 else math.inf
+# ...or, with a weight that may be prepacked, from this many.
+_MIN_WORK_PREPACKED = 2**20 if _AVX512 else math.inf
+# In decoding it always pays for a weight too large for a core's cache.
+_LARGE_WEIGHT = 2**18
+# Prepacking costs what it saves in about this many calls with one row, or an eighth as many with a few rows.
+_CALLS_TO_REPAY = 48
+# Above this many rows a product is no longer bound by reading the weight, so prepacking saves nothing.
 _MAX_ROWS_PREPACKED = 256
 
 
@@ -25,7 +32,7 @@ def _onednn_dtypes() -> tuple[torch.dtype, ...]:
     """Decided by the kind of CPU, not by a timing, so that two runs round alike."""
     cpu = torch.cpu.get_capabilities()
     present = all(hasattr(torch.ops.mkldnn, op) for op in ("_linear_pointwise", "_reorder_linear_weight"))
-    if not (torch.backends.mkldnn.is_available() and present and cpu.get("avx512_f") and "AMD" in cpu["cpu_name"]):
+    if not (torch.backends.mkldnn.is_available() and present and cpu.get("avx2") and "AMD" in cpu["cpu_name"]):
         return ()
     return (torch.float32, torch.bfloat16) if cpu.get("avx512_bf16") else (torch.float32,)
 
@@ -34,7 +41,16 @@ _ONEDNN_DTYPES = _onednn_dtypes()
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _in_few_shapes(product: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN compiles and keeps code for each shape, and halting makes every row count. This rounds them up."""
+    rows = x.shape[0]
+    spare = 0 if rows <= 32 else -rows % max(16, 2 ** (rows.bit_length() - 4))
+    if not spare:
+        return product(x, weight, bias)
+    return product(torch.cat((x, x.new_zeros(spare, x.shape[1]))), weight, bias)[:rows]
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -60,16 +76,24 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
-def _is_plain(layer: nn.Module) -> bool:
-    """Whether calling the layer is exactly `F.linear`: no adapter, hook, offloading, sharding or quantisation."""
-    hooks = nn.modules.module
-    return (
-        type(layer) is nn.Linear
-        and type(layer.weight) is nn.Parameter
-        and "forward" not in layer.__dict__
-        and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
-        and not (hooks._global_forward_hooks or hooks._global_forward_pre_hooks or hooks._global_backward_hooks)
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a call runs more than the class's `forward`, as it does under hooks, offloading and sharding."""
+    every = nn.modules.module
+    return "forward" in module.__dict__ or bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
     )
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether calling the layer is exactly `F.linear`: no adapter, quantisation or hook."""
+    return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and not is_hooked(layer)
 
 
 def _is_eager(x: Tensor) -> bool:
@@ -84,7 +108,7 @@ def _apply(x: Tensor, layer: Any) -> Tensor:
     large = _is_plain(layer) and x.dim() == 2 and x.shape[0] * layer.weight.numel() >= _MIN_WORK
     # In bfloat16, F.linear is oneDNN already.
     if large and x.dtype == torch.float32 and _suits_onednn(x, layer.weight) and _is_eager(x):
-        return _OneDnnLinear.apply(x, layer.weight, layer.bias)
+        return _in_few_shapes(_OneDnnLinear.apply, x, layer.weight, layer.bias)
     return layer(x)
 
 
@@ -96,18 +120,21 @@ class _Fused:
         if len(layers) > 1:
             self.weight = torch.cat([layer.weight for layer in layers])
             self.bias = None if self.bias is None else torch.cat([layer.bias for layer in layers])
-        self.min_rows = _MIN_WORK_PREPACKED / self.weight.numel() if _suits_onednn(x, self.weight) else float("inf")
+        size = self.weight.numel()
+        min_rows = 1 if size >= _LARGE_WEIGHT else _MIN_WORK_PREPACKED / size
+        self.min_rows = min_rows if _suits_onednn(x, self.weight) else math.inf
         self.prepacked: Tensor | None = None
+        self.calls = 0
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.shape[0]
         if rows < self.min_rows:
             return F.linear(x, self.weight, self.bias)
-        if self.prepacked is None:
-            if rows > _MAX_ROWS_PREPACKED:
-                return _onednn(x, self.weight, self.bias)
-            self.prepacked = torch.ops.mkldnn._reorder_linear_weight(self.weight, 32)
-        return _onednn(x, self.prepacked, self.bias)
+        if self.prepacked is None and rows <= _MAX_ROWS_PREPACKED:
+            self.calls += 1 if rows == 1 else 8
+            if self.calls > _CALLS_TO_REPAY:
+                self.prepacked = torch.ops.mkldnn._reorder_linear_weight(self.weight, 32)
+        return _in_few_shapes(_onednn, x, self.weight if self.prepacked is None else self.prepacked, self.bias)
 
 
 _fused: ContextVar[dict[tuple[nn.Module, ...], _Fused | None] | None] = ContextVar("fused", default=None)

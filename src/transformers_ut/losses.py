@@ -64,14 +64,16 @@ def total_loss(
     return loss, summed_cost / count.clamp(min=1)
 
 
-def check_unlabelled_training(config: UniversalTransformerConfig, num_items_in_batch: Tensor | int | None) -> None:
-    """For a head in training that got no labels: whoever computes the loss would leave the ponder cost out."""
-    if not torch.is_grad_enabled():
-        return
+def check_unlabelled(
+    config: UniversalTransformerConfig, training: bool, num_items_in_batch: Tensor | int | None
+) -> None:
+    """For a head that got no labels: whoever computes a loss from its logits would leave the ponder cost out."""
     from_trainer = num_items_in_batch is not None  # Trainer counted labels, and then kept them.
+    if not (from_trainer or (training and torch.is_grad_enabled())):
+        return
     if config.halting == "act" and config.ponder_weight > 0:
         message = (
-            "The model is training without `labels`, so `ponder_weight` has no effect. In place of Trainer's "
+            "The model got no `labels`, so `ponder_weight` has no effect. In place of Trainer's "
             "`label_smoothing_factor`, set `label_smoothing` in the model's config. For a loss of your own, such as "
             "`compute_loss_func`, set `ponder_weight=0` and add your multiple of `outputs.ponder_loss`."
         )

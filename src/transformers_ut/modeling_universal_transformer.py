@@ -13,8 +13,9 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from .checks import IGNORED, check_grid, check_ids, check_shape, supported
 from .configuration_universal_transformer import UniversalTransformerConfig
+from .generation import UniversalTransformerGenerationMixin
 from .linear import project
-from .losses import Score, check_unlabelled_training, cross_entropy, sequence_loss, total_loss, weighted_mean
+from .losses import Score, check_unlabelled, cross_entropy, sequence_loss, total_loss, weighted_mean
 from .outputs import (
     CausalLMOutput,
     ClassifierOutput,
@@ -25,8 +26,8 @@ from .outputs import (
 )
 from .packing import Packing
 from .pipeline import register_pipeline
-from .pretrained import UniversalTransformerGenerationMixin, UniversalTransformerPreTrainedModel, with_stacks
-from .stacks import Decoder, Encoder
+from .pretrained import UniversalTransformerPreTrainedModel, with_stacks
+from .stacks import Decoder, Encoder, logger
 
 _accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
@@ -58,9 +59,14 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
     def _first_stack(self) -> Encoder | Decoder:
         return self.encoder if "encoder" in self._modules else self.decoder
 
-    def _position_offset(self, inputs: Tensor | None) -> Tensor | None:
+    def _position_offset(self, inputs: Tensor | None, continued: bool) -> Tensor | None:
         """A random start for each row. Both stacks share it, so that source and target positions stay aligned."""
-        if inputs is None or not (self.training and self.config.max_position_offset):
+        if not (self.training and self.config.max_position_offset):
+            return None
+        if continued or inputs is None:
+            logger.warning_once(
+                "`max_position_offset` has no effect on a pass with a cache or given `encoder_outputs`."
+            )
             return None
         return torch.randint(self.config.max_position_offset + 1, (inputs.shape[0], 1), device=inputs.device)
 
@@ -83,9 +89,8 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         **kwargs: Any,
     ) -> Seq2SeqModelOutput | StackOutput:
         shared = {"halting_threshold": halting_threshold, **supported(kwargs)}
-        # A cached pass, or one on given encoder outputs, continues from positions that had no offset.
-        if cache is None and not use_cache and encoder_outputs is None:
-            shared["position_offset"] = self._position_offset(inputs_embeds if input_ids is None else input_ids)
+        continued = cache is not None or bool(use_cache) or encoder_outputs is not None
+        shared["position_offset"] = self._position_offset(inputs_embeds if input_ids is None else input_ids, continued)
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
         encoding = {"num_encoder_steps": num_encoder_steps, "return_dict": True, **shared}
         decoding = {"num_decoder_steps": num_decoder_steps, "cache": cache, "use_cache": use_cache, **shared}
@@ -93,6 +98,8 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         if not self.config.is_encoder_decoder:
             if decoder_input_ids is not None or decoder_inputs_embeds is not None or encoder_outputs is not None:
                 raise ValueError("This model has a single stack, which reads `input_ids` or `inputs_embeds`.")
+            if (num_encoder_steps if self.config.is_decoder else num_decoder_steps) is not None:
+                raise ValueError(f"This model has a single stack, whose depth is `{self._first_stack().steps_name}`.")
             if self.config.is_decoder:
                 output = self.decoder(**inputs, **decoding, return_dict=True)
             else:
@@ -171,8 +178,8 @@ class _Head(UniversalTransformerPreTrainedModel):
         items, ponder_loss = kwargs.get("num_items_in_batch"), body.ponder_loss
         if scored is not None:
             fields["loss"], ponder_loss = total_loss(self.config, *scored, body.ponder_cost, items)
-        elif self.training:
-            check_unlabelled_training(self.config, items)
+        else:
+            check_unlabelled(self.config, self.training, items)
         return with_ponder_loss(kind(logits=logits, **fields), ponder_loss, self.training or scored is not None)
 
 
@@ -242,9 +249,13 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
                 # Collators send no decoder mask: padding is the trailing run of ignored labels.
                 decoder_attention_mask = (labels != IGNORED).flip(1).cumsum(1).flip(1) > 0
                 decoder_attention_mask[:, 0] = True
-        elif no_decoder_input and self.training:
-            check_unlabelled_training(self.config, kwargs.get("num_items_in_batch"))
-            raise ValueError("Training needs `labels` or `decoder_input_ids`.")
+            elif decoder_attention_mask is not None and decoder_attention_mask.shape == labels.shape:
+                # A mask made by comparing with the pad id would hide the start token, and its label with it.
+                start = (decoder_attention_mask[:, :1] != 0) | (labels[:, :1] != IGNORED)
+                decoder_attention_mask = torch.cat((start, decoder_attention_mask[:, 1:]), dim=1)
+        elif no_decoder_input and (self.training or "num_items_in_batch" in kwargs):
+            check_unlabelled(self.config, self.training, kwargs.get("num_items_in_batch"))
+            raise ValueError("A loss needs `labels` or `decoder_input_ids`.")
         body = self.model(
             input_ids,
             attention_mask,

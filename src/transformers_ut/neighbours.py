@@ -22,6 +22,6 @@ class Neighbours:
 
     def share(self, channel: int, packed: Tensor) -> Tensor:
         """(count, groups, size) of the running tokens -> (batch, groups, cached + length, size) of all tokens"""
-        grid = self.held[channel] = self.tokens.unpack(packed, onto=self.held[channel])
+        grid = self.held[channel] = self.tokens.overwrite(self.held[channel], packed)
         grid = grid.transpose(1, 2)
         return grid if self.cache is None else self.cache.write(channel, self.step, grid)

@@ -50,6 +50,14 @@ class Packing:
             packed = packed.masked_fill(self.padding.reshape(-1, *[1] * len(features)), 0)
         return packed.view(self.batch, self.length, *features)
 
+    def overwrite(self, held: Tensor | None, packed: Tensor) -> Tensor:
+        """Like `unpack` onto a grid that the caller gives up, which saves a copy unless autograd needs the old one."""
+        # Reentrant checkpointing switches gradients off, yet keeps its inputs for the backward pass.
+        if held is None or self.index is None or torch.is_grad_enabled() or held.requires_grad:
+            return self.unpack(packed, onto=held)
+        held.flatten(0, 1).index_copy_(0, self.index, packed)
+        return held
+
     def select(self, rows: Tensor | None) -> "Packing":
         """The places of some rows of the packed matrix; None is all of them."""
         if rows is None:

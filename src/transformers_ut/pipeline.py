@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig, Pipeline, pipelines
 
-from .pretrained import CALL_SETTINGS
+from .generation import CALL_SETTINGS
 
 _STOCK_NAME = "text2text-generation"
 _OWN_NAME = "universal-transformer"
@@ -46,6 +46,7 @@ class UniversalTransformerPipeline(Pipeline):
         def pop(*names: str) -> dict[str, Any]:
             return {name: kwargs.pop(name) for name in names if name in kwargs}
 
+        pop("return_text")  # Text is what comes out anyway, unless `return_tensors` is set.
         reading, writing = pop("truncation"), pop("return_tensors", "clean_up_tokenization_spaces")
         return reading, {**kwargs.pop("generate_kwargs", {}), **kwargs}, writing
 

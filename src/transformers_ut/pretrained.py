@@ -1,5 +1,5 @@
 # Part of transformers-ut (Apache-2.0). This file is saved with every checkpoint.
-"""What all the models have in common: initialisation, saving and generation."""
+"""What all the models have in common: initialisation and saving."""
 
 import copy
 import os
@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers import initialization as init
 
 from .configuration_universal_transformer import UniversalTransformerConfig
-from .linear import constant_weights
+from .generation import UniversalTransformerGenerationMixin
 from .shipping import AUTO_MAP, save_code, source_files
 from .stacks import ScaledEmbedding
-
-CALL_SETTINGS = ("num_encoder_steps", "num_decoder_steps", "halting_threshold")
 
 
 def with_stacks(config: UniversalTransformerConfig, encoder: bool, decoder: bool) -> UniversalTransformerConfig:
@@ -60,24 +58,11 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         if self.should_save_on_this_rank(is_main_process):
             self.config.auto_map = {**getattr(self.config, "auto_map", {}), **AUTO_MAP}
             save_code(Path(save_directory))
+        if isinstance(self, UniversalTransformerGenerationMixin):
+            self._keep_call_settings()
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
 
     def _get_files_timestamps(self, working_dir: str | os.PathLike[str]) -> dict[str, float]:
         """A push uploads the files that are not listed here or are newer, which must include the code."""
         code = {path.name for path in source_files()}
         return {name: time for name, time in super()._get_files_timestamps(working_dir).items() if name not in code}
-
-
-class UniversalTransformerGenerationMixin(GenerationMixin):
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """The stock `generate`. It also takes `num_encoder_steps`, `num_decoder_steps` and `halting_threshold`."""
-        with constant_weights():
-            return super().generate(*args, **kwargs)
-
-    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> tuple[GenerationConfig, dict[str, Any]]:
-        # A keyword that the generation config also holds stays in it, and would never reach `forward`.
-        generation_config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
-        for name in CALL_SETTINGS:
-            if (value := getattr(generation_config, name, None)) is not None:
-                model_kwargs.setdefault(name, value)
-        return generation_config, model_kwargs

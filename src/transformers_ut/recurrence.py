@@ -11,7 +11,6 @@ from .configuration_universal_transformer import UniversalTransformerConfig
 from .coordinates import Coordinates, Signals
 from .halting import HALTING_RULES, Ponder
 from .layer import Layer
-from .outputs import StackOutput
 from .packing import Packing
 
 
@@ -46,7 +45,7 @@ class Recurrence(nn.Module):
                 break
         return step
 
-    def forward(self, embeddings: Tensor, **inputs: Any) -> StackOutput:
+    def forward(self, embeddings: Tensor, **inputs: Any) -> dict[str, Any]:
         # The context comes field by field, so that Accelerate and FSDP see its tensors and can move them.
         context = Context(**inputs)
         if self.halting.static:
@@ -55,7 +54,7 @@ class Recurrence(nn.Module):
             raise ValueError("Under this halting rule the data decides the shapes. Export needs `halting='none'`.")
         return self._run_eagerly(embeddings, context)
 
-    def _run(self, embeddings: Tensor, context: Context) -> StackOutput:
+    def _run(self, embeddings: Tensor, context: Context) -> dict[str, Any]:
         batch, length, _ = embeddings.shape
         real = None if context.real is None else context.real[:, context.past :]
         lengths = None if real is None else real.sum(1)
@@ -72,7 +71,7 @@ class Recurrence(nn.Module):
             cost = torch.zeros(batch, device=output.device)
         else:
             cost = order.unpack(steps + remainder[:, 0]).sum(1) / (length if lengths is None else lengths.clamp(min=1))
-        return StackOutput(
+        return dict(
             last_hidden_state=order.unpack(self.final_norm(output.to(embeddings.dtype))),
             hidden_states=tuple(block.hidden_states) if context.output_hidden_states else None,
             attentions=tuple(block.attentions) or None,

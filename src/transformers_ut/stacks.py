@@ -69,6 +69,7 @@ class Stack(nn.Module):
         return {
             "steps": steps,
             "threshold": threshold,
+            "eager": config._attn_implementation == "eager",
             "output_attentions": config.output_attentions if attentions is None else attentions,
             "output_hidden_states": config.output_hidden_states if hidden_states is None else hidden_states,
         }
@@ -100,7 +101,7 @@ class Encoder(Stack):
                 raise ValueError("`num_encoder_steps` cannot be set with `halting='input_length'`: the input decides.")
             num_encoder_steps = length if real is None else max(int(real.sum(1).max()), 1)
         settings = self.settings(num_encoder_steps, halting_threshold, output_attentions, output_hidden_states)
-        return self.recurrence(embeddings, real=real, offset=position_offset, **settings)
+        return StackOutput(**self.recurrence(embeddings, real=real, offset=position_offset, **settings))
 
 
 class Decoder(Stack):
@@ -152,8 +153,7 @@ class Decoder(Stack):
         mask_name = "decoder_attention_mask" if cross_attention else "attention_mask"
         real = real_tokens(mask_name, attention_mask, batch, past + length)
 
-        output = self.recurrence(embeddings, real=real, offset=position_offset, **context)
-        return output if cache is None else StackOutput(cache=cache, **output)
+        return StackOutput(cache=cache, **self.recurrence(embeddings, real=real, offset=position_offset, **context))
 
     def _cache_to_use(self, cache: Cache | None, use_cache: bool | None) -> Cache | None:
         if use_cache is None:

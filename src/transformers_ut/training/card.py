@@ -45,7 +45,7 @@ def model_card(
         eval_results=[EvalResult(_TASK, "validation", "validation", key, round(results[key], 4)) for key in _SCORES],
     )
     usage = (
-        "import transformers_ut  # pip install transformers-ut\n"
+        "import transformers_ut\n"
         "from transformers import pipeline\n\n"
         f'pipeline("{_TASK}", model={name!r})("your text")'
     )
