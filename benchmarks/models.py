@@ -1,0 +1,77 @@
+"""The models at one shape, with random weights."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import BartConfig, BartForConditionalGeneration, T5Config, T5ForConditionalGeneration
+
+from transformers_ut import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
+from transformers_ut.linear import project
+
+from .workloads import DEPTH, END, HEADS, PAD, START, VOCABULARY
+
+_COMMON = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "eos_token_id": END, "decoder_start_token_id": START}
+
+
+def ours(width: int, halting: str, generates: bool, layers: int = 1) -> nn.Module:
+    shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": HEADS}
+    steps = {"num_encoder_steps": DEPTH // layers, "num_decoder_steps": DEPTH // layers, "layers_per_step": layers}
+    # With random weights, a tied output layer repeats one token, and then all tokens would halt alike.
+    config = UniversalTransformerConfig(halting=halting, tie_word_embeddings=not generates, **shape, **steps, **_COMMON)
+    return UniversalTransformerForSeq2SeqLM(config)
+
+
+def bart(width: int) -> nn.Module:
+    stack = {"layers": DEPTH, "ffn_dim": 4 * width, "attention_heads": HEADS}
+    shape = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in stack.items()}
+    config = BartConfig(d_model=width, activation_function="relu", max_position_embeddings=512, **shape, **_COMMON)
+    model = BartForConditionalGeneration(config)
+    model.generation_config.forced_eos_token_id = None
+    return model
+
+
+def t5(width: int) -> nn.Module:
+    shape = {"d_model": width, "d_ff": 4 * width, "d_kv": width // HEADS, "num_heads": HEADS, "num_layers": DEPTH}
+    return T5ForConditionalGeneration(T5Config(**shape, **_COMMON))
+
+
+class _OurKernel(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project(x.flatten(0, -2), self.layer).unflatten(0, x.shape[:-1])
+
+
+def with_our_kernel(model: nn.Module) -> nn.Module:
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, _OurKernel(child))
+    return model
+
+
+def convert_bart(width: int, folder: Path) -> None:
+    """Writes BART in CTranslate2's format, with each id's decimal digits as its token."""
+    from ctranslate2.converters import TransformersConverter
+
+    class Converter(TransformersConverter):
+        def load_model(self, *args: Any, **kwargs: Any) -> nn.Module:
+            model = bart(width)
+            model.config.normalize_before = False
+            return model
+
+        def load_tokenizer(self, *args: Any, **kwargs: Any) -> SimpleNamespace:
+            return SimpleNamespace(
+                get_vocab=lambda: {str(number): number for number in range(VOCABULARY)},
+                convert_ids_to_tokens=str,
+                bos_token=str(START),
+                eos_token=str(END),
+                unk_token=str(PAD),
+            )
+
+    bart(width).config.save_pretrained(folder / "config")
+    Converter(str(folder / "config")).convert(str(folder / "model"))

@@ -1,0 +1,149 @@
+"""One model on one workload, in a process of its own, so that memory and thread pools are its own too."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from transformers_ut.linear import constant_weights
+
+from . import halting, models
+from .workloads import DEPTH, Workload
+
+
+@dataclass(frozen=True)
+class Setup:
+    width: int
+    device: str
+    dtype: str
+    threads: int
+    engine_folder: Path
+
+
+def _engine(name: str, workload: Workload, setup: Setup) -> Callable[[int], None]:
+    import ctranslate2
+
+    translator = ctranslate2.Translator(
+        str(setup.engine_folder / "model"),
+        setup.device,
+        compute_type=name.removeprefix("ct2-"),
+        intra_threads=setup.threads,
+    )
+
+    def run(seed: int) -> None:
+        rows = [list(map(str, row)) for row in workload.inputs(seed)["input_ids"].tolist()]
+        length = {"min_decoding_length": workload.length, "max_decoding_length": workload.length}
+        results = translator.translate_batch(rows, beam_size=workload.beams, **length)
+        assert all(len(result.hypotheses[0]) == workload.length for result in results)
+
+    return run
+
+
+def _model(name: str, workload: Workload, setup: Setup) -> nn.Module:
+    family, layers = name.split("-")[0], DEPTH if name == "fixed-untied" else 1
+    if family in ("fixed", "act"):
+        model = models.ours(setup.width, "none" if family == "fixed" else "act", workload.kind == "generate", layers)
+    else:
+        model = getattr(models, family)(setup.width)
+    model = model.to(setup.device, getattr(torch, setup.dtype))
+    return models.with_our_kernel(model) if name == "bart-kernel" else model
+
+
+def _runner(name: str, model: nn.Module, workload: Workload, setup: Setup) -> Callable[[int], None]:
+    training = workload.kind == "train"
+    # Trainer's default optimizer, at a rate too small to move the halting away from its mean.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-9, fused=True) if training else None
+
+    def run(seed: int) -> None:
+        inputs = {key: value.to(setup.device) for key, value in workload.inputs(seed).items()}
+        if model.training != training:
+            model.train(training)
+        if optimizer:
+            model(**inputs, use_cache=False).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        elif workload.kind == "forward":
+            with torch.no_grad():
+                model(decoder_input_ids=inputs.pop("labels"), **inputs, use_cache=False)
+        else:
+            del inputs["labels"]
+            length = {"min_new_tokens": workload.length, "max_new_tokens": workload.length}
+            output = model.generate(**inputs, num_beams=workload.beams, do_sample=False, **length)
+            assert output.shape == (workload.batch, workload.length + 1)
+
+    return run
+
+
+def _mebibytes(setup: Setup, field: str) -> float:
+    """The process's memory now (VmRSS) or at its peak (VmHWM). On a GPU, what torch has allocated there."""
+    if setup.device == "cuda":
+        return (torch.cuda.max_memory_allocated() if field == "VmHWM" else 0) / 2**20
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return float("nan")
+    return next(int(line.split()[1]) for line in status.read_text().splitlines() if line.startswith(field)) / 1024
+
+
+def _prepare(name: str, setup: Setup) -> None:
+    torch.manual_seed(0)
+    torch.set_num_threads(setup.threads)
+    torch.backends.mkldnn.enabled = name != "fixed-plain"
+
+
+def halting_units(name: str, workload: Workload, setup: Setup) -> dict[str, Any]:
+    """The calibrated parameters of an `act-N` model. Found in another process, whose peak memory does not count."""
+    _prepare(name, setup)
+    model = _model(name, workload, setup)
+    # Enough rows to stand for the timed batches; and halting is the same without a backward pass.
+    sample = replace(workload, batch=max(workload.batch, 8), beams=1)
+    sample = replace(sample, kind="forward") if workload.kind == "train" else sample
+    halting.calibrate(model, partial(_runner(name, model, sample, setup), 10**6), int(name.removeprefix("act-")))
+    return {key: value.tolist() for key, value in model.state_dict().items() if "halting" in key}
+
+
+def serve(name: str, workload: Workload, setup: Setup, units: dict[str, Any], line: Connection) -> None:
+    """Answers each seed with the seconds that its batch took, and None with the peak memory and the steps."""
+    _prepare(name, setup)
+    before = _mebibytes(setup, "VmRSS")
+    if name.startswith("ct2"):
+        run = _engine(name, workload, setup)
+    else:
+        model = _model(name, workload, setup)
+        model.load_state_dict({key: torch.tensor(value) for key, value in units.items()}, strict=False)
+        run = _runner(name, model, workload, setup)
+
+    seeds = []
+    with ExitStack() as lent:
+        if name == "bart-kernel" and workload.kind == "generate":
+            # What our `generate` does for itself. BART's weights even stay prepacked from round to round.
+            lent.enter_context(constant_weights())
+            lent.enter_context(torch.inference_mode())
+        while (seed := line.recv()) is not None:
+            seeds.append(seed)
+            start = time.perf_counter()
+            run(seed)
+            if setup.device == "cuda":
+                torch.cuda.synchronize()
+            line.send(time.perf_counter() - start)
+
+    result: dict[str, Any] = {"peak_mib": round(_mebibytes(setup, "VmHWM") - before, 1)}
+    if setup.device == "cuda" and name.startswith("ct2"):
+        result["peak_mib"] = float("nan")
+    if units:
+        timed = seeds[1:] if workload.batch == 1 else seeds[1:3]
+        stacks = halting.steps_taken(model, lambda: [run(seed) for seed in timed])
+        result["mean_steps"] = round(torch.cat(stacks).float().mean().item(), 2)
+        for stack, steps in zip(("encoder", "decoder"), stacks, strict=True):
+            shares = steps.bincount(minlength=DEPTH + 1)[1:] / len(steps)
+            result[f"{stack}_share_by_steps"] = [round(share, 3) for share in shares.tolist()]
+        if workload.kind == "generate":  # A decoding step lasts until its slowest row halts.
+            slowest = stacks[1].view(-1, workload.batch * workload.beams).amax(1)
+            result["slowest_row_steps"] = round(slowest.float().mean().item(), 2)
+    line.send(result)

@@ -1,0 +1,59 @@
+"""What is timed, and on which models."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+VOCABULARY, HEADS, DEPTH = 8000, 8, 6
+PAD, END, START = 0, 1, 2
+
+OURS = ("fixed", "act-2", "act-6")  # The number is the mean of the steps that the halting unit is set to.
+SWEEP = ("act-1", "act-3", "act-4", "act-5")
+BASELINES = ("bart", "t5")
+CAUSES = (
+    "fixed-plain",
+    "fixed-untied",
+    "bart-kernel",
+)  # Us without the kernel, us with 6 layers, BART with the kernel.
+ENGINES = ("ct2-float32", "ct2-int8")
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    kind: str  # generate, forward or train
+    batch: int
+    contenders: tuple[str, ...]
+    length: int = 32
+    shortest: int | None = None  # If given, lengths are uniform from this to `length`.
+    beams: int = 1
+
+    def inputs(self, seed: int) -> dict[str, Tensor]:
+        """A new batch for each round, so that no model gains from seeing a shape again."""
+        generator = torch.Generator().manual_seed(seed)
+        ids = torch.randint(3, VOCABULARY, (2, self.batch, self.length), generator=generator)
+        lengths = torch.randint(self.shortest or self.length, self.length + 1, (2, self.batch, 1), generator=generator)
+        real = torch.arange(self.length) < lengths
+        source, target = ids[0].masked_fill(~real[0], PAD), ids[1].masked_fill(~real[1], -100)
+        longest_source, longest_target = lengths.amax((1, 2)).tolist()
+        return {
+            "input_ids": source[:, :longest_source].contiguous(),
+            "attention_mask": real[0, :, :longest_source].long(),
+            "labels": target[:, :longest_target].contiguous(),
+        }
+
+
+_TORCH = OURS + BASELINES + CAUSES
+_GROWTH = ("fixed", "act-2", "bart")
+WORKLOADS = (
+    Workload("batch-1", "generate", 1, _TORCH + ENGINES + SWEEP),
+    Workload("batch-8-beams-4", "generate", 8, _TORCH + ENGINES, beams=4),
+    Workload("batch-32", "generate", 32, _TORCH + ENGINES + SWEEP),
+    Workload("forward", "forward", 32, _TORCH + SWEEP),
+    Workload("train", "train", 32, _TORCH + SWEEP),
+    Workload("train-ragged", "train", 32, _TORCH, length=64, shortest=4),
+    Workload("batch-1-long", "generate", 1, _GROWTH, length=320),
+    Workload("batch-8", "generate", 8, _GROWTH),
+    Workload("batch-8-long", "generate", 8, _GROWTH, length=320),
+)
