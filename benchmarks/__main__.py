@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from . import models, report, worker
-from .workloads import CAUSES, ENGINES, SWEEP, WORKLOADS, Workload
+from .workloads import CAUSES, ENGINES, INT8, SWEEP, WORKLOADS, Workload
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["benchmarks.worker"])
@@ -68,7 +68,8 @@ def main() -> None:
     args = parser.parse_args()
 
     packages = ["torch", "transformers", *(["ctranslate2"] if find_spec("ctranslate2") else [])]
-    hardware = torch.cuda.get_device_name() if args.device == "cuda" else torch.cpu.get_capabilities()["cpu_name"]
+    cpu = f"{torch.cpu.get_capabilities()['cpu_name']} with {torch.backends.cpu.get_cpu_capability()}"
+    hardware = torch.cuda.get_device_name() if args.device == "cuda" else cpu
     run = {
         "hardware": hardware,
         "threads": args.threads,
@@ -87,6 +88,7 @@ def main() -> None:
             for workload in WORKLOADS:
                 names = [name for name in workload.contenders if name in (args.models or [name])]
                 names = [name for name in names if name not in ENGINES or "ctranslate2" in packages]
+                names = [name for name in names if name != INT8 or (args.device, args.dtype) == ("cpu", "float32")]
                 names = [name for name in names if name not in SWEEP + CAUSES or width == args.widths[0]]
                 if names and workload.name in (args.workloads or [workload.name]):
                     print(f"Timing {workload.name} at width {width}", file=sys.stderr)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.ao.quantization import quantize_dynamic
 from transformers import BartConfig, BartForConditionalGeneration, T5Config, T5ForConditionalGeneration
 
 from transformers_ut import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
@@ -35,6 +36,11 @@ def bart(width: int) -> nn.Module:
 def t5(width: int) -> nn.Module:
     shape = {"d_model": width, "d_ff": 4 * width, "d_kv": width // HEADS, "num_heads": HEADS, "num_layers": DEPTH}
     return T5ForConditionalGeneration(T5Config(**shape, **_COMMON))
+
+
+def in_int8(model: nn.Module) -> None:
+    layers = {name for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and "halting" not in name}
+    quantize_dynamic(model, layers, inplace=True)
 
 
 class _OurKernel(nn.Module):

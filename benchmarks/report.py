@@ -5,11 +5,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .workloads import BASELINES, SWEEP
+from .workloads import BASELINES, INT8, SWEEP
 
 LABELS = {
     "fixed": "ours, 6 fixed steps",
     "act-2": "ours, ACT at 2 steps",
+    INT8: "ours, ACT at 2 steps, int8",
     "act-6": "ours, ACT at 6 steps",
     "fixed-plain": "ours, fixed, without the kernel",
     "fixed-untied": "ours, 6 untied layers",
@@ -24,6 +25,7 @@ RATIOS = {
     "fixed: speed over the faster of BART and T5": (BASELINES, "fixed"),
     "fixed: speed over CTranslate2 float32": (("ct2-float32",), "fixed"),
     "ACT at 2: speed over CTranslate2 int8": (("ct2-int8",), "act-2"),
+    "ACT at 2 in int8: speed over CTranslate2 int8": (("ct2-int8",), INT8),
     "ACT at 2: time over fixed": (("act-2",), "fixed"),
     "ACT at 6: time over fixed": (("act-6",), "fixed"),
     "kernel: BART's speed with it over without": (("bart",), "bart-kernel"),
@@ -88,7 +90,8 @@ def plot(results: Results, title: str, path: Path) -> None:
     for workload, figures in results.items():
         if SWEEP[0] in figures:
             fixed = figures["fixed"]["tokens_per_second"]
-            points = [(f["mean_steps"], fixed / f["tokens_per_second"]) for f in figures.values() if "mean_steps" in f]
+            halting = [f for name, f in figures.items() if "mean_steps" in f and name != INT8]
+            points = [(f["mean_steps"], fixed / f["tokens_per_second"]) for f in halting]
             axes.plot(*zip(*sorted(points), strict=True), marker="o", label=workload)
     axes.set(
         xlabel="mean steps under ACT", ylabel="time over 6 fixed steps", title=title, xlim=(0, 6.2), ylim=(0, None)

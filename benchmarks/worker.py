@@ -15,7 +15,7 @@ from torch import nn
 from transformers_ut.linear import constant_weights
 
 from . import halting, models
-from .workloads import DEPTH, Workload
+from .workloads import DEPTH, INT8, Workload
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def halting_units(name: str, workload: Workload, setup: Setup) -> dict[str, Any]
     # Enough rows to stand for the timed batches; and halting is the same without a backward pass.
     sample = replace(workload, batch=max(workload.batch, 8), beams=1)
     sample = replace(sample, kind="forward") if workload.kind == "train" else sample
-    halting.calibrate(model, partial(_runner(name, model, sample, setup), 10**6), int(name.removeprefix("act-")))
+    halting.calibrate(model, partial(_runner(name, model, sample, setup), 10**6), int(name.split("-")[1]))
     return {key: value.tolist() for key, value in model.state_dict().items() if "halting" in key}
 
 
@@ -117,6 +117,8 @@ def serve(name: str, workload: Workload, setup: Setup, units: dict[str, Any], li
     else:
         model = _model(name, workload, setup)
         model.load_state_dict({key: torch.tensor(value) for key, value in units.items()}, strict=False)
+        if name == INT8:
+            models.in_int8(model)
         run = _runner(name, model, workload, setup)
 
     seeds = []

@@ -11,11 +11,9 @@ PAD, END, START = 0, 1, 2
 OURS = ("fixed", "act-2", "act-6")  # The number is the mean of the steps that the halting unit is set to.
 SWEEP = ("act-1", "act-3", "act-4", "act-5")
 BASELINES = ("bart", "t5")
-CAUSES = (
-    "fixed-plain",
-    "fixed-untied",
-    "bart-kernel",
-)  # Us without the kernel, us with 6 layers, BART with the kernel.
+# Us without the kernel, us with 6 layers, and BART with the kernel.
+CAUSES = ("fixed-plain", "fixed-untied", "bart-kernel")
+INT8 = "act-2-int8"
 ENGINES = ("ct2-float32", "ct2-int8")
 
 
@@ -45,11 +43,12 @@ class Workload:
 
 
 _TORCH = OURS + BASELINES + CAUSES
+_SERVING = (*_TORCH, INT8, *ENGINES)
 _GROWTH = ("fixed", "act-2", "bart")
 WORKLOADS = (
-    Workload("batch-1", "generate", 1, _TORCH + ENGINES + SWEEP),
-    Workload("batch-8-beams-4", "generate", 8, _TORCH + ENGINES, beams=4),
-    Workload("batch-32", "generate", 32, _TORCH + ENGINES + SWEEP),
+    Workload("batch-1", "generate", 1, _SERVING + SWEEP),
+    Workload("batch-8-beams-4", "generate", 8, _SERVING, beams=4),
+    Workload("batch-32", "generate", 32, _SERVING + SWEEP),
     Workload("forward", "forward", 32, _TORCH + SWEEP),
     Workload("train", "train", 32, _TORCH + SWEEP),
     Workload("train-ragged", "train", 32, _TORCH, length=64, shortest=4),
