@@ -96,8 +96,8 @@ def main() -> None:
                         args.rounds // 2 if workload.length > 64 else args.rounds * (3 if workload.batch == 1 else 1)
                     )
                     results[workload.name] = measure(workload, names, setup, max(rounds, 2))
+                    (args.output / "results.json").write_text(json.dumps({**run, "widths": widths}, indent=1) + "\n")
         print(f"\n### Width {width}\n\n{report.tables(results)}", flush=True)
-        (args.output / "results.json").write_text(json.dumps({**run, "widths": widths}, indent=1) + "\n")
     if not args.models:
         title = f"Width {args.widths[0]}, {hardware}, {args.threads} threads"
         report.plot(widths[args.widths[0]], title, args.output / "time-against-steps.png")

@@ -71,7 +71,10 @@ def _runner(name: str, model: nn.Module, workload: Workload, setup: Setup) -> Ca
             optimizer.zero_grad()
         elif workload.kind == "forward":
             with torch.no_grad():
-                model(decoder_input_ids=inputs.pop("labels"), **inputs, use_cache=False)
+                labels = inputs.pop("labels")
+                model(
+                    decoder_input_ids=labels.clamp(min=0), decoder_attention_mask=labels >= 0, **inputs, use_cache=False
+                )
         else:
             del inputs["labels"]
             length = {"min_new_tokens": workload.length, "max_new_tokens": workload.length}
