@@ -111,6 +111,18 @@ def halting_units(name: str, workload: Workload, setup: Setup) -> dict[str, Any]
     return {key: value.tolist() for key, value in model.state_dict().items() if "halting" in key}
 
 
+def torch_contender(
+    name: str, workload: Workload, setup: Setup, units: dict[str, Any]
+) -> tuple[nn.Module, Callable[[int], None]]:
+    """The model, and a function that runs the workload on the batch of a seed."""
+    _prepare(name, setup)
+    model = _model(name, workload, setup)
+    model.load_state_dict({key: torch.tensor(value) for key, value in units.items()}, strict=False)
+    if name == INT8:
+        models.in_int8(model)
+    return model, _runner(name, model, workload, setup)
+
+
 def serve(name: str, workload: Workload, setup: Setup, units: dict[str, Any], line: Connection) -> None:
     """Answers each seed with the seconds that its batch took, and None with the peak memory and the steps."""
     _prepare(name, setup)
@@ -118,11 +130,7 @@ def serve(name: str, workload: Workload, setup: Setup, units: dict[str, Any], li
     if name.startswith("ct2"):
         run = _engine(name, workload, setup)
     else:
-        model = _model(name, workload, setup)
-        model.load_state_dict({key: torch.tensor(value) for key, value in units.items()}, strict=False)
-        if name == INT8:
-            models.in_int8(model)
-        run = _runner(name, model, workload, setup)
+        model, run = torch_contender(name, workload, setup, units)
 
     seeds = []
     with ExitStack() as lent:
