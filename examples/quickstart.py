@@ -37,13 +37,13 @@ def train(numbers: list[str], output: str, seed: int) -> float:
         intermediate_size=256,
         num_attention_heads=4,
         dropout=0,
-        ponder_weight=0.01,
+        ponder_weight=0.003,
     )
     model = AutoModelForSeq2SeqLM.from_config(config)
     arguments = Seq2SeqTrainingArguments(
         output,
-        max_steps=1500,
-        per_device_train_batch_size=64,
+        max_steps=1000,
+        per_device_train_batch_size=48,
         learning_rate=3e-3,
         warmup_steps=100,
         logging_steps=250,

@@ -96,6 +96,15 @@ def test_device_maps(placement, tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_int8_weights_generate_nearly_the_same():
+    model, batch = tiny.model(halting="none", num_encoder_steps=2, num_decoder_steps=2), tiny.batch()
+    layers = {name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
+    small = torch.ao.quantization.quantize_dynamic(model, layers)
+    assert 1e-4 < (small(**batch).logits - model(**batch).logits).abs().max() < 0.3
+    assert small.generate(**tiny.inputs(), **GENERATION).shape == (3, 7)
+
+
 def test_copying_and_pickling():
     model, batch = tiny.model(), tiny.batch()
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
