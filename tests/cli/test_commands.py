@@ -106,3 +106,11 @@ def test_preview_keeps_text_and_reports_with_flags(command, tmp_path):
     assert "Skipped 1 row" in err and "set --encoding." in err and "set --header to true." in err
     flags = ["--header", "true", "--source-column", "2", "--target-column", "007", "--delimiter", ";"]
     assert json.loads(command("preview", tmp_path / "a.csv", *flags).out) == {"source": "NA", "target": "Grüße"}
+
+
+def test_reproduce_takes_settings_as_flags_and_prints_a_line_for_each_run(command, tmp_path):
+    sizes = ["--length", 3, "--validation-length", 3, "--test-length", 4, "--validation-rows", 2, "--test_rows", 2]
+    result = command("reproduce", "reverse", "--output", tmp_path, "--models", "fixed", "--seeds", 1, 2, *sizes, *TINY)
+    header, *rows = (line.split() for line in result.out.splitlines())
+    assert result.status == 0 and "sequence_accuracy" in header
+    assert [row[:3] for row in rows] == [["reverse", "fixed", "1"], ["reverse", "fixed", "2"]]

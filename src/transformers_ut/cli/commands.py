@@ -6,12 +6,12 @@ import re
 import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from .messages import logger
-from .tables import score_table, sweep_table
+from .tables import result_table, score_table, sweep_table
 from .values import text
 
 _READING = ("source_column", "target_column", "header", "delimiter", "encoding", "subset", "split")
@@ -30,19 +30,15 @@ def train(args: Namespace) -> None:
         elif not args.validation_split:
             reading["split"] = "validation"
         validation = _read_pairs(args.validation or args.train, reading)
-    if taken := args.settings.keys() & {"pairs", "start_from", "callbacks"}:
-        raise ValueError(f"There is no flag --{taken.pop().replace('_', '-')}.")
+    settings = _settings(args, "pairs", "start_from", "callbacks")
 
     _hide_loading_bars()
     from ..training import train
     from .curves import DrawCurves
 
     options = {"validation": validation, "callbacks": [DrawCurves(args.output)], **_given(args, *_TRAINING)}
-    try:
-        with redirect_stdout(sys.stderr):  # Trainer prints its logs
-            results = train(pairs, args.output, **options, **args.settings)
-    except KeyboardInterrupt:
-        raise KeyboardInterrupt("Run the same command again to resume.") from None
+    with _resumable():
+        results = train(pairs, args.output, **options, **settings)
     if results:
         _write(score_table(results))
 
@@ -107,6 +103,32 @@ def plot(args: Namespace) -> None:
 
     plot_thinking(model, tokenizer, args.text, kind=args.kind, **_given(args, *_GENERATING)).save(args.output)
     logger.info(f"Saved {args.output}.")
+
+
+def reproduce(args: Namespace) -> None:
+    _hide_loading_bars()
+    from ..tasks import reproduce
+
+    options = _given(args, "data", "preset", "parts", "models", "seeds", "validation_only", "overwrite")
+    with _resumable():
+        results = reproduce(args.task, args.output, **options, **_settings(args, "task"))
+    _write(result_table(results))
+
+
+def _settings(args: Namespace, *taken: str) -> dict[str, Any]:
+    """The further flags. None may have the name of one of the function's own arguments."""
+    if clash := args.settings.keys() & taken:
+        raise ValueError(f"There is no flag --{clash.pop().replace('_', '-')}.")
+    return args.settings
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        with redirect_stdout(sys.stderr):  # Trainer prints its logs
+            yield
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Run the same command again to resume.") from None
 
 
 def _given(args: Namespace, *names: str) -> dict[str, Any]:

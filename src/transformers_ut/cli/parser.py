@@ -11,6 +11,10 @@ from .values import boolean, flags_in_file, further_flags, natural, picture, pos
 _FURTHER = """Any field of UniversalTransformerConfig or Seq2SeqTrainingArguments is a flag too, such as --max-steps
 5000, --learning-rate 1e-3, --hidden-size 256, --num-decoder-steps 8, --vocab-size 4000, --label-smoothing 0.1,
 --push-to-hub and --hub-model-id me/my-model. After Ctrl-C or a kill, the same command resumes."""
+_TASK_SETTINGS = """Any setting of the task, of UniversalTransformerConfig or of Seq2SeqTrainingArguments is a flag too,
+such as --length 20, --hidden-size 128 or --max-steps 10. The same command resumes, and skips finished runs."""
+_TASKS = """copy, reverse, addition, algorithmic (those three), neural-gpu, babi, agreement, lambada, translation or
+learning-to-execute"""
 _DATA = "CSV, TSV, JSON Lines, JSON or Parquet, two line-aligned text files, or a data set's folder or Hub name"
 
 
@@ -36,11 +40,12 @@ def parse(argv: list[str]) -> Namespace:
     _evaluate(command(commands.evaluate, "score a model on pairs of texts"))
     _preview(command(commands.preview, "show the pairs that are read from a file, as JSON Lines"))
     _plot(command(commands.plot, "draw how a model thinks about a text"))
+    _reproduce(command(commands.reproduce, "run one of the paper's experiments", epilog=_TASK_SETTINGS))
 
     if not argv or argv[0] not in subparsers.choices:
         return parser.parse_args(argv or ["--help"])
     chosen, flags = subparsers.choices[argv[0]], argv[1:]
-    if argv[0] != "train":
+    if argv[0] not in ("train", "reproduce"):
         # Intermixed parsing lets texts follow a flag, but mishandles "--". A leading space also makes a word a text.
         if "--" in flags:
             cut = flags.index("--")
@@ -51,7 +56,7 @@ def parse(argv: list[str]) -> Namespace:
     flags = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), flag) for flag in flags]
     early = _Parser(prog=chosen.prog, add_help=False)
     early.add_argument("--config")
-    if path := early.parse_known_args(flags)[0].config:
+    if argv[0] == "train" and (path := early.parse_known_args(flags)[0].config):
         flags = flags_in_file(path) + flags
     args, rest = chosen.parse_known_args(flags)
     args.settings = further_flags(rest)
@@ -106,6 +111,19 @@ def _plot(parser: ArgumentParser) -> None:
     add("text", type=text, metavar="TEXT", help="the input")
     add("--output", required=True, type=picture, metavar="FILE", help="the picture: .png, .svg or .html")
     add("--kind", choices=("ponder", "attention"), help="what to draw (default: by the type of file)")
+
+
+def _reproduce(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("task", metavar="TASK", help=_TASKS)
+    add("--output", required=True, metavar="DIR", help="the folder for the runs' models, cards and results")
+    add("--data", metavar="DIR", help="a folder with the publisher's files, or a data set's name on the Hub")
+    add("--preset", metavar="NAME", help="cpu, paper, or a YAML file like theirs (default: cpu)")
+    add("--parts", nargs="+", metavar="NAME", help="parts of the task, such as qa1 qa2 (default: the preset's)")
+    add("--models", nargs="+", metavar="NAME", help="such as act, fixed or transformer (default: the preset's)")
+    add("--seeds", nargs="+", type=natural, metavar="N", help="a run for each (default: the preset's)")
+    add("--validation-only", action="store_true", help="leave the test data alone, for trying settings")
+    add("--overwrite", action="store_true", help="replace runs that had other settings")
 
 
 def _model(parser: ArgumentParser, batches: bool = True) -> None:

@@ -20,6 +20,24 @@ def sweep_table(sweep: list[dict[str, Any]]) -> list[str]:
     return [*lines, "", *(f"{name}: {sweep[0][f'{name}_signature']}" for name in ("bleu", "chrf"))]
 
 
+def result_table(results: list[dict[str, Any]]) -> list[str]:
+    """A line for each run of an experiment, with the numbers of its test."""
+    shared = ("part", "model", "seed", "parameters", "seconds", "validation")
+    rows = [{name: result[name] for name in shared} | result.get("test", {}) for result in results]
+    names = dict.fromkeys(
+        name for row in rows for name, value in row.items() if name in shared or isinstance(value, int | float)
+    )
+    cells = [
+        [
+            f"{value:.4f}" if isinstance(value := row.get(name, ""), float) and name != "seconds" else str(value)
+            for name in names
+        ]
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(names, *cells, strict=True)]
+    return ["  ".join(map(str.rjust, line, widths)) for line in ([names, *cells] if rows else [])]
+
+
 def _cell(name: str, value: float) -> str:
     if name in ("rows", "halting_threshold"):
         return str(value)

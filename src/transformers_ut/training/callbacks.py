@@ -18,14 +18,17 @@ class Progress(ProgressCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
     ) -> None:
-        if self.training_bar is None:
-            return
-        if "loss" in logs:
+        if self.training_bar is not None and "loss" in logs:
             steps = "+".join(f"{value:.1f}" for name, value in logs.items() if name.endswith("ponder_steps"))
             self.training_bar.set_postfix_str(f"loss {logs['loss']:.3f}, ponder steps {steps}", refresh=False)
-        elif "eval_loss" in logs:
-            names = [name for name in ("loss", "exact_match", "chrf") if f"eval_{name}" in logs]
-            scores = ", ".join(f"{name} {logs[f'eval_{name}']:.3f}" for name in names)
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, Any], **_: Any
+    ) -> None:
+        super().on_evaluate(args, state, control)
+        if self.training_bar is not None:
+            names = [name for name in ("loss", "exact_match", "chrf", "score") if f"eval_{name}" in metrics]
+            scores = ", ".join(f"{name} {metrics[f'eval_{name}']:.3f}" for name in names)
             self.training_bar.write(f"Validation at step {state.global_step:,}: {scores}", file=sys.stderr)
 
 

@@ -45,25 +45,24 @@ def model_card(
         eval_results=[EvalResult(_TASK, "validation", "validation", key, round(results[key], 4)) for key in _SCORES],
     )
     usage = (
-        "import transformers_ut\n"
-        "from transformers import pipeline\n\n"
-        f'pipeline("{_TASK}", model={name!r})("your text")'
+        f'import transformers_ut\nfrom transformers import pipeline\n\npipeline("{_TASK}", model={name!r})("your text")'
     )
     table = [f"| {label} | {results[key]:.{2 if key in ('bleu', 'chrf') else 3}f} |" for key, label in _SCORES.items()]
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {_code(name)}",
+        f"# {code_span(name)}",
         f"A text-to-text [Universal Transformer](https://arxiv.org/abs/1807.03819) with {model.num_parameters():,} "
-        f"parameters, {f'fine-tuned from {_code(base)}' if base else 'trained from scratch'} "
+        f"parameters, {f'fine-tuned from {code_span(base)}' if base else 'trained from scratch'} "
         f"on {rows:,} pairs for {steps:,} updates.",
-        _block("python", usage),
+        code_block("python", usage),
         "## Results",
         f"Measured on {results['rows']:,} pairs {origin}. Text unlike them may score far lower.",
         "\n".join(["| metric | value |", "|---|---|", *table]),
-        f"sacreBLEU signatures: BLEU {_code(results['bleu_signature'])}, chrF {_code(results['chrf_signature'])}.",
+        f"sacreBLEU signatures: BLEU {code_span(results['bleu_signature'])}, "
+        f"chrF {code_span(results['chrf_signature'])}.",
         *([f"![Learning curves]({CURVES})"] if curves else []),
         "## Settings",
-        _block("yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False).strip()),
+        code_block("yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False).strip()),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -73,11 +72,11 @@ def _fence(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _code(text: str) -> str:
+def code_span(text: str) -> str:
     fence, text = _fence(text, 1), " ".join(text.split())
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
-def _block(language: str, text: str) -> str:
+def code_block(language: str, text: str) -> str:
     fence = _fence(text, 3)
     return f"{fence}{language}\n{text}\n{fence}"

@@ -57,12 +57,12 @@ def sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
         if name in _REFUSED:
             raise ValueError(f"`{name}` cannot be set: {_REFUSED[name]}.")
         if name in _CONFIG:
-            config[name] = _convert(name, value, _CONFIG[name])
+            config[name] = convert(name, value, _CONFIG[name])
         elif name == "max_new_tokens":  # its name in `generate`; Trainer's counts the start token too
-            check_count(name, value := _convert(name, value, int))
+            check_count(name, value := convert(name, value, int))
             arguments["generation_max_length"] = value + 1
         elif name in _ARGUMENTS:
-            arguments[name] = value = _convert(name, value, _ARGUMENTS[name])
+            arguments[name] = value = convert(name, value, _ARGUMENTS[name])
             if value is not None and ((name in _POSITIVE and value <= 0) or (name == "max_steps" and value == 0)):
                 raise ValueError(f"`{name}` must be above 0, got {value}.")
         else:
@@ -73,7 +73,7 @@ def sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     return config, arguments
 
 
-def _convert(name: str, value: Any, annotation: Any) -> Any:
+def convert(name: str, value: Any, annotation: Any) -> Any:
     members = get_args(annotation) if get_origin(annotation) not in (None, list, dict) else (annotation,)
     kinds = [get_origin(member) or member for member in members]
     if isinstance(value, str):

@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
     ProgressCallback,
     Seq2SeqTrainer,
+    Trainer,
     TrainerCallback,
     TrainerState,
     set_seed,
@@ -111,7 +112,7 @@ def train(
         f"Training {model.num_parameters():,} parameters on {count(len(pairs), 'row')}, with {len(vocabulary):,} "
         f"tokens. {'Held out' if held_out else 'Validating on'} {count(len(validation), 'row')}."
     )
-    _fit(trainer, checkpoint)
+    fit(trainer, checkpoint)
 
     push, args.push_to_hub = args.push_to_hub, False  # Trainer's last push would send a card of its own
     model.generation_config = generation
@@ -167,14 +168,16 @@ def _trainer(
     return trainer
 
 
-def _fit(trainer: Seq2SeqTrainer, checkpoint: Path | None) -> None:
+def fit(trainer: Trainer, checkpoint: Path | None) -> None:
+    """Train, from the checkpoint if there is one, and save on Ctrl-C."""
     if checkpoint:
         state = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME)
         logger.info(f"Resuming from step {state.global_step:,} of {state.max_steps:,}.")
         if state.global_step >= state.max_steps:  # Trainer would take one step more
-            trainer.state.global_step = state.global_step
+            trainer.state = state
             if trainer.args.load_best_model_at_end and state.best_model_checkpoint:
-                trainer.model.load_state_dict(load_model(state.best_model_checkpoint, device="cpu")[0].state_dict())
+                best = type(trainer.model).from_pretrained(state.best_model_checkpoint)
+                trainer.model.load_state_dict(best.state_dict())
             return
     with SaveOnSignal(trainer.args) as saver:
         trainer.add_callback(saver)

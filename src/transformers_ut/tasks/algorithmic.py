@@ -1,0 +1,73 @@
+"""Copy, reverse and add strings of digits, and do so at lengths that training never showed."""
+
+import random
+import string
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ..plots import Picture
+from ..plots.lengths import plot_lengths
+from .strings import Strings, accuracies, character_tokenizer
+from .task import Generated, Result, Row, grown
+
+_BANDS = 10
+
+
+def example(problem: str, longest: int, rng: random.Random) -> Row:
+    """A source of at most `longest` symbols, drawn as the authors draw it."""
+    if problem == "addition":
+        longest = max(longest, 3)
+        first = rng.randint(1, longest // 2)
+        a, b = _number(first, rng), _number(rng.randint(1, longest - first - 1), rng)
+        return {"source": f"{str(a)[::-1]}+{str(b)[::-1]}", "target": str(a + b)[::-1]}  # Lowest digit first.
+    digits = "".join(rng.choices(string.digits, k=rng.randint(1, longest)))
+    return {"source": digits, "target": {"copy": digits, "reverse": digits[::-1]}[problem]}
+
+
+def _number(digits: int, rng: random.Random) -> int:
+    return rng.randrange(10 ** (digits - 1) if digits > 1 else 0, 10**digits)
+
+
+@dataclass
+class Algorithmic(Strings):
+    length: int = 40
+    validation_length: int = 100
+    test_length: int = 400
+    validation_rows: int = 200
+    test_rows: int = 1000
+    curriculum: float = 0.0
+
+    parts = ("copy", "reverse", "addition")
+    summary = "It copies, reverses or adds strings of digits. Sums are written with the lowest digit first."
+    limits = "It was trained on random digits. Long runs of one digit, or of a repeated pattern, are rare among those."
+
+    def load(self, rows: int, seed: int) -> dict[str, Any]:
+        self.tokenizer = character_tokenizer(string.digits + "+")
+        self.training = Generated(
+            f"training {seed}", rows, lambda rng, at: example(self.part, grown(self.length, at, self.curriculum), rng)
+        )
+        self.validation = self._rows("validation", self.validation_rows, self.validation_length)
+        return {"vocab_size": len(self.tokenizer)}
+
+    def test(self, model: PreTrainedModel) -> dict[str, Any]:
+        rows = self._rows("test", self.test_rows, self.test_length)
+        outputs, width = self.write(model, rows), -(-self.test_length // _BANDS)
+        bands = []
+        for longest in range(width, self.test_length + width, width):
+            if band := [at for at, row in enumerate(rows) if longest - width < len(row["source"]) <= longest]:
+                scores = accuracies([rows[at] for at in band], [outputs[at] for at in band])
+                bands.append({"shortest": longest - width + 1, "longest": longest, "rows": len(band), **scores})
+        return {**self.scores(model, rows, outputs), "by_length": bands}
+
+    def _rows(self, name: str, rows: int, longest: int) -> list[Row]:
+        made = Generated(name, rows, lambda rng, _: example(self.part, longest, rng))
+        return sorted(made, key=lambda row: len(row["source"]))
+
+    @classmethod
+    def draw_results(cls, results: list[Result]) -> dict[str, Picture]:
+        panels: dict[str, dict[str, Any]] = {}
+        for result in results:
+            panels.setdefault(result["part"], {})[result["model"]] = result["test"]["by_length"]
+        return {"accuracy-against-length.png": plot_lengths(panels, results[0]["options"]["length"])}

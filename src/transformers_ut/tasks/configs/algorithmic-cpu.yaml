@@ -1,0 +1,27 @@
+settings:
+  hidden_size: 64
+  intermediate_size: 128
+  num_attention_heads: 2
+  num_encoder_steps: 3
+  num_decoder_steps: 3
+  dropout: 0
+  max_steps: 3000
+  learning_rate: 3.0e-3
+  curriculum: 0.3
+  # Convolutions alone know where a token stands, so nothing depends on the length.
+  transition: sepconv
+  self_attention: false
+  position_embedding: relative
+parts:
+  copy:
+  reverse:
+  addition:
+models:
+  act:
+  fixed: {halting: none}
+  transformer: &transformer
+    {halting: none, layers_per_step: 3, num_encoder_steps: 1, num_decoder_steps: 1, step_embedding: none}
+  paper-act: &paper
+    {transition: ffn, self_attention: true, position_embedding: sinusoidal, max_position_offset: 400, norm_position: post}
+  paper-fixed: {<<: *paper, halting: none}
+  paper-transformer: {<<: [*paper, *transformer]}

@@ -1,0 +1,22 @@
+settings:
+  hidden_size: 64
+  intermediate_size: 256
+  num_attention_heads: 4
+  num_encoder_steps: 3
+  num_decoder_steps: 3
+  dropout: 0
+  max_steps: 4000
+  learning_rate: 3.0e-3
+  length: 2
+  nesting: 2
+parts:
+  copy: &recall {length: 15, max_steps: 1000}
+  double: *recall
+  reverse: *recall
+  program:
+  control:
+  addition:
+models:
+  act:
+  fixed: {halting: none}
+  transformer: {halting: none, layers_per_step: 3, num_encoder_steps: 1, num_decoder_steps: 1, step_embedding: none}

@@ -1,0 +1,126 @@
+"""Turns a task's name, a preset and the user's settings into the runs to make."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .. import UniversalTransformerConfig
+from ..training.settings import convert, sort_settings
+from .agreement import Agreement
+from .algorithmic import Algorithmic
+from .babi import Babi
+from .execution import Execution
+from .lambada import Lambada
+from .neural_gpu import NeuralGpu
+from .task import Task
+from .translation import Translation
+
+TASKS: dict[str, type[Task]] = {
+    "algorithmic": Algorithmic,
+    "neural-gpu": NeuralGpu,
+    "babi": Babi,
+    "agreement": Agreement,
+    "lambada": Lambada,
+    "translation": Translation,
+    "learning-to-execute": Execution,
+}
+_FOLDER = Path(__file__).with_name("configs")
+_SECTIONS = {"settings": dict, "parts": dict, "models": dict, "seeds": list}
+
+
+@dataclass(frozen=True)
+class Run:
+    """One model, trained with one seed on one part of a task."""
+
+    task: str
+    part: str
+    model: str
+    seed: int
+    options: dict[str, Any]
+    config: dict[str, Any]
+    arguments: dict[str, Any]
+    ponder_warmup_steps: int
+
+    @property
+    def folder(self) -> Path:
+        return Path(*([] if self.part == self.task else [self.part]), f"{self.model}-seed{self.seed}")
+
+
+def plan(
+    task: str,
+    preset: str,
+    parts: Iterable[str] | None,
+    models: Iterable[str] | None,
+    seeds: Iterable[int] | None,
+    given: dict[str, Any],
+) -> list[Run]:
+    """Later settings win: the preset's, the part's, the model's, the user's. All are checked before any run starts."""
+    if task in Algorithmic.parts:
+        task, parts = "algorithmic", parts or [task]
+    if task not in TASKS:
+        raise ValueError(f"There is no task {task!r}. Choose from {', '.join([*Algorithmic.parts, *TASKS])}.")
+    if "seed" in given:
+        raise ValueError("A task can run with several seeds. Set `seeds`.")
+    found = _read(task, preset)
+    each_part = found.get("parts") or {task: None}
+    _chosen("part", each_part, TASKS[task].parts)
+    return [
+        _run(
+            task,
+            part,
+            model,
+            seed,
+            found["settings"] | (each_part[part] or {}) | (found["models"][model] or {}) | given,
+        )
+        for seed in dict.fromkeys(found.get("seeds", [0]) if seeds is None else seeds)
+        for part in _chosen("part", parts, each_part)
+        for model in _chosen("model", models, found["models"])
+    ]
+
+
+def _read(task: str, preset: str) -> dict[str, Any]:
+    built_in = {path.stem.removeprefix(f"{task}-"): path for path in sorted(_FOLDER.glob(f"{task}-*.yaml"))}
+    path = built_in.get(preset, Path(preset).expanduser())
+    if not path.is_file():
+        raise ValueError(f"{task} has no preset {preset!r}. Choose from {', '.join(built_in)}, or give a YAML file.")
+    try:
+        found = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if not (
+        isinstance(found, dict)
+        and all(isinstance(value, _SECTIONS.get(name, ())) for name, value in found.items())
+        and found.get("models")
+        and all(isinstance(each, dict | None) for name in ("models", "parts") for each in found.get(name, {}).values())
+    ):
+        raise ValueError(f"{path} must map 'models', and may map 'parts', to their settings; and list 'seeds'.")
+    return {"settings": {}, **found}
+
+
+def _chosen(kind: str, names: Iterable[str] | None, known: Iterable[str]) -> list[str]:
+    names = [names] if isinstance(names, str) else list(dict.fromkeys(known if names is None else names))
+    for name in names:
+        if name not in known:
+            raise ValueError(f"There is no {kind} {name!r}. Choose from {', '.join(map(str, known))}.")
+    return names
+
+
+def _run(task: str, part: str, model: str, seed: int, settings: dict[str, Any]) -> Run:
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise ValueError(f"`seeds` must be integers from 0 to 2**32 - 1, got {seed!r}.")
+    options = {}
+    for field in fields(TASKS[task])[len(fields(Task)) :]:
+        value = options[field.name] = convert(field.name, settings.pop(field.name, field.default), field.type)
+        if field.type is int and value < 1:
+            raise ValueError(f"`{field.name}` must be at least 1, got {value}.")
+    warmup = convert("ponder_warmup_steps", settings.pop("ponder_warmup_steps", 0), int)
+    config, arguments = sort_settings(settings)
+    if "vocab_size" in config:
+        raise ValueError("`vocab_size` cannot be set: this task's data decides it.")
+    if arguments.get("max_steps", 0) < 1:
+        raise ValueError("A task's budget is a number of updates. Set `max_steps`.")
+    UniversalTransformerConfig(**config)
+    return Run(task, part, str(model), seed, options, config, arguments, warmup)

@@ -1,0 +1,151 @@
+"""Trains and tests the runs of a task, and resumes them where they stopped."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from transformers import ProgressCallback, Trainer, set_seed
+from transformers.trainer import TRAINING_ARGS_NAME
+
+from .. import UniversalTransformerConfig
+from ..training import PonderCallback
+from ..training import output as folder
+from ..training.callbacks import Progress
+from ..training.settings import training_arguments
+from ..training.trainer import fit
+from .card import model_card
+from .presets import TASKS, Run, plan
+from .record import RESULT, best_seeds, command, origin
+from .task import Result, Task
+from .validation import CHOICE, Validation
+
+_CARD = "README.md"
+
+logger = logging.getLogger(__name__)
+
+
+def reproduce(
+    task: str,
+    output: str | os.PathLike[str],
+    *,
+    data: str | os.PathLike[str] | None = None,
+    preset: str | os.PathLike[str] = "cpu",
+    parts: Iterable[str] | None = None,
+    models: Iterable[str] | None = None,
+    seeds: Iterable[int] | None = None,
+    validation_only: bool = False,
+    overwrite: bool = False,
+    **settings: Any,
+) -> list[dict[str, Any]]:
+    """Run one of the paper's experiments. The same call resumes it, and skips the runs that have finished.
+
+    Args:
+        task: Its name, such as "copy" or "babi".
+        output: The folder for the runs. Each leaves a model, its card and `result.json` in a folder of its own.
+        data: A folder with the publisher's files, or a data set's name on the Hub. Generated tasks need none.
+        preset: "cpu", "paper", or a YAML file like theirs.
+        parts, models, seeds: Which of the preset's to run. Any seed may be given.
+        validation_only: Leaves the test data alone, for trying settings. A later call without it only tests.
+        overwrite: Whether to replace runs that had other settings.
+        settings: The task's own settings, config fields and training arguments, for every run.
+
+    Returns:
+        Each run's result. Among several processes, all but the main one get none.
+    """
+    runs = plan(task, os.fspath(preset), parts, models, seeds, settings)
+    if not runs:
+        raise ValueError("Nothing to run: `parts`, `models` or `seeds` is empty.")
+    kind, output = TASKS[runs[0].task], Path(output).expanduser()
+    if kind.needs_data != (data is not None):
+        need = "needs its files: set `data`" if kind.needs_data else "generates its data: leave out `data`"
+        raise ValueError(f"The task {task} {need}.")
+    source = None if data is None else os.path.expanduser(data)
+
+    results = []
+    for run in runs:
+        place, work = output / run.folder, kind(run.part, source, **run.options)
+        line = command(run, os.fspath(preset), source, settings)
+        result = _result(work, run, place, {"preset": Path(preset).stem, "command": line}, validation_only, overwrite)
+        results += [result] if result else []
+    if tested := best_seeds(result for result in results if "test" in result):
+        for name, picture in kind.draw_results(tested).items():
+            picture.save(output / name)
+    return results
+
+
+def _result(
+    task: Task, run: Run, place: Path, about: dict[str, str], validation_only: bool, overwrite: bool
+) -> Result | None:
+    defaults: dict[str, Any] = dict(predict_with_generate=False, prediction_loss_only=True, remove_unused_columns=False)
+    if not task.needs_data:  # Generated rows are random already, and their order is the curriculum.
+        defaults["train_sampling_strategy"] = "sequential"
+    given = {"output_dir": str(place / folder.CHECKPOINTS), "seed": run.seed, "load_best_model_at_end": True}
+    args = training_arguments(1, False, defaults | run.arguments | given)
+    args.metric_for_best_model, args.greater_is_better = CHOICE, True
+    same = folder.describe(**asdict(run), processes=args.world_size)
+
+    result = json.loads((place / RESULT).read_text()) if (place / RESULT).exists() else {}
+    trained = all(result.get(name) == value for name, value in same.items())
+    if trained and (validation_only or "test" in result):
+        return result if args.process_index == 0 else None
+    flat = folder.describe(**run.options, **run.config, **run.arguments, ponder_warmup_steps=run.ponder_warmup_steps)
+    flat |= {"the task": [run.task, run.part], "the number of processes": args.world_size}
+    checkpoint = None if trained else folder.find_checkpoint(place, flat, overwrite)
+
+    rows = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    config = task.load(rows, run.seed)
+    if not trained:
+        folder.begin(place, flat, checkpoint)
+        outcome = _train(task, run, UniversalTransformerConfig(**run.config, **config), args, checkpoint, place)
+        result = {**same, **about, **origin(args.device), **outcome}
+        if args.process_index == 0:
+            _write(place / folder.DRAFT, result)
+            (place / _CARD).unlink(missing_ok=True)  # of a model that this one replaces
+            folder.publish(place)
+            folder.finish(place, flat)
+    if args.process_index == 0 and not validation_only:
+        _test(task, place, result, args.device)
+    PartialState().wait_for_everyone()
+    return result if args.process_index == 0 else None
+
+
+def _train(
+    task: Task, run: Run, config: UniversalTransformerConfig, args: Any, checkpoint: Path | None, place: Path
+) -> dict[str, Any]:
+    set_seed(run.seed)
+    model = task.head(config)
+    task.attach(model)
+    logger.info(f"{run.folder}: {model.num_parameters():,} parameters, {args.max_steps:,} updates.")
+    validation = Validation(task)
+    callbacks = [PonderCallback(run.ponder_warmup_steps), validation]
+    trainer = Trainer(model, args, task.collate, task.training, task.validation, task.tokenizer, callbacks=callbacks)
+    if trainer.pop_callback(ProgressCallback):
+        trainer.add_callback(Progress)
+    fit(trainer, checkpoint)
+
+    model.config.use_cache = True  # Trainer turned it off.
+    trainer.save_model(str(place / folder.DRAFT))
+    (place / folder.DRAFT / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle, with this machine's paths
+    return {"parameters": model.num_parameters(), **validation.outcome(trainer.state)}
+
+
+def _test(task: Task, place: Path, result: Result, device: Any) -> None:
+    """Tests the model as it was saved, which is the one that the card describes."""
+    model = task.head.from_pretrained(place).to(device)
+    task.attach(model)
+    result["test"] = task.test(model)
+    for name, picture in task.draw_model(model, result).items():
+        picture.save(place / name)
+    (place / _CARD).write_text(model_card(task, result, place.name), encoding="utf-8")
+    _write(place, result)
+
+
+def _write(place: Path, result: Result) -> None:
+    draft = (place / RESULT).with_suffix(".tmp")
+    draft.write_text(json.dumps(result, indent=1) + "\n")
+    draft.replace(place / RESULT)

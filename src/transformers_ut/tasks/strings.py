@@ -1,0 +1,83 @@
+"""What the generated text-to-text tasks share: characters in, and freely generated characters out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from .. import UniversalTransformerForSeq2SeqLM
+from ..checks import IGNORED
+from ..data import train_tokenizer
+from ..training import ExactMatch, TokenAccuracy
+from ..training.generation import decode
+from .task import Row, Task
+
+_BATCH = 100
+
+
+def character_tokenizer(alphabet: str) -> PreTrainedTokenizerBase:
+    return train_tokenizer(Dataset.from_dict({"source": [alphabet]}), "characters")
+
+
+def collate_pairs(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Row]) -> dict[str, Tensor]:
+    source, target = (
+        tokenizer([row[side] for row in rows], padding=True, return_tensors="pt") for side in ("source", "target")
+    )
+    return {**source, "labels": target.input_ids.masked_fill(target.attention_mask == 0, IGNORED)}
+
+
+def pipeline_usage(name: str, text: str) -> str:
+    return (
+        "import transformers_ut\nfrom transformers import pipeline\n\n"
+        f'pipeline("text2text-generation", model={name!r})({text!r})'
+    )
+
+
+def accuracies(rows: Sequence[Row], outputs: Sequence[str]) -> dict[str, float]:
+    """Characters are compared place by place, so one that is missing or surplus is wrong, and shifts the rest."""
+    texts = {"predictions": list(outputs), "references": [row["target"] for row in rows]}
+    codes = {name: [list(map(ord, text)) for text in column] for name, column in texts.items()}
+    return {
+        "character_accuracy": TokenAccuracy(keep_in_memory=True).compute(**codes)["token_accuracy"],
+        "sequence_accuracy": ExactMatch(keep_in_memory=True).compute(**texts)["exact_match"],
+    }
+
+
+@dataclass
+class Strings(Task):
+    head = UniversalTransformerForSeq2SeqLM
+    kind = "text2text-generation"
+    credit = "The data is generated."
+    validated_by = "the mean of character and sequence accuracy"
+    needs_data = False
+
+    def longest_output(self, source: str) -> int:
+        """Where an output that does not end is cut. It is past the end of any right answer."""
+        return len(source) + 1
+
+    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        return collate_pairs(self.tokenizer, rows)
+
+    def write(self, model: PreTrainedModel, rows: Sequence[Row]) -> list[str]:
+        """The greedy output for each row."""
+        sources = sorted({row["source"] for row in rows}, key=lambda source: (len(source), source))
+        outputs = {}
+        for start in range(0, len(sources), _BATCH):
+            batch = sources[start : start + _BATCH]
+            inputs = self.tokenizer(batch, padding=True, return_tensors="pt").to(model.device)
+            written = model.generate(**inputs, max_new_tokens=self.longest_output(batch[-1]), use_cache=True)
+            for source, ids in zip(batch, written.tolist(), strict=True):
+                outputs[source] = decode(self.tokenizer, ids[1 : 1 + self.longest_output(source)])
+        return [outputs[row["source"]] for row in rows]
+
+    def validate(self, model: PreTrainedModel) -> float:
+        return sum(accuracies(self.validation, self.write(model, self.validation)).values()) / 2
+
+    def usage(self, name: str) -> str:
+        return pipeline_usage(name, self.training[len(self.training) - 1]["source"])
+
+    def scores(self, model: PreTrainedModel, rows: Sequence[Row], outputs: Sequence[str]) -> dict[str, Any]:
+        return {**accuracies(rows, outputs), "mean_steps": self.mean_steps(model, rows)}

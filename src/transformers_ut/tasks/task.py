@@ -1,0 +1,120 @@
+"""What a task gives to the runner, and what all tasks share."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..plots import Picture
+
+Row = dict[str, Any]
+Result = dict[str, Any]  # what `result.json` holds
+
+_BATCH = 100
+
+
+@dataclass
+class Task:
+    """One part of an experiment. A subclass's own fields are settings, which a preset or a flag may change."""
+
+    part: str
+    data: str | None
+
+    head: ClassVar[type[PreTrainedModel]]
+    parts: ClassVar[tuple[str, ...]]
+    needs_data: ClassVar[bool] = True
+    perfect: ClassVar[float | None] = None  # The validation score at which training stops early.
+    # For the model card:
+    kind: ClassVar[str]
+    summary: ClassVar[str]
+    validated_by: ClassVar[str]
+    credit: ClassVar[str]
+    limits: ClassVar[str]
+    licence: ClassVar[str] = "apache-2.0"
+
+    def __post_init__(self) -> None:
+        self.tokenizer: PreTrainedTokenizerBase
+        self.training: Sequence[Row]
+        self.validation: Sequence[Row]
+
+    def load(self, rows: int, seed: int) -> dict[str, Any]:
+        """Sets `tokenizer`, `training` and `validation`, and returns the config fields that follow from them.
+
+        Generated data has `rows` training rows. Only they depend on `seed`.
+        """
+        raise NotImplementedError
+
+    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        """The model's arguments, labels included."""
+        raise NotImplementedError
+
+    def validate(self, model: PreTrainedModel) -> float:
+        """The score by which checkpoints and seeds are chosen. Higher is better."""
+        raise NotImplementedError
+
+    def test(self, model: PreTrainedModel) -> dict[str, Any]:
+        """Numbers, which become the columns of a table, and any details beside them."""
+        raise NotImplementedError
+
+    def attach(self, model: PreTrainedModel) -> None:
+        """Prepares a model to take what `collate` gives."""
+
+    def usage(self, name: str) -> str:
+        """Python that uses the model, for its card."""
+        raise NotImplementedError
+
+    def draw_model(self, model: PreTrainedModel, result: Result) -> dict[str, Picture]:
+        """Pictures of one trained model, by file name."""
+        return {}
+
+    @classmethod
+    def draw_results(cls, results: list[Result]) -> dict[str, Picture]:
+        """Pictures that compare tested runs, by file name."""
+        return {}
+
+    def passes(self, model: PreTrainedModel, rows: Sequence[Row]) -> Iterator[tuple[dict[str, Tensor], Any]]:
+        """Each batch of the rows, in order, with the model's output."""
+        for start in range(0, len(rows), _BATCH):
+            batch = self.collate([rows[at] for at in range(start, min(start + _BATCH, len(rows)))])
+            batch = {name: value.to(model.device) for name, value in batch.items()}
+            with torch.no_grad():
+                output = model(**batch)
+            yield batch, output
+
+    def classify(self, model: PreTrainedModel, rows: Sequence[Row]) -> Tensor:
+        return torch.cat([output.logits.argmax(-1).cpu() for _, output in self.passes(model, rows)])
+
+    def mean_steps(self, model: PreTrainedModel, rows: Sequence[Row]) -> float:
+        """Over the tokens of all stacks. A decoder reads the right answer."""
+        total = tokens = 0
+        for _, output in self.passes(model, rows):
+            for steps in (value for name, value in output.items() if name.endswith("ponder_steps")):
+                total, tokens = total + int(steps.sum()), tokens + int(steps.count_nonzero())
+        return total / tokens
+
+
+class Generated(Sequence[Row]):
+    """Rows made on demand, each from a seed of its own, so that a resumed run sees those of an unbroken one.
+
+    `make` also gets the share of the rows that come before, for a curriculum.
+    """
+
+    def __init__(self, name: str, rows: int, make: Callable[[random.Random, float], Row]) -> None:
+        self.name, self.rows, self.make = name, rows, make
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, index: Any) -> Any:
+        if not 0 <= index < self.rows:
+            raise IndexError(index)
+        return self.make(random.Random(f"{self.name} {index}"), index / self.rows)
+
+
+def grown(final: int, progress: float, curriculum: float) -> int:
+    """A size that rises from 2 to `final` over the first `curriculum` share of training."""
+    return final if progress >= curriculum else min(final, 2 + int((final - 1) * progress / curriculum))

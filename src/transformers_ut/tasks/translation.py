@@ -1,0 +1,92 @@
+"""English to German."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .. import UniversalTransformerForSeq2SeqLM
+from ..data import read_pairs, train_tokenizer
+from ..plots import Picture, plot_tradeoff
+from ..training import Bleu, evaluate, generate
+from . import sources
+from .strings import collate_pairs, pipeline_usage
+from .task import Result, Row, Task
+
+# Multi30k's names, then WMT's.
+_FILES = {"train": ("train",), "validation": ("val", "newstest2013"), "test": ("test_2016_flickr", "newstest2014")}
+_THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
+
+
+@dataclass
+class Translation(Task):
+    vocab_size: int = 8000
+    max_length: int = 100
+    num_beams: int = 4
+    subset: str | None = None
+
+    head = UniversalTransformerForSeq2SeqLM
+    parts = ("translation",)
+    licence = "other"
+    kind = "translation"
+    summary = "It translates English into German."
+    credit = (
+        "Multi30k, by Elliott et al. 2016, is for non-commercial research; WMT14 is by Bojar et al. 2014. "
+        "The terms of the one that the command names apply to this model."
+    )
+    limits = "Trained on Multi30k, it knows only short descriptions of photographs, and fails on other text."
+    validated_by = "sacreBLEU of greedy output"
+
+    def load(self, rows: int, seed: int) -> dict[str, Any]:
+        self.training, self.validation, self._test = map(self._read, _FILES)
+        self.tokenizer = train_tokenizer(self.training, "subwords", self.vocab_size)
+        return {"vocab_size": len(self.tokenizer)}
+
+    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        batch = collate_pairs(self.tokenizer, rows)
+        return {name: value[:, : self.max_length].contiguous() for name, value in batch.items()}
+
+    def validate(self, model: PreTrainedModel) -> float:
+        outputs = self._translate(model, self.validation, use_cache=True)
+        return Bleu(keep_in_memory=True).compute(predictions=outputs, references=self._column(self.validation))["bleu"]
+
+    def test(self, model: PreTrainedModel) -> dict[str, Any]:
+        scores = self._scores(model, model.config.halting_threshold)
+        sweep = [self._scores(model, threshold) for threshold in _THRESHOLDS if model.config.halting == "act"]
+        return {name: value for name, value in scores.items() if name != "halting_threshold"} | {"by_threshold": sweep}
+
+    def usage(self, name: str) -> str:
+        return pipeline_usage(name, "A dog runs on the beach.")
+
+    def draw_model(self, model: PreTrainedModel, result: Result) -> dict[str, Picture]:
+        sweep = result["test"]["by_threshold"]
+        metrics = ("bleu", "sentences_a_second") if sweep else ()
+        return {f"{name.replace('_', '-')}-against-steps.png": plot_tradeoff(sweep, name) for name in metrics}
+
+    def _scores(self, model: PreTrainedModel, threshold: float) -> dict[str, Any]:
+        options: dict[str, Any] = {"num_beams": self.num_beams, "halting_threshold": threshold}
+        start = time.perf_counter()
+        self._translate(model, self._test, **options)  # Timed alone, as counting steps takes one more pass.
+        speed = len(self._test) / (time.perf_counter() - start)
+        scores = evaluate(model, self.tokenizer, self._test, max_new_tokens=self.max_length, **options)
+        kept = {name: scores[name] for name in ("bleu", "chrf", "mean_steps", "bleu_signature")}
+        return {"halting_threshold": threshold, **kept, "sentences_a_second": speed}
+
+    def _translate(self, model: PreTrainedModel, pairs: Any, **options: Any) -> list[str]:
+        texts = self._column(pairs, "source")
+        return list(generate(model, self.tokenizer, texts, max_new_tokens=self.max_length, **options))
+
+    def _column(self, pairs: Any, name: str = "target") -> list[str]:
+        return pairs[name][:]
+
+    def _read(self, split: str) -> Dataset:
+        assert self.data
+        if sources.is_dataset(self.data):
+            return read_pairs(self.data, source_column="en", target_column="de", subset=self.subset, split=split)[0]
+        found = next(filter(None, (sources.search(self.data, f"{name}.en") for name in _FILES[split])), None)
+        english = found or sources.find(self.data, f"{_FILES[split][0]}.en")
+        return read_pairs(english, english.with_suffix(".de"))[0]

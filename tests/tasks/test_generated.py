@@ -1,0 +1,86 @@
+"""Generated examples have the right answers, sizes and scores."""
+
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from transformers_ut.tasks import algorithmic, execution, neural_gpu
+from transformers_ut.tasks.strings import accuracies
+from transformers_ut.tasks.task import grown
+
+seeded = settings(max_examples=300, derandomize=True, database=None, deadline=None)
+generators = st.integers(0, 10**6).map(random.Random)
+
+
+@seeded
+@given(st.sampled_from(["program", "control", "addition"]), st.integers(1, 9), st.integers(1, 8), generators)
+def test_programs_print_their_targets(problem, length, nesting, rng):
+    row, printed = execution.example(problem, length, nesting, rng), []
+    exec(row["source"], {"print": printed.append})
+    assert printed == [int(row["target"])]
+    assert set(row["source"] + row["target"]) <= set(execution._ALPHABET)
+    assert len(row["target"]) < execution.Execution(problem, None).longest_output(row["source"])
+
+
+def test_programs_have_every_kind_of_statement():
+    sources = [execution.example("program", 3, 2, random.Random(seed))["source"] for seed in range(200)]
+    assert all(any(mark in source for source in sources) for mark in ("for x", " if ", "*", "-=", "+=", "<", ">"))
+
+
+def test_recall():
+    rows = {name: execution.example(name, 7, 1, random.Random(0)) for name in ("copy", "double", "reverse")}
+    digits = rows["copy"]["source"]
+    assert len(digits) == 7
+    assert [row["target"] for row in rows.values()] == [digits, digits + digits, digits[::-1]]
+
+
+def test_no_training_program_is_held_out():
+    task = execution.Execution("addition", None, length=1, nesting=2, validation_rows=50, test_rows=200)
+    task.load(2000, seed=0)
+    assert not {row["source"] for row in task.training} & {row["source"] for row in task.validation + task._test}
+
+
+@seeded
+@given(st.integers(3, 400), generators)
+def test_sums_are_written_lowest_digit_first(longest, rng):
+    row = algorithmic.example("addition", longest, rng)
+    assert len(row["source"]) <= longest
+    assert str(sum(int(number) for number in row["source"][::-1].split("+"))) == row["target"][::-1]
+
+
+def test_lengths_are_uniform_and_only_training_rows_depend_on_the_seed():
+    first, second = (
+        algorithmic.Algorithmic("reverse", None, length=4),
+        algorithmic.Algorithmic("reverse", None, length=4),
+    )
+    first.load(2000, seed=0)
+    second.load(2000, seed=1)
+    assert all(row["target"] == row["source"][::-1] for row in first.training)
+    counts = Counter(len(row["source"]) for row in first.training)
+    assert sorted(counts) == [1, 2, 3, 4] and min(counts.values()) > 430
+    assert first.validation == second.validation and list(first.training) != list(second.training)
+    assert first.training[77] == first.training[77]
+
+
+@seeded
+@given(st.integers(1, 200), generators)
+def test_binary_sums(bits, rng):
+    row = neural_gpu.example("consecutive", bits, rng)
+    assert len(row["source"]) == len(row["target"]) == 2 * bits + 1
+    assert sum(int(number, 2) for number in row["source"][::-1].split("+")) == int(row["target"][bits::-1], 2)
+    row = neural_gpu.example("interleaved", bits, rng)
+    assert len(row["source"]) == len(row["target"]) == 2 * bits + 1
+    assert sum(int(row["source"][at:-1:2][::-1], 2) for at in (0, 1)) == int(row["target"][::-2], 2)
+
+
+def test_the_curriculum():
+    assert [grown(40, at, 0.5) for at in (0, 0.25, 0.499, 0.5, 0.99)] == [2, 21, 40, 40, 40]
+    assert grown(40, 0, 0) == 40 and grown(1, 0, 0.5) == 1
+
+
+def test_missing_and_surplus_characters_are_wrong():
+    scores = accuracies([{"target": "1234"}] * 4, ["1234", "12", "123456", "234"])
+    assert scores == pytest.approx({"character_accuracy": (4 + 2 + 4 + 0) / 18, "sequence_accuracy": 0.25})

@@ -1,0 +1,146 @@
+"""Every preset runs, and a run can be stopped, repeated and trusted."""
+
+import json
+import re
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+
+from tests.tasks.conftest import TINY
+from transformers_ut.tasks import reproduce
+from transformers_ut.tasks.algorithmic import Algorithmic
+from transformers_ut.tasks.presets import TASKS, plan
+from transformers_ut.tasks.record import best_seeds
+
+FEW = {"validation_rows": 4, "test_rows": 6}
+SMALL = {
+    "algorithmic": {"parts": ["copy"], "length": 4, "validation_length": 5, "test_length": 10, **FEW},
+    "neural-gpu": {"parts": ["consecutive"], "bits": 2, **FEW},
+    "babi": {"parts": ["qa1"]},
+    "agreement": {},
+    "lambada": {"context": 16},
+    "translation": {"max_length": 6, "num_beams": 2},
+    "learning-to-execute": {"parts": ["program"], **FEW},
+}
+
+
+def copy(output, **settings):
+    return reproduce(
+        "copy", output, **{"models": ["act"], "seeds": [0], "max_steps": 6, **SMALL["algorithmic"], **TINY, **settings}
+    )
+
+
+@pytest.mark.parametrize("preset", ["cpu", "paper"])
+@pytest.mark.parametrize("task", TASKS)
+def test_each_preset_compares_three_models_on_one_budget(task, preset):
+    runs = plan(task, preset, None, None, None, {})
+    for part in {run.part for run in runs}:
+        models = {run.model: run for run in runs if run.part == part}
+        act, fixed, transformer = (models[name] for name in ("act", "fixed", "transformer"))
+        assert act.arguments == fixed.arguments == transformer.arguments and act.options == transformer.options
+        assert act.config.get("halting", "act") == "act" and fixed.config["halting"] == "none"
+        assert transformer.config["layers_per_step"] > 1
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_run_leaves_a_model_a_result_and_a_card_whose_example_runs(task, data, tmp_path, monkeypatch):
+    files = {"data": data} if TASKS[task].needs_data else {}
+    (result,) = reproduce(task, tmp_path, models=["act"], seeds=[3], max_steps=2, **SMALL[task], **TINY, **files)
+    (saved,) = tmp_path.rglob("result.json")
+    assert json.loads(saved.read_text()) == result
+    assert (result["seed"], result["updates"], result["config"]["hidden_size"]) == (3, 2, 8)
+    assert result["seconds"] > 0 and result["test"] and "commit" in result
+
+    card = ModelCard.load(saved.parent / "README.md")
+    assert {row.metric_type: row.metric_value for row in card.data.eval_results} == pytest.approx(
+        {name: value for name, value in result["test"].items() if isinstance(value, int | float)}, abs=1e-4
+    )
+    assert str(data) not in card.content + saved.read_text()
+    monkeypatch.chdir(saved.parent.parent)
+    exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1], {})
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    settings = {"eval_steps": 2, "dropout": 0.1}
+    (whole,) = copy(tmp_path / "whole", **settings)
+    collate, seen = Algorithmic.collate, []
+
+    def stop_once(task, rows):
+        seen.append(rows)
+        if len(seen) == 7:
+            raise KeyboardInterrupt
+        return collate(task, rows)
+
+    monkeypatch.setattr(Algorithmic, "collate", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        copy(tmp_path / "broken", **settings)
+    assert list((tmp_path / "broken").rglob("checkpoint-*"))
+    (resumed,) = copy(tmp_path / "broken", **settings)
+    assert sum(rows == seen[0] for rows in seen) == 1  # It did not start again.
+    assert (resumed["test"], resumed["validation_by_update"]) == (whole["test"], whole["validation_by_update"])
+    weights = [load_file(tmp_path / name / "copy/act-seed0/model.safetensors") for name in ("whole", "broken")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("scores", "chosen"), [([0.1, 0.9, 0.2], 4), ([0.9, 0.1, 0.9], 6)])
+def test_validation_chooses_the_checkpoint(scores, chosen, tmp_path, monkeypatch):
+    weights = []
+
+    def validate(task, model):
+        weights.append(model.lm_head.weight.detach().clone())
+        return scores[len(weights) - 1]
+
+    monkeypatch.setattr(Algorithmic, "validate", validate)
+    (result,) = copy(tmp_path, eval_steps=2)
+    assert (result["chosen_update"], result["validation"]) == (chosen, 0.9)
+    saved = load_file(tmp_path / "copy/act-seed0/model.safetensors")["model.encoder.embed_tokens.weight"]
+    assert [torch.equal(saved, each) for each in weights] == [update == chosen for update in (2, 4, 6)]
+
+
+def test_validation_chooses_the_seed():
+    results = [{"part": "p", "model": "m", "seed": n, "validation": v} for n, v in enumerate([0.5, 0.7, 0.7])]
+    assert best_seeds(results) == [results[1]]
+
+
+def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_path):
+    (untested,) = copy(tmp_path, validation_only=True)
+    weights = tmp_path / "copy/act-seed0/model.safetensors"
+    written = weights.stat().st_mtime_ns
+    (tested,) = copy(tmp_path)
+    assert "test" not in untested and tested == untested | {"test": tested["test"]}
+    assert (tmp_path / "accuracy-against-length.png").exists()
+    assert copy(tmp_path) == [tested]
+    with pytest.raises(ValueError, match="already holds a model"):
+        copy(tmp_path, dropout=0.3)
+    assert weights.stat().st_mtime_ns == written
+    (other,) = copy(tmp_path, dropout=0.3, overwrite=True, validation_only=True)
+    assert other["config"]["dropout"] == 0.3
+    assert not (weights.parent / "README.md").exists()  # It described the model that is gone.
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "cause"),
+    [
+        ("sorting", {}, "no task 'sorting'"),
+        ("copy", {"preset": "gpu"}, "no preset 'gpu'. Choose from cpu, paper"),
+        ("copy", {"preset": __file__}, "YAML|must map"),
+        ("copy", {"models": ["lstm"]}, "no model 'lstm'"),
+        ("copy", {"models": []}, "Nothing to run"),
+        ("copy", {"seed": 1}, "Set `seeds`"),
+        ("copy", {"length": 0}, "`length` must be at least 1"),
+        ("copy", {"length": "long"}, "`length` must be an integer"),
+        ("copy", {"hiden_size": 8}, "Did you mean `hidden_size`"),
+        ("copy", {"halting": "soon"}, "`halting` must be one of"),
+        ("copy", {"data": "."}, "leave out `data`"),
+        ("babi", {}, "set `data`"),
+        ("babi", {"parts": ["qa21"]}, "no part 'qa21'"),
+        ("babi", {"data": "./missing"}, "no such folder"),
+        ("babi", {"data": __file__}, "is a file"),
+    ],
+)
+def test_mistakes_are_named_and_write_nothing(task, settings, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        reproduce(task, tmp_path / "out", **settings)
+    assert not (tmp_path / "out").exists()
