@@ -31,6 +31,7 @@ def scores(predicted: Tensor, rows: Sequence[Row]) -> dict[str, float]:
 
 @dataclass
 class Agreement(Task):
+    tokens: str = "words"
     vocab_size: int = 5000
 
     head = UniversalTransformerForSequenceClassification
@@ -61,7 +62,7 @@ class Agreement(Task):
         if not any(self._tests.values()):
             raise DataError(f"{self.data} holds no numpred.test.1 or its like, with rows that training lacks.")
         texts = Dataset.from_dict({"source": [row["text"] for row in training]})
-        self.tokenizer = train_tokenizer(texts, "words", self.vocab_size)
+        self.tokenizer = train_tokenizer(texts, self.tokens, self.vocab_size)  # type: ignore[arg-type]
         return {"vocab_size": len(self.tokenizer), "id2label": dict(enumerate(_LABELS))}
 
     def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:

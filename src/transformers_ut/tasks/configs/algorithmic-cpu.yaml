@@ -5,7 +5,7 @@ settings:
   num_encoder_steps: 3
   num_decoder_steps: 3
   dropout: 0
-  max_steps: 3000
+  max_steps: 4000
   learning_rate: 3.0e-3
   curriculum: 0.3
   # Convolutions alone know where a token stands, so nothing depends on the length.
