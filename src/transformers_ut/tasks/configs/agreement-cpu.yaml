@@ -4,9 +4,13 @@ settings:
   num_attention_heads: 4
   num_encoder_steps: 4
   position_embedding: relative
+  transition: sepconv
+  # With so few rows most nouns are rare, and only their endings tell their number.
+  tokens: subwords
+  vocab_size: 1000
   max_steps: 2000
   learning_rate: 2.0e-3
-seeds: [0, 1, 2]
+seeds: [0, 1]
 models:
   act:
   fixed: {halting: none}

@@ -7,7 +7,7 @@ settings:
   dropout: 0
   bits: 8
   curriculum: 0.5
-  max_steps: 3000
+  max_steps: 4000
   learning_rate: 3.0e-3
 parts: {consecutive, interleaved}
 models:
