@@ -76,6 +76,13 @@ def test_binary_sums(bits, rng):
     assert sum(int(row["source"][at:-1:2][::-1], 2) for at in (0, 1)) == int(row["target"][::-2], 2)
 
 
+def test_only_training_rows_are_repetitive():
+    task = algorithmic.Algorithmic("copy", None, repetitive=1)
+    task.load(100, seed=0)
+    assert max(len(set(row["source"])) for row in task.training) == 4
+    assert max(len(set(row["source"])) for row in task.validation) == 10
+
+
 def test_the_curriculum():
     assert [grown(40, at, 0.5) for at in (0, 0.25, 0.499, 0.5, 0.99)] == [2, 21, 40, 40, 40]
     assert grown(40, 0, 0) == 40 and grown(1, 0, 0.5) == 1

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import signal
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from transformers_ut.tasks import reproduce
 from transformers_ut.tasks.algorithmic import Algorithmic
 from transformers_ut.tasks.presets import TASKS, plan
 from transformers_ut.tasks.record import best_seeds
+from transformers_ut.tasks.validation import Validation
 
 FEW = {"validation_rows": 4, "test_rows": 6}
 SMALL = {
@@ -93,10 +96,42 @@ def test_validation_chooses_the_checkpoint(scores, chosen, tmp_path, monkeypatch
         return scores[len(weights) - 1]
 
     monkeypatch.setattr(Algorithmic, "validate", validate)
-    (result,) = copy(tmp_path, eval_steps=2)
+    (result,) = copy(tmp_path, eval_steps=2, save_steps=6)
     assert (result["chosen_update"], result["validation"]) == (chosen, 0.9)
     saved = load_file(tmp_path / "copy/act-seed0/model.safetensors")["model.encoder.embed_tokens.weight"]
     assert [torch.equal(saved, each) for each in weights] == [update == chosen for update in (2, 4, 6)]
+
+
+@pytest.mark.parametrize("update", [4, 6])
+def test_ctrl_c_at_a_validation_loses_no_score(update, tmp_path, monkeypatch):
+    step_end = Validation.on_step_end
+
+    def interrupt(callback, args, state, control, **kwargs):
+        if state.global_step == update:
+            signal.raise_signal(signal.SIGINT)
+        step_end(callback, args, state, control)
+
+    monkeypatch.setattr(Validation, "on_step_end", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        copy(tmp_path, eval_steps=2)
+    assert list(copy(tmp_path, eval_steps=2)[0]["validation_by_update"]) == ["2", "4", "6"]
+
+
+def test_a_run_on_other_data_or_of_another_task_is_not_reused(data, tmp_path):
+    settings = {"models": ["act"], "seeds": [0], "max_steps": 1, "validation_only": True, **TINY}
+    other = shutil.copytree(data, tmp_path / "other")
+    first = reproduce("agreement", tmp_path / "runs", data=data, **settings)
+    assert reproduce("agreement", tmp_path / "runs", data=other, **settings) == first
+    (other / "numpred.test.2").write_text("VBZ\tthe dog\n")
+    with pytest.raises(ValueError, match="differs in the data"):
+        reproduce("agreement", tmp_path / "runs", data=other, **settings)
+    with pytest.raises(ValueError, match="holds a run of agreement"):
+        reproduce("lambada", tmp_path / "runs", data=data, overwrite=True, **settings)
+
+
+def test_divergence_is_named(tmp_path):
+    with pytest.raises(ValueError, match="Lower `learning_rate`"):
+        copy(tmp_path, learning_rate=1e30, eval_steps=2)
 
 
 def test_validation_chooses_the_seed():
@@ -111,8 +146,9 @@ def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_pa
     (tested,) = copy(tmp_path)
     assert "test" not in untested and tested == untested | {"test": tested["test"]}
     assert (tmp_path / "accuracy-against-length.png").exists()
-    assert copy(tmp_path) == [tested]
-    with pytest.raises(ValueError, match="already holds a model"):
+    assert copy(tmp_path) == copy(tmp_path, logging_steps=2) == [tested]
+    assert sum(band["rows"] for band in copy(tmp_path, test_rows=9)[0]["test"]["by_length"]) == 9
+    with pytest.raises(ValueError, match="differs in `dropout`"):
         copy(tmp_path, dropout=0.3)
     assert weights.stat().st_mtime_ns == written
     (other,) = copy(tmp_path, dropout=0.3, overwrite=True, validation_only=True)
@@ -129,6 +165,8 @@ def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_pa
         ("copy", {"models": ["lstm"]}, "no model 'lstm'"),
         ("copy", {"models": []}, "Nothing to run"),
         ("copy", {"seed": 1}, "Set `seeds`"),
+        ("copy", {"push_to_hub": True}, "`push_to_hub` cannot be set"),
+        ("copy", {"ponder_warmup_steps": -1}, "`ponder_warmup_steps` must be at least 0"),
         ("copy", {"length": 0}, "`length` must be at least 1"),
         ("copy", {"length": "long"}, "`length` must be an integer"),
         ("copy", {"hiden_size": 8}, "Did you mean `hidden_size`"),

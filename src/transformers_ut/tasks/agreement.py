@@ -58,8 +58,8 @@ class Agreement(Task):
         self.training, self.validation = training, validation
         seen = {(row["text"], row["label"]) for row in training + validation}
         tests = {attractors: self._read(f"test.{attractors}") for attractors in _ATTRACTORS}
-        self._tests = {n: [row for row in rows if (row["text"], row["label"]) not in seen] for n, rows in tests.items()}
-        if not any(self._tests.values()):
+        self.tests = {n: [row for row in rows if (row["text"], row["label"]) not in seen] for n, rows in tests.items()}
+        if not any(self.tests.values()):
             raise DataError(f"{self.data} holds no numpred.test.1 or its like, with rows that training lacks.")
         texts = Dataset.from_dict({"source": [row["text"] for row in training]})
         self.tokenizer = train_tokenizer(texts, self.tokens, self.vocab_size)  # type: ignore[arg-type]
@@ -74,7 +74,7 @@ class Agreement(Task):
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         commoner = round(fmean(row["label"] for row in self.training))
-        tests = {n: sorted(rows, key=lambda row: len(row["text"])) for n, rows in self._tests.items() if rows}
+        tests = {n: sorted(rows, key=lambda row: len(row["text"])) for n, rows in self.tests.items() if rows}
         predicted = {n: self.classify(model, rows) for n, rows in tests.items()}
         details = [
             {

@@ -2,6 +2,7 @@
 
 import random
 import string
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +16,14 @@ from .task import Generated, Result, Row, grown
 _BANDS = 10
 
 
-def example(problem: str, longest: int, rng: random.Random) -> Row:
-    """A source of at most `longest` symbols, drawn as the authors draw it."""
+def example(problem: str, longest: int, rng: random.Random, alphabet: Sequence[str] = string.digits) -> Row:
+    """A source of at most `longest` symbols, drawn as the authors draw it. Sums use all digits."""
     if problem == "addition":
         longest = max(longest, 3)
         first = rng.randint(1, longest // 2)
         a, b = _number(first, rng), _number(rng.randint(1, longest - first - 1), rng)
         return {"source": f"{str(a)[::-1]}+{str(b)[::-1]}", "target": str(a + b)[::-1]}  # Lowest digit first.
-    digits = "".join(rng.choices(string.digits, k=rng.randint(1, longest)))
+    digits = "".join(rng.choices(alphabet, k=rng.randint(1, longest)))
     return {"source": digits, "target": {"copy": digits, "reverse": digits[::-1]}[problem]}
 
 
@@ -33,21 +34,26 @@ def _number(digits: int, rng: random.Random) -> int:
 @dataclass
 class Algorithmic(Strings):
     length: int = 40
-    validation_length: int = 100
+    validation_length: int = 200
     test_length: int = 400
     validation_rows: int = 200
     test_rows: int = 1000
     curriculum: float = 0.0
+    repetitive: float = 0.0
 
     parts = ("copy", "reverse", "addition")
+    test_only = ("test_length", "test_rows")
     summary = "It copies, reverses or adds strings of digits. Sums are written with the lowest digit first."
-    limits = "It was trained on random digits. Long runs of one digit, or of a repeated pattern, are rare among those."
+    limits = "It can lose its place in a long run of one digit or in a repeated pattern, and the rest is then shifted."
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
+        def make(rng: random.Random, at: float) -> Row:
+            # A long string repeats itself by chance. A short one does so only if it has few distinct digits.
+            alphabet = rng.sample(string.digits, rng.randint(2, 4) if rng.random() < self.repetitive else 10)
+            return example(self.part, grown(self.length, at, self.curriculum), rng, alphabet)
+
         self.tokenizer = character_tokenizer(string.digits + "+")
-        self.training = Generated(
-            f"training {seed}", rows, lambda rng, at: example(self.part, grown(self.length, at, self.curriculum), rng)
-        )
+        self.training = Generated(f"training {seed}", rows, make)
         self.validation = self._rows("validation", self.validation_rows, self.validation_length)
         return {"vocab_size": len(self.tokenizer)}
 

@@ -86,15 +86,15 @@ class Babi(Task):
         name, _, small = self.part.partition("-")
         training: list[Row] = []
         validation: list[Row] = []
-        self._tests, self._sizes = {}, {}
+        self.tests, self._sizes = {}, {}
         for number in range(1, 21) if name == "joint" else [int(name.removeprefix("qa"))]:
             folder = "en" if small or not self._has_10k(number) else "en-10k"
             stories, self._sizes[number] = self._read(folder, number, "train"), "1k" if folder == "en" else "10k"
             held = max(len(stories) // 10, 1)
             training += questions(number, stories[:-held])
             validation += questions(number, stories[-held:])
-            self._tests[number] = questions(number, self._read(folder, number, "test"))
-            if not (training and validation and self._tests[number]):
+            self.tests[number] = questions(number, self._read(folder, number, "test"))
+            if not (training and validation and self.tests[number]):
                 raise DataError(f"Task {number} in {self.data} has too few questions to train, validate and test on.")
         self.training, self.validation = training, sorted(validation, key=lambda row: len(row["lines"]))
         texts = sorted({line for row in training for line in row["lines"]})
@@ -117,7 +117,7 @@ class Babi(Task):
         return 1 - self._error(model, self.validation)
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
-        tests = {number: sorted(rows, key=lambda row: len(row["lines"])) for number, rows in self._tests.items()}
+        tests = {number: sorted(rows, key=lambda row: len(row["lines"])) for number, rows in self.tests.items()}
         details: list[dict[str, Any]] = [
             {
                 "task": n,
@@ -135,7 +135,7 @@ class Babi(Task):
 
     def draw_model(self, model: PreTrainedModel, result: Result) -> dict[str, Picture]:
         """Attention over the first story of a readable length, for the task with the most supporting facts up to 3."""
-        rows = self._tests.get(3) or next(iter(self._tests.values()))
+        rows = self.tests.get(3) or next(iter(self.tests.values()))
         row = min(rows, key=lambda row: abs(len(row["lines"]) - 11))
         with torch.no_grad():
             batch = {name: value.to(model.device) for name, value in self.collate([row]).items()}

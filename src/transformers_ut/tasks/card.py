@@ -30,12 +30,12 @@ def model_card(task: Task, result: Result, name: str) -> str:
         "## Results",
         "\n".join(["| on the test data | value |", "|---|---|", *table]),
         f"The checkpoint is from update {result['chosen_update']:,} of {result['updates']:,}, chosen on validation "
-        f"data by {task.validated_by}. `result.json` has the details and every setting.",
+        f"data by {task.validated_by}. `result.json` has the details, and `config.json` the model's settings.",
         "## Training",
         code_block("sh", result["command"]),
         f"It took {result['seconds']:,.0f} s on {code_span(result['hardware'])} (threads: {result['threads']})."
         + (f" The task's settings: {code_span(options)}." if options else ""),
         "## Data and limits",
-        f"{task.credit} {task.limits}",
+        task.data_and_limits(),
     ]
     return "\n\n".join(sections) + "\n"

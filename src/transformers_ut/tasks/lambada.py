@@ -24,6 +24,7 @@ _FILES = {
     "control": "lambada_control_test_data_plain_text.txt",
 }
 _TOKENIZER_NOVELS = 100
+_MAX_EXPONENT = 700  # Beyond it `exp` overflows.
 
 
 class _Windows(Sequence[Row]):
@@ -64,7 +65,7 @@ class Lambada(Task):
         if not self.training:
             raise DataError(f"The novels in {self.data} have fewer tokens than `context` ({self.context}).")
         self.validation = self._rows(passages.pop("validation")[: self.validation_rows])
-        self._tests = passages
+        self.tests = passages
         tokens = self.tokenizer.convert_ids_to_tokens(range(len(self.tokenizer)))
         self._starts_word = torch.tensor([token.startswith(" ") for token in tokens])
         return {"vocab_size": len(self.tokenizer)}
@@ -81,7 +82,7 @@ class Lambada(Task):
         return -math.log(self._scores(model, self.validation)["perplexity"])
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
-        tests = {name: self._rows(passages) for name, passages in self._tests.items() if passages}
+        tests = {name: self._rows(passages) for name, passages in self.tests.items() if passages}
         scores = {
             f"{name}_{measure}": value
             for name, rows in tests.items()
@@ -105,7 +106,7 @@ class Lambada(Task):
                 after = logits[places[-1]].float().log_softmax(-1)
                 surprise -= float(pieces.gather(1, word[:, None]).sum() + after[starts_word].logsumexp(0))
                 right += bool((pieces.argmax(-1) == word).all() and starts_word[after.argmax()])
-        return {"perplexity": math.exp(surprise / len(rows)), "accuracy": right / len(rows)}
+        return {"perplexity": math.exp(min(surprise / len(rows), _MAX_EXPONENT)), "accuracy": right / len(rows)}
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer(" ".join(text.split()), add_special_tokens=False, verbose=False).input_ids

@@ -37,6 +37,7 @@ class NeuralGpu(Task):
 
     head = UniversalTransformerForTokenClassification
     parts = ("consecutive", "interleaved")
+    test_only = ("test_rows",)
     kind = "token-classification"
     summary = "It adds two binary numbers of one length, lowest bit first, and labels each place with a bit of the sum."
     credit = "The data is generated. The task is from Kaiser and Sutskever 2016, Neural GPUs Learn Algorithms."
@@ -50,7 +51,7 @@ class NeuralGpu(Task):
 
         self.tokenizer = character_tokenizer("01+")
         self.training = Generated(f"training {seed}", rows, make)
-        half = self.validation_rows // 2
+        half = -(-self.validation_rows // 2)
         self.validation = self._rows("validation", half, self.bits) + self._rows("validation", half, self.bits * 3 // 2)
         return {"vocab_size": len(self.tokenizer), "id2label": dict(enumerate(_LABELS))}
 

@@ -28,6 +28,7 @@ TASKS: dict[str, type[Task]] = {
     "learning-to-execute": Execution,
 }
 _FOLDER = Path(__file__).with_name("configs")
+_FIXED = {"push_to_hub", "eval_strategy", "save_strategy", "load_best_model_at_end", "metric_for_best_model"}
 _SECTIONS = {"settings": dict, "parts": dict, "models": dict, "seeds": list}
 
 
@@ -117,7 +118,13 @@ def _run(task: str, part: str, model: str, seed: int, settings: dict[str, Any]) 
         if field.type is int and value < 1:
             raise ValueError(f"`{field.name}` must be at least 1, got {value}.")
     warmup = convert("ponder_warmup_steps", settings.pop("ponder_warmup_steps", 0), int)
+    if warmup < 0:
+        raise ValueError(f"`ponder_warmup_steps` must be at least 0, got {warmup}.")
     config, arguments = sort_settings(settings)
+    if fixed := arguments.keys() & _FIXED:
+        raise ValueError(
+            f"`{fixed.pop()}` cannot be set for a task, whose runs are chosen on validation data and stay local."
+        )
     if "vocab_size" in config:
         raise ValueError("`vocab_size` cannot be set: this task's data decides it.")
     if arguments.get("max_steps", 0) < 1:

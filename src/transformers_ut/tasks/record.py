@@ -1,4 +1,4 @@
-"""Where a result came from, and which results stand for their seeds."""
+"""A run's `result.json`: where it came from, whether it answers a new request, and which stands for its seeds."""
 
 import json
 import shlex
@@ -10,15 +10,66 @@ from typing import Any
 
 import torch
 
-from .presets import Run
+from ..training.output import describe
+from .presets import TASKS, Run
 from .task import Result
 
 RESULT = "result.json"
 
 
+def write_result(place: Path, result: Result) -> None:
+    draft = (place / RESULT).with_suffix(".tmp")
+    draft.write_text(json.dumps(result, indent=1) + "\n")
+    draft.replace(place / RESULT)
+
+
+def _read(path: Path) -> Result:
+    try:
+        result = json.loads(path.read_bytes())
+        identity(result)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not the result of a run. Move it away, or choose another folder.") from error
+    return result
+
+
+def results_in(output: Path) -> list[Result]:
+    return [_read(path) for depth in ("*", "*/*") for path in sorted(output.glob(f"{depth}-seed*/{RESULT}"))]
+
+
+def identity(result: Result) -> dict[str, Any]:
+    """All that decides a run's weights."""
+    options = {name: value for name, value in result["options"].items() if name not in TASKS[result["task"]].test_only}
+    settings = describe(
+        **options, **result["config"], **result["arguments"], ponder_warmup_steps=result["ponder_warmup_steps"]
+    )
+    return {
+        "the task": result["task"],
+        "the data": result.get("data"),
+        "the number of processes": result["processes"],
+        **settings,
+    }
+
+
+def earlier_result(place: Path, wanted: Result, overwrite: bool) -> Result | None:
+    """The result of this very run, if it has finished. Raises if another's would be lost."""
+    if not (place / RESULT).exists():
+        return None
+    result = _read(place / RESULT)
+    old, new = identity(result), identity(wanted)
+    if result["task"] != wanted["task"]:
+        raise ValueError(f"{place} holds a run of {result['task']}. Give each task its own folder.")
+    changed = [name if " " in name else f"`{name}`" for name in old | new if old.get(name) != new.get(name)]
+    if changed and not overwrite:
+        raise ValueError(
+            f"{place} holds a finished run that differs in {', '.join(changed)}. "
+            "Choose another folder, or set `overwrite`."
+        )
+    return None if changed else result
+
+
 def command(run: Run, preset: str, data: str | None, settings: dict[str, Any]) -> str:
     """What makes this run again. It names no folder, as results are published."""
-    words = ["transformers-ut", "reproduce", run.task, "--output", "runs"]
+    words = ["transformers-ut", "reproduce", run.task, "--output", f"runs/{run.task}"]
     words += [] if data is None else ["--data", "DIR" if Path(data).exists() else data]
     words += [] if preset == "cpu" else ["--preset", Path(preset).name]
     words += [] if run.part == run.task else ["--parts", run.part]
@@ -28,18 +79,17 @@ def command(run: Run, preset: str, data: str | None, settings: dict[str, Any]) -
     return shlex.join(words)
 
 
-def origin(device: torch.device) -> dict[str, Any]:
-    cpu = f"{torch.cpu.get_capabilities()['cpu_name']} with {torch.backends.cpu.get_cpu_capability()}"
+def software() -> dict[str, Any]:
     return {
         "commit": _commit(),
         "versions": {name: version(name) for name in ("transformers-ut", "transformers", "torch")},
-        "hardware": torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else cpu
-        if device.type == "cpu"
-        else str(device),
-        "threads": torch.get_num_threads(),
     }
+
+
+def hardware(device: torch.device) -> dict[str, Any]:
+    cpu = f"{torch.cpu.get_capabilities()['cpu_name']} with {torch.backends.cpu.get_cpu_capability()}"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu if device.type == "cpu" else str(device)
+    return {"hardware": name, "threads": torch.get_num_threads()}
 
 
 def _commit() -> str | None:
@@ -47,8 +97,8 @@ def _commit() -> str | None:
     root = Path(__file__).parents[3]
     if (root / ".git").exists() and (root / "src" / "transformers_ut").is_dir():
         try:
-            describe = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-            return subprocess.run(describe, cwd=root, capture_output=True, text=True, check=True).stdout.strip()
+            ask = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+            return subprocess.run(ask, cwd=root, capture_output=True, text=True, check=True).stdout.strip()
         except (OSError, subprocess.CalledProcessError):
             return None
     installed = json.loads(distribution("transformers-ut").read_text("direct_url.json") or "{}")

@@ -1,6 +1,5 @@
 """Trains and tests the runs of a task, and resumes them where they stopped."""
 
-import json
 import logging
 import os
 from collections.abc import Iterable
@@ -20,7 +19,7 @@ from ..training.settings import training_arguments
 from ..training.trainer import fit
 from .card import model_card
 from .presets import TASKS, Run, plan
-from .record import RESULT, best_seeds, command, origin
+from .record import best_seeds, command, earlier_result, hardware, identity, results_in, software, write_result
 from .task import Result, Task
 from .validation import CHOICE, Validation
 
@@ -66,52 +65,53 @@ def reproduce(
         raise ValueError(f"The task {task} {need}.")
     source = None if data is None else os.path.expanduser(data)
 
-    results = []
+    results, code = [], {"preset": Path(preset).stem, **software()}  # Before training, which may outlast a commit.
     for run in runs:
         place, work = output / run.folder, kind(run.part, source, **run.options)
-        line = command(run, os.fspath(preset), source, settings)
-        result = _result(work, run, place, {"preset": Path(preset).stem, "command": line}, validation_only, overwrite)
+        about = {"command": command(run, os.fspath(preset), source, settings), **code}
+        result = _result(work, run, place, about, validation_only, overwrite)
         results += [result] if result else []
-    if tested := best_seeds(result for result in results if "test" in result):
+    tested = best_seeds(result for result in results_in(output) if result["task"] == runs[0].task and "test" in result)
+    if results and tested:
         for name, picture in kind.draw_results(tested).items():
             picture.save(output / name)
     return results
 
 
 def _result(
-    task: Task, run: Run, place: Path, about: dict[str, str], validation_only: bool, overwrite: bool
+    task: Task, run: Run, place: Path, about: dict[str, Any], validation_only: bool, overwrite: bool
 ) -> Result | None:
+    args = _arguments(task, run, place)
+    rows = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    config = UniversalTransformerConfig(**run.config, **task.load(rows, run.seed))
+    wanted = folder.describe(**asdict(run), processes=args.world_size, data=task.fingerprint())
+    result = earlier_result(place, wanted, overwrite)
+    main = args.process_index == 0
+
+    if result is None:
+        checkpoint = folder.find_checkpoint(place, identity(wanted), overwrite)
+        folder.begin(place, identity(wanted), checkpoint)
+        result = {**wanted, **about, **hardware(args.device), **_train(task, run, config, args, checkpoint, place)}
+        if main:
+            write_result(place / folder.DRAFT, result)
+            (place / _CARD).unlink(missing_ok=True)  # of a model that this one replaces
+            folder.publish(place)
+            folder.finish(place, identity(wanted))
+    if main and not validation_only and ("test" not in result or result["options"] != wanted["options"]):
+        result |= {"options": wanted["options"], "command": about["command"]}
+        _test(task, place, result, args.device)
+    PartialState().wait_for_everyone()
+    return result if main else None
+
+
+def _arguments(task: Task, run: Run, place: Path) -> Any:
     defaults: dict[str, Any] = dict(predict_with_generate=False, prediction_loss_only=True, remove_unused_columns=False)
     if not task.needs_data:  # Generated rows are random already, and their order is the curriculum.
         defaults["train_sampling_strategy"] = "sequential"
     given = {"output_dir": str(place / folder.CHECKPOINTS), "seed": run.seed, "load_best_model_at_end": True}
     args = training_arguments(1, False, defaults | run.arguments | given)
     args.metric_for_best_model, args.greater_is_better = CHOICE, True
-    same = folder.describe(**asdict(run), processes=args.world_size)
-
-    result = json.loads((place / RESULT).read_text()) if (place / RESULT).exists() else {}
-    trained = all(result.get(name) == value for name, value in same.items())
-    if trained and (validation_only or "test" in result):
-        return result if args.process_index == 0 else None
-    flat = folder.describe(**run.options, **run.config, **run.arguments, ponder_warmup_steps=run.ponder_warmup_steps)
-    flat |= {"the task": [run.task, run.part], "the number of processes": args.world_size}
-    checkpoint = None if trained else folder.find_checkpoint(place, flat, overwrite)
-
-    rows = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    config = task.load(rows, run.seed)
-    if not trained:
-        folder.begin(place, flat, checkpoint)
-        outcome = _train(task, run, UniversalTransformerConfig(**run.config, **config), args, checkpoint, place)
-        result = {**same, **about, **origin(args.device), **outcome}
-        if args.process_index == 0:
-            _write(place / folder.DRAFT, result)
-            (place / _CARD).unlink(missing_ok=True)  # of a model that this one replaces
-            folder.publish(place)
-            folder.finish(place, flat)
-    if args.process_index == 0 and not validation_only:
-        _test(task, place, result, args.device)
-    PartialState().wait_for_everyone()
-    return result if args.process_index == 0 else None
+    return args
 
 
 def _train(
@@ -142,10 +142,4 @@ def _test(task: Task, place: Path, result: Result, device: Any) -> None:
     for name, picture in task.draw_model(model, result).items():
         picture.save(place / name)
     (place / _CARD).write_text(model_card(task, result, place.name), encoding="utf-8")
-    _write(place, result)
-
-
-def _write(place: Path, result: Result) -> None:
-    draft = (place / RESULT).with_suffix(".tmp")
-    draft.write_text(json.dumps(result, indent=1) + "\n")
-    draft.replace(place / RESULT)
+    write_result(place, result)

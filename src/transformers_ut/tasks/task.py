@@ -1,5 +1,7 @@
 """What a task gives to the runner, and what all tasks share."""
 
+import hashlib
+import json
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +30,7 @@ class Task:
     parts: ClassVar[tuple[str, ...]]
     needs_data: ClassVar[bool] = True
     perfect: ClassVar[float | None] = None  # The validation score at which training stops early.
+    test_only: ClassVar[tuple[str, ...]] = ()  # Settings whose change needs a new test, but no new training.
     # For the model card:
     kind: ClassVar[str]
     summary: ClassVar[str]
@@ -40,6 +43,7 @@ class Task:
         self.tokenizer: PreTrainedTokenizerBase
         self.training: Sequence[Row]
         self.validation: Sequence[Row]
+        self.tests: dict[Any, Any] = {}  # The test sets that were read from files.
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         """Sets `tokenizer`, `training` and `validation`, and returns the config fields that follow from them.
@@ -59,6 +63,18 @@ class Task:
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         """Numbers, which become the columns of a table, and any details beside them."""
         raise NotImplementedError
+
+    def fingerprint(self) -> str | None:
+        """Tells one set of files from another, by the vocabulary, and each split's size and a thousand of its rows."""
+        if not self.needs_data:
+            return None
+        splits = (self.training, self.validation, *self.tests.values())
+        sample = [[len(rows), *(rows[at] for at in range(0, len(rows), len(rows) // 1000 + 1))] for rows in splits]
+        text = json.dumps([self.tokenizer.get_vocab(), sample], sort_keys=True, default=lambda array: array.tolist())
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def data_and_limits(self) -> str:
+        return f"{self.credit} {self.limits}"
 
     def attach(self, model: PreTrainedModel) -> None:
         """Prepares a model to take what `collate` gives."""

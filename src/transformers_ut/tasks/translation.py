@@ -34,15 +34,13 @@ class Translation(Task):
     licence = "other"
     kind = "translation"
     summary = "It translates English into German."
-    credit = (
-        "Multi30k, by Elliott et al. 2016, is for non-commercial research; WMT14 is by Bojar et al. 2014. "
-        "The terms of the one that the command names apply to this model."
-    )
-    limits = "Trained on Multi30k, it knows only short descriptions of photographs, and fails on other text."
+    test_only = ("num_beams",)
+    credit = "The data is Multi30k, by Elliott et al. 2016. It and this model are for non-commercial research only."
+    limits = "The model knows only short descriptions of photographs, and fails on other text."
     validated_by = "sacreBLEU of greedy output"
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
-        self.training, self.validation, self._test = map(self._read, _FILES)
+        self.training, self.validation, self.tests["test"] = map(self._read, _FILES)
         self.tokenizer = train_tokenizer(self.training, "subwords", self.vocab_size)
         return {"vocab_size": len(self.tokenizer)}
 
@@ -52,7 +50,8 @@ class Translation(Task):
 
     def validate(self, model: PreTrainedModel) -> float:
         outputs = self._translate(model, self.validation, use_cache=True)
-        return Bleu(keep_in_memory=True).compute(predictions=outputs, references=self._column(self.validation))["bleu"]
+        references = [row["target"] for row in self.validation]
+        return Bleu(keep_in_memory=True).compute(predictions=outputs, references=references)["bleu"]
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         scores = self._scores(model, model.config.halting_threshold)
@@ -62,6 +61,14 @@ class Translation(Task):
     def usage(self, name: str) -> str:
         return pipeline_usage(name, "A dog runs on the beach.")
 
+    def data_and_limits(self) -> str:
+        assert self.data
+        if "multi30k" in self.data.lower() or sources.search(self.data, "test_2016_flickr.en"):
+            return super().data_and_limits()
+        return (
+            "It was trained on the data that the command names, such as WMT14 (Bojar et al. 2014), whose terms apply."
+        )
+
     def draw_model(self, model: PreTrainedModel, result: Result) -> dict[str, Picture]:
         sweep = result["test"]["by_threshold"]
         metrics = ("bleu", "sentences_a_second") if sweep else ()
@@ -70,18 +77,15 @@ class Translation(Task):
     def _scores(self, model: PreTrainedModel, threshold: float) -> dict[str, Any]:
         options: dict[str, Any] = {"num_beams": self.num_beams, "halting_threshold": threshold}
         start = time.perf_counter()
-        self._translate(model, self._test, **options)  # Timed alone, as counting steps takes one more pass.
-        speed = len(self._test) / (time.perf_counter() - start)
-        scores = evaluate(model, self.tokenizer, self._test, max_new_tokens=self.max_length, **options)
+        self._translate(model, self.tests["test"], **options)  # Timed alone, as counting steps takes one more pass.
+        speed = len(self.tests["test"]) / (time.perf_counter() - start)
+        scores = evaluate(model, self.tokenizer, self.tests["test"], max_new_tokens=self.max_length, **options)
         kept = {name: scores[name] for name in ("bleu", "chrf", "mean_steps", "bleu_signature")}
         return {"halting_threshold": threshold, **kept, "sentences_a_second": speed}
 
     def _translate(self, model: PreTrainedModel, pairs: Any, **options: Any) -> list[str]:
-        texts = self._column(pairs, "source")
+        texts = pairs["source"][:]
         return list(generate(model, self.tokenizer, texts, max_new_tokens=self.max_length, **options))
-
-    def _column(self, pairs: Any, name: str = "target") -> list[str]:
-        return pairs[name][:]
 
     def _read(self, split: str) -> Dataset:
         assert self.data

@@ -51,6 +51,8 @@ class SaveOnSignal(TrainerCallback):
     def __exit__(self, *error: Any) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        if self._asked and error[0] is None:  # after the last save
+            raise KeyboardInterrupt
 
     def _ask(self, *_: Any) -> None:
         if self._asked:
@@ -59,8 +61,8 @@ class SaveOnSignal(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._asked:
-            control.should_save, control.should_evaluate = True, False
+            control.should_save = True
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if self._asked and state.global_step < state.max_steps:
+        if self._asked:
             raise KeyboardInterrupt

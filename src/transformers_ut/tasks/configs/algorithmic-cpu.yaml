@@ -8,6 +8,7 @@ settings:
   max_steps: 4000
   learning_rate: 3.0e-3
   curriculum: 0.3
+  repetitive: 0.5
   # Convolutions alone know where a token stands, so nothing depends on the length.
   transition: sepconv
   self_attention: false
@@ -22,6 +23,7 @@ models:
   transformer: &transformer
     {halting: none, layers_per_step: 3, num_encoder_steps: 1, num_decoder_steps: 1, step_embedding: none}
   paper-act: &paper
-    {transition: ffn, self_attention: true, position_embedding: sinusoidal, max_position_offset: 400, norm_position: post}
+    {transition: ffn, self_attention: true, position_embedding: sinusoidal, max_position_offset: 400, norm_position: post,
+     repetitive: 0}
   paper-fixed: {<<: *paper, halting: none}
   paper-transformer: {<<: [*paper, *transformer]}
