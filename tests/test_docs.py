@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shutil
 from dataclasses import fields
 
 import pytest
@@ -20,6 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 )
 def test_the_examples_run(page, hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "model_cards", "model_cards")
     for part in (tiny.model(), tiny.tokenizer()):
         part.push_to_hub("me/my-model")
         part.save_pretrained("runs/quickstart")

@@ -14,6 +14,7 @@ from transformers import AutoModelForSeq2SeqLM, Seq2SeqTrainer, Seq2SeqTrainingA
 
 assert transformers_ut.__file__.startswith(sys.argv[1])
 assert list(files("transformers_ut").joinpath("plots").glob("*.html"))
+assert list(files("transformers_ut").joinpath("tasks", "configs").glob("*.yaml"))
 torch.manual_seed(0)
 config = transformers_ut.UniversalTransformerConfig(vocab_size=8, hidden_size=16, intermediate_size=16, dropout=0)
 rows = [{"input_ids": [2, 3], "labels": [4, 5, 1]}, {"input_ids": [3, 6], "labels": [7, 6, 1]}]

@@ -14,6 +14,11 @@ from .strings import Strings, accuracies, character_tokenizer
 from .task import Generated, Result, Row, grown
 
 _BANDS = 10
+_PROBLEMS = {
+    "copy": "It copies a string of digits.",
+    "reverse": "It reverses a string of digits.",
+    "addition": "It adds two numbers. They and their sum are written with the lowest digit first.",
+}
 
 
 def example(problem: str, longest: int, rng: random.Random, alphabet: Sequence[str] = string.digits) -> Row:
@@ -41,10 +46,9 @@ class Algorithmic(Strings):
     curriculum: float = 0.0
     repetitive: float = 0.0
 
-    parts = ("copy", "reverse", "addition")
+    parts = tuple(_PROBLEMS)
     test_only = ("test_length", "test_rows")
-    summary = "It copies, reverses or adds strings of digits. Sums are written with the lowest digit first."
-    limits = "It can lose its place in a long run of one digit or in a repeated pattern, and the rest is then shifted."
+    limits = "The longer a string, the likelier the model is to lose its place, after which the rest is wrong."
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         def make(rng: random.Random, at: float) -> Row:
@@ -66,6 +70,9 @@ class Algorithmic(Strings):
                 scores = accuracies([rows[at] for at in band], [outputs[at] for at in band])
                 bands.append({"shortest": longest - width + 1, "longest": longest, "rows": len(band), **scores})
         return {**self.scores(model, rows, outputs), "by_length": bands}
+
+    def describe(self) -> str:
+        return _PROBLEMS[self.part]
 
     def _rows(self, name: str, rows: int, longest: int) -> list[Row]:
         made = Generated(name, rows, lambda rng, _: example(self.part, longest, rng))

@@ -32,7 +32,7 @@ def collate_pairs(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Row]) -> di
 def pipeline_usage(name: str, text: str) -> str:
     return (
         "import transformers_ut\nfrom transformers import pipeline\n\n"
-        f'pipeline("text2text-generation", model={name!r})({text!r})'
+        f'pipeline("text2text-generation", model={name!r})({text!r}, max_new_tokens=500)'
     )
 
 

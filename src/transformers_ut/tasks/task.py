@@ -73,6 +73,9 @@ class Task:
         text = json.dumps([self.tokenizer.get_vocab(), sample], sort_keys=True, default=lambda array: array.tolist())
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
+    def describe(self) -> str:
+        return self.summary
+
     def data_and_limits(self) -> str:
         return f"{self.credit} {self.limits}"
 
