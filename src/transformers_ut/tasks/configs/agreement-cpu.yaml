@@ -10,7 +10,6 @@ settings:
   vocab_size: 1000
   max_steps: 2000
   learning_rate: 2.0e-3
-seeds: [0, 1]
 models:
   act:
   fixed: {halting: none}
