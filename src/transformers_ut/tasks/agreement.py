@@ -37,6 +37,7 @@ class Agreement(Task):
     head = UniversalTransformerForSequenceClassification
     parts = ("agreement",)
     licence = "cc-by-sa-4.0"
+    orders_rows = False
     kind = "text-classification"
     summary = (
         "It reads an English sentence up to a present-tense verb, and says whether the verb is singular or plural."

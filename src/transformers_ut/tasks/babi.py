@@ -20,6 +20,7 @@ from ..packing import Packing
 from ..plots import Picture
 from ..plots.facts import plot_facts
 from . import sources
+from .batches import Batched
 from .task import Result, Row, Task
 
 _PLACES = 16  # The most words in a fact. The last rows of the embedding table are a mask for each place.
@@ -117,6 +118,9 @@ class Babi(Task):
         # An answer that training never gave has no class, and counts as an error.
         labels = torch.tensor([self._answers.get(row["answer"], IGNORED) for row in rows])
         return {"input_ids": ids, "attention_mask": (ids[:, :, 0] > 0).long(), "labels": labels}
+
+    def ordered(self, batch: int, rows: int, seed: int) -> Sequence[Row]:
+        return Batched(self.training, [len(row["lines"]) for row in self.training], batch, rows, seed)
 
     def attach(self, model: PreTrainedModel) -> None:
         model.register_forward_pre_hook(_embed_facts, with_kwargs=True)

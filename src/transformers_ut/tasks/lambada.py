@@ -48,6 +48,7 @@ class Lambada(Task):
 
     head = UniversalTransformerForCausalLM
     parts = ("lambada",)
+    orders_rows = False
     licence = "other"
     kind = "text-generation"
     summary = "It is a language model of novels, scored on the last words of LAMBADA's passages."

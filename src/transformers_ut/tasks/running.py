@@ -18,6 +18,7 @@ from ..training.callbacks import Progress
 from ..training.settings import training_arguments
 from ..training.trainer import fit
 from .card import model_card
+from .muon import MUON, Muon
 from .presets import TASKS, Run, plan
 from .record import best_seeds, command, earlier_result, hardware, identity, results_in, software, write_result
 from .task import Result, Task
@@ -82,8 +83,7 @@ def _result(
     task: Task, run: Run, place: Path, about: dict[str, Any], validation_only: bool, overwrite: bool
 ) -> Result | None:
     args = _arguments(task, run, place)
-    rows = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    config = UniversalTransformerConfig(**run.config, **task.load(rows, run.seed))
+    config = UniversalTransformerConfig(**run.config, **task.load(_rows(args), run.seed))
     wanted = folder.describe(**asdict(run), processes=args.world_size, data=task.fingerprint())
     result = earlier_result(place, wanted, overwrite)
     main = args.process_index == 0
@@ -106,12 +106,17 @@ def _result(
 
 def _arguments(task: Task, run: Run, place: Path) -> Any:
     defaults: dict[str, Any] = dict(predict_with_generate=False, prediction_loss_only=True, remove_unused_columns=False)
-    if not task.needs_data:  # Generated rows are random already, and their order is the curriculum.
+    if task.orders_rows:
         defaults["train_sampling_strategy"] = "sequential"
     given = {"output_dir": str(place / folder.CHECKPOINTS), "seed": run.seed, "load_best_model_at_end": True}
-    args = training_arguments(1, False, defaults | run.arguments | given)
+    known = {name: value for name, value in run.arguments.items() if (name, value) != ("optim", MUON)}
+    args = training_arguments(1, False, defaults | known | given)
     args.metric_for_best_model, args.greater_is_better = CHOICE, True
     return args
+
+
+def _rows(args: Any) -> int:
+    return args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
 
 
 def _train(
@@ -123,7 +128,11 @@ def _train(
     logger.info(f"{run.folder}: {model.num_parameters():,} parameters, {args.max_steps:,} updates.")
     validation = Validation(task)
     callbacks = [PonderCallback(run.ponder_warmup_steps), validation]
-    trainer = Trainer(model, args, task.collate, task.training, task.validation, task.tokenizer, callbacks=callbacks)
+    rows = task.ordered(args.train_batch_size, _rows(args), run.seed)
+    optimizers = (Muon(model, args) if run.arguments.get("optim") == MUON else None, None)
+    trainer = Trainer(
+        model, args, task.collate, rows, task.validation, task.tokenizer, callbacks=callbacks, optimizers=optimizers
+    )
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(Progress)
     fit(trainer, checkpoint)

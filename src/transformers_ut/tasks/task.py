@@ -29,6 +29,7 @@ class Task:
     head: ClassVar[type[PreTrainedModel]]
     parts: ClassVar[tuple[str, ...]]
     needs_data: ClassVar[bool] = True
+    orders_rows: ClassVar[bool] = True  # If not, Trainer shuffles them. Generated rows come in the curriculum's order.
     perfect: ClassVar[float | None] = None  # The validation score at which training stops early.
     test_only: ClassVar[tuple[str, ...]] = ()  # Settings whose change needs a new test, but no new training.
     # For the model card:
@@ -55,6 +56,10 @@ class Task:
     def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         """The model's arguments, labels included."""
         raise NotImplementedError
+
+    def ordered(self, batch: int, rows: int, seed: int) -> Sequence[Row]:
+        """What Trainer reads, in a run of `rows` rows."""
+        return self.training
 
     def validate(self, model: PreTrainedModel) -> float:
         """The score by which checkpoints and seeds are chosen. Higher is better."""

@@ -14,6 +14,7 @@ from ..data import read_pairs, train_tokenizer
 from ..plots import Picture, plot_tradeoff
 from ..training import Bleu, evaluate, generate
 from . import sources
+from .batches import Batched
 from .strings import collate_pairs, pipeline_usage
 from .task import Result, Row, Task
 
@@ -47,6 +48,11 @@ class Translation(Task):
     def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         batch = collate_pairs(self.tokenizer, rows)
         return {name: value[:, : self.max_length].contiguous() for name, value in batch.items()}
+
+    def ordered(self, batch: int, rows: int, seed: int) -> Sequence[Row]:
+        targets = (self.training[at : at + 10_000]["target"] for at in range(0, len(self.training), 10_000))  # type: ignore[call-overload]
+        lengths = [len(ids) for texts in targets for ids in self.tokenizer(texts, verbose=False).input_ids]
+        return Batched(self.training, lengths, batch, rows, seed)
 
     def validate(self, model: PreTrainedModel) -> float:
         outputs = self._translate(model, self.validation, use_cache=True, batch_size=256)

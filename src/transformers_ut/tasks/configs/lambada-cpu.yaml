@@ -1,15 +1,20 @@
 settings:
   hidden_size: 128
-  intermediate_size: 512
+  intermediate_size: 384
   num_attention_heads: 4
   num_decoder_steps: 6
+  ponder_weight: 0.01
+  ponder_warmup_steps: 500
   position_embedding: rotary
   dropout: 0
   vocab_size: 4000
-  max_steps: 4000
+  max_steps: 1800
+  eval_steps: 600
   per_device_train_batch_size: 16
-  learning_rate: 2.0e-3
+  optim: muon
+  learning_rate: 4.0e-3
 models:
   act:
-  fixed: {halting: none}
-  transformer: {halting: none, layers_per_step: 6, num_decoder_steps: 1, step_embedding: none}
+  # As deep as ACT's mean came out.
+  fixed: {halting: none, num_decoder_steps: 4}
+  transformer: {halting: none, layers_per_step: 4, num_decoder_steps: 1, step_embedding: none}

@@ -1,0 +1,60 @@
+"""Muon (Jordan et al. 2024), which takes a small model further than AdamW does in as many updates."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, TrainingArguments
+
+MUON = "muon"  # as a value of `optim`
+_MOMENTUM = 0.95
+
+
+def orthogonal(matrices: Tensor) -> Tensor:
+    """The same singular vectors, with singular values near 1, by five Newton-Schulz steps."""
+    if matrices.shape[-2] > matrices.shape[-1]:
+        return orthogonal(matrices.mT).mT
+    x = matrices / matrices.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-12)
+    for _ in range(5):
+        square = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class Muon(torch.optim.AdamW):
+    """Muon for the layers' matrices, and AdamW for the rest.
+
+    torch's own Muon has no second half, and computes in bfloat16, which is slow on most CPUs.
+    """
+
+    def __init__(self, model: PreTrainedModel, args: TrainingArguments) -> None:
+        groups: dict[tuple[bool, bool], list[nn.Parameter]] = defaultdict(list)
+        for name, weight in model.named_parameters():
+            groups[weight.dim() == 2 and ".layers." in name, weight.dim() > 1].append(weight)
+        super().__init__(
+            [
+                {"params": weights, "muon": muon, "weight_decay": args.weight_decay * decays}
+                for (muon, decays), weights in groups.items()
+            ],
+            lr=args.learning_rate,
+            betas=(args.adam_beta1, args.adam_beta2),
+            eps=args.adam_epsilon,
+        )
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:
+        for group in filter(lambda group: group["muon"], self.param_groups):
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                state = self.state[weight]
+                if not state:  # AdamW looks for "step" when it loads a checkpoint.
+                    state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+                ahead = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
+                # At this scale an update is as large as AdamW's, so one learning rate serves both (Liu et al. 2025).
+                scale = 0.2 * max(weight.shape) ** 0.5
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(orthogonal(ahead[None])[0], alpha=group["lr"] * scale)
+                weight.grad = None  # AdamW then passes it by.
+        super().step(closure)
