@@ -21,6 +21,7 @@ from ..plots import Picture
 from ..plots.facts import plot_facts
 from . import sources
 from .batches import Batched
+from .matching import start_matching
 from .task import Result, Row, Task
 
 _PLACES = 16  # The most words in a fact. The last rows of the embedding table are a mask for each place.
@@ -74,6 +75,7 @@ class Babi(Task):
     """A part is `qa1` to `qa20`, or `joint` for all at once. With `-1k` after it, it takes the small training set."""
 
     facts: int = 1000  # How many of a story's latest facts the model reads.
+    matching: float = 0.0  # Above 0 the model starts out matching words, and this is how alike the masks are.
 
     head = UniversalTransformerForSequenceClassification
     parts = tuple(name + size for size in ("", "-1k") for name in (*(f"qa{n}" for n in range(1, 21)), "joint"))
@@ -89,6 +91,8 @@ class Babi(Task):
     perfect = 1.0
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
+        if not 0 <= self.matching <= 1:
+            raise ValueError(f"`matching` must be from 0 to 1, got {self.matching}.")
         name, _, small = self.part.partition("-")
         training: list[Row] = []
         validation: list[Row] = []
@@ -121,6 +125,10 @@ class Babi(Task):
 
     def ordered(self, batch: int, rows: int, seed: int) -> Sequence[Row]:
         return Batched(self.training, [len(row["lines"]) for row in self.training], batch, rows, seed)
+
+    def initialise(self, model: PreTrainedModel) -> None:
+        if self.matching:
+            start_matching(model, model.get_input_embeddings().weight.detach()[-_PLACES:], self.matching)
 
     def attach(self, model: PreTrainedModel) -> None:
         model.register_forward_pre_hook(_embed_facts, with_kwargs=True)

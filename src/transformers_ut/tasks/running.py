@@ -124,6 +124,7 @@ def _train(
 ) -> dict[str, Any]:
     set_seed(run.seed)
     model = task.head(config)
+    task.initialise(model)
     task.attach(model)
     logger.info(f"{run.folder}: {model.num_parameters():,} parameters, {args.max_steps:,} updates.")
     validation = Validation(task)

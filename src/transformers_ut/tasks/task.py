@@ -84,6 +84,9 @@ class Task:
     def data_and_limits(self) -> str:
         return f"{self.credit} {self.limits}"
 
+    def initialise(self, model: PreTrainedModel) -> None:
+        """Changes a new model's weights before training."""
+
     def attach(self, model: PreTrainedModel) -> None:
         """Prepares a model to take what `collate` gives."""
 
