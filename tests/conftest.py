@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -11,6 +13,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 logging.disable_progress_bar()
 torch.set_num_threads(1)  # The models are tiny, and some tests run processes side by side.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all of torch and Transformers again.
 
 
 @pytest.fixture(autouse=True)

@@ -71,8 +71,9 @@ def test_a_run_leaves_a_model_a_result_and_a_card_whose_example_runs(task, data,
     exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1], {})
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
-    settings = {"eval_steps": 2, "dropout": 0.1}
+@pytest.mark.parametrize("optim", ["adamw_torch", "muon"])
+def test_a_stopped_run_resumes_to_the_same_weights(optim, tmp_path, monkeypatch):
+    settings = {"eval_steps": 2, "dropout": 0.1, "optim": optim}
     (whole,) = copy(tmp_path / "whole", **settings)
     collate, seen = Algorithmic.collate, []
 
@@ -181,6 +182,7 @@ def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_pa
         ("copy", {"data": "."}, "leave out `data`"),
         ("babi", {}, "set `data`"),
         ("babi", {"parts": ["qa21"]}, "no part 'qa21'"),
+        ("babi", {"data": ".", "matching": 2}, "`matching` must be from 0 to 1"),
         ("babi", {"data": "./missing"}, "no such folder"),
         ("babi", {"data": __file__}, "is a file"),
     ],

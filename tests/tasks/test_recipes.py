@@ -1,0 +1,67 @@
+"""The optimizer, the order of rows and the starting weights that the presets choose."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import TrainingArguments
+
+from tests import tiny
+from transformers_ut import UniversalTransformerConfig
+from transformers_ut.tasks.babi import Babi
+from transformers_ut.tasks.batches import Batched
+from transformers_ut.tasks.muon import Muon
+
+
+def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw_does(tmp_path):
+    ours = tiny.model(transition="sepconv")
+    theirs, start = copy.deepcopy(ours), copy.deepcopy(ours.state_dict())
+    weights = dict(theirs.named_parameters())
+    matrices = [name for name in weights if name.endswith(("_proj.weight", "fc1.weight", "fc2.weight"))]
+    rest = [{"params": w, "weight_decay": 0.5 * (w.dim() > 1)} for name, w in weights.items() if name not in matrices]
+    optimizers = [
+        Muon(ours, TrainingArguments(tmp_path, learning_rate=0.01, weight_decay=0.5)),
+        torch.optim.Muon(map(weights.get, matrices), 0.01, 0.5, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, 0.01),
+    ]
+    for _ in range(3):
+        for name, weight in ours.named_parameters():
+            weight.grad = torch.randn_like(weight)
+            weights[name].grad = weight.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for name, weight in ours.named_parameters():
+        difference = (weight - weights[name]).norm() / (weight - start[name]).norm()
+        assert difference < (0.05 if name in matrices else 1e-5), name  # torch's rounds to bfloat16
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=20), st.integers(1, 3), st.integers(0, 2**32 - 1))
+def test_batching_shows_every_row_equally_often_and_can_start_anywhere(lengths, batch, seed):
+    arguments = (range(len(lengths)), lengths, batch, 16 * batch * len(lengths), seed)
+    rows = list(Batched(*arguments))
+    assert Counter(rows) == dict.fromkeys(range(len(lengths)), 16 * batch)
+    assert Batched(*arguments)[len(rows) - 1] == rows[-1]
+
+
+def test_a_batch_holds_rows_of_like_length_and_batches_come_in_no_order():
+    rows = list(Batched(range(64), range(64), 4, 64, seed=0))
+    batches = [rows[at : at + 4] for at in range(0, 64, 4)]
+    assert batches != sorted(batches) == [list(range(at, at + 4)) for at in range(0, 64, 4)]
+    assert rows != list(Batched(range(64), range(64), 4, 64, seed=1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@torch.no_grad()
+def test_under_matching_a_new_model_reads_the_fact_that_shares_a_name(data, seed):
+    torch.manual_seed(seed)
+    task = Babi("qa1", str(data), matching=0.95)
+    shape = {"hidden_size": 96, "num_attention_heads": 1, "position_embedding": "relative", "step_embedding": "none"}
+    model = task.head(UniversalTransformerConfig(**shape, **task.load(1, 0))).eval()
+    task.initialise(model)
+    task.attach(model)
+    lines = ["where is mary", "john office", "kitchen mary", "sandra garden"]
+    output = model(**task.collate([{"lines": lines, "answer": "kitchen"}]), output_attentions=True)
+    assert output.attentions[0][0, 0, 0, 2] > 0.5
