@@ -1,18 +1,21 @@
 settings:
-  hidden_size: 192
-  intermediate_size: 768
+  hidden_size: 128
+  intermediate_size: 512
   num_attention_heads: 4
-  num_encoder_steps: 4
-  num_decoder_steps: 4
+  num_encoder_steps: 3
+  num_decoder_steps: 3
+  position_embedding: rotary
   label_smoothing: 0.1
-  vocab_size: 5000
-  max_steps: 5000
+  vocab_size: 4000
+  max_steps: 3000
+  eval_steps: 750
   per_device_train_batch_size: 64
-  learning_rate: 2.0e-3
+  optim: muon
+  learning_rate: 4.0e-3
 models:
   act:
   fixed: {halting: none}
-  # As deep, and narrower, for about as many parameters.
+  # As deep, and narrower, for as many parameters.
   transformer:
-    {halting: none, layers_per_step: 4, num_encoder_steps: 1, num_decoder_steps: 1, step_embedding: none,
-     hidden_size: 112, intermediate_size: 448}
+    {halting: none, layers_per_step: 3, num_encoder_steps: 1, num_decoder_steps: 1, step_embedding: none,
+     hidden_size: 88, intermediate_size: 320}
