@@ -7,8 +7,8 @@ settings:
   position_embedding: rotary
   label_smoothing: 0.1
   vocab_size: 4000
-  max_steps: 3000
-  eval_steps: 750
+  max_steps: 2000
+  eval_steps: 500
   per_device_train_batch_size: 64
   optim: muon
   learning_rate: 4.0e-3
