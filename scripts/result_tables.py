@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
+from transformers_ut.tasks.babi import SOLVED
 from transformers_ut.tasks.record import best_seeds
 from transformers_ut.tasks.task import Result
 
@@ -21,6 +23,7 @@ MODELS = {
     "paper-fixed": "UT, fixed steps, paper's recipe",
     "paper-transformer": "Transformer, paper's recipe",
 }
+_COMPARED = ("act", "fixed", "transformer")
 Rows = list[list[str]]
 
 
@@ -82,12 +85,27 @@ def _agreement(runs: list[Result]) -> Rows:
     ]
 
 
+def _babi_tasks(runs: list[Result], model: str) -> list[float]:
+    """Each task's error: that of its own model if it has one, or else the joint model's."""
+    joint = _scores(runs, "babi", "joint", model)["by_task"]
+    return [(_scores(runs, "babi", f"qa{test['task']}", model) or test)["error"] for test in joint]
+
+
+def _babi(runs: list[Result]) -> Rows:
+    rows = [["", "joint", "with models of their own", "parameters", "updates", "seconds", "seeds"]]
+    paper = {"UT with ACT": ["0.29%", "0.21%"], "UT": ["0.47%", "0.23%"], "Transformer": ["22.1%", "15.2%"]}
+    rows += [[f"the paper's {name}", *cells] for name, cells in paper.items()]
+    for model in _COMPARED:
+        errors = _babi_tasks(runs, model)
+        joint = "{error:.2%} / {solved}".format(**_scores(runs, "babi", "joint", model))
+        own = [run for run in runs if (run["task"], run["model"]) == ("babi", model) and "-1k" not in run["part"]]
+        rows.append([MODELS[model], joint, f"{fmean(errors):.2%} / {sum(e <= SOLVED for e in errors)}", *_budget(own)])
+    return rows
+
+
 def _babi_errors(runs: list[Result]) -> Rows:
     rows = [["error, %", *map(str, range(1, 21))]]
-    for model in ("act", "fixed", "transformer"):
-        tests = _scores(runs, "babi", "joint", model)["by_task"]
-        rows.append([MODELS[model], *(f"{100 * test['error']:.1f}" for test in tests)])
-    return rows
+    return rows + [[MODELS[model], *(f"{100 * e:.1f}" for e in _babi_tasks(runs, model))] for model in _COMPARED]
 
 
 def _babi_ponder(runs: list[Result]) -> Rows:
@@ -138,11 +156,7 @@ TABLES: dict[str, Callable[[list[Result]], Rows]] = {
             "Transformer": ["0.63", "0.55", "0.26", "0.29", "0.66", "1.00"],
         },
     ),
-    "babi": Comparison(
-        "babi",
-        _each("joint joint-1k", "{error:.2%} / {solved}"),
-        {"UT with ACT": ["0.29%", "7.78%"], "UT": ["0.47%", "8.50%"], "Transformer": ["22.1%", "26.8%"]},
-    ),
+    "babi": _babi,
     "babi-errors": _babi_errors,
     "babi-ponder": _babi_ponder,
     "agreement": _agreement,

@@ -25,7 +25,7 @@ from .matching import start_matching
 from .task import Result, Row, Task
 
 _PLACES = 16  # The most words in a fact. The last rows of the embedding table are a mask for each place.
-_SOLVED = 0.05
+SOLVED = 0.05
 _LINE = re.compile(r"(\d+) ([^\t]+)(?:\t([^\t]+)\t([\d ]+))?")
 Story = list[tuple[str, str | None, list[int]]]  # each line's text, and a question's answer and supporting lines
 
@@ -148,7 +148,7 @@ class Babi(Task):
             for n, rows in tests.items()
         ]
         means = {name: fmean(detail[name] for detail in details) for name in ("error", "mean_steps")}
-        return {**means, "solved": sum(detail["error"] <= _SOLVED for detail in details), "by_task": details}
+        return {**means, "solved": sum(detail["error"] <= SOLVED for detail in details), "by_task": details}
 
     def usage(self, name: str) -> str:
         return _USAGE.format(name=name, lines=min(self.validation, key=lambda row: len(row["lines"]))["lines"])
