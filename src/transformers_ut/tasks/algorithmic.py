@@ -44,6 +44,7 @@ class Algorithmic(Strings):
     validation_rows: int = 200
     test_rows: int = 1000
     curriculum: float = 0.0
+    curriculum_power: int = 1
     repetitive: float = 0.0
 
     parts = tuple(_PROBLEMS)
@@ -54,7 +55,8 @@ class Algorithmic(Strings):
         def make(rng: random.Random, at: float) -> Row:
             # A long string repeats itself by chance. A short one does so only if it has few distinct digits.
             alphabet = rng.sample(string.digits, rng.randint(2, 4) if rng.random() < self.repetitive else 10)
-            return example(self.part, grown(self.length, at, self.curriculum), rng, alphabet)
+            longest = grown(self.length, at**self.curriculum_power, self.curriculum**self.curriculum_power)
+            return example(self.part, longest, rng, alphabet)
 
         self.tokenizer = character_tokenizer(string.digits + "+")
         self.training = Generated(f"training {seed}", rows, make)

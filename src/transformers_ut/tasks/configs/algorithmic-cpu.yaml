@@ -16,7 +16,11 @@ settings:
 parts:
   copy:
   reverse:
+  # Sums cannot be followed by their digits, so they need positions. The table of sums is learnt only on short numbers.
   addition:
+    {transition: gated, hidden_act: silu, self_attention: true, num_attention_heads: 4, position_embedding: sinusoidal,
+     sinusoid_base: 100, step_embedding: none, repetitive: 0, curriculum: 0.9, curriculum_power: 2, optim: muon,
+     per_device_train_batch_size: 64, validation_length: 40}
 models:
   act:
   fixed: {halting: none}
