@@ -28,6 +28,6 @@ models:
     {halting: none, layers_per_step: 3, num_encoder_steps: 1, num_decoder_steps: 1, step_embedding: none}
   paper-act: &paper
     {transition: ffn, self_attention: true, position_embedding: sinusoidal, max_position_offset: 400, norm_position: post,
-     repetitive: 0}
+     repetitive: 0, hidden_act: relu, sinusoid_base: 10000, step_embedding: sinusoidal}
   paper-fixed: {<<: *paper, halting: none}
-  paper-transformer: {<<: [*paper, *transformer]}
+  paper-transformer: {<<: [*transformer, *paper]}
