@@ -88,6 +88,14 @@ def test_the_curriculum():
     assert grown(40, 0, 0) == 40 and grown(1, 0, 0.5) == 1
 
 
+@pytest.mark.parametrize(("power", "halfway"), [(1, 21), (2, 11)])
+def test_a_power_keeps_the_curriculum_short_for_longer(power, halfway):
+    task = algorithmic.Algorithmic("copy", None, curriculum=0.8, curriculum_power=power)
+    task.load(2000, seed=0)
+    lengths = [len(row["source"]) for row in task.training]
+    assert (max(lengths[:800]), max(lengths)) == (halfway, 40)
+
+
 def test_missing_and_surplus_characters_are_wrong():
     scores = accuracies([{"target": "1234"}] * 4, ["1234", "12", "123456", "234"])
     assert scores == pytest.approx({"character_accuracy": (4 + 2 + 4 + 0) / 18, "sequence_accuracy": 0.25})

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024), which takes a small model further than AdamW does in as many updates."""
+"""Keller Jordan's Muon, which takes a small model further than AdamW does in as many updates."""
 
 from collections import defaultdict
 from typing import Any
@@ -43,7 +43,7 @@ class Muon(torch.optim.AdamW):
         )
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in filter(lambda group: group["muon"], self.param_groups):
             for weight in group["params"]:
                 if weight.grad is None:
@@ -52,9 +52,9 @@ class Muon(torch.optim.AdamW):
                 if not state:  # AdamW looks for "step" when it loads a checkpoint.
                     state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
                 ahead = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
-                # At this scale an update is as large as AdamW's, so one learning rate serves both (Liu et al. 2025).
+                # At this scale an update is as large as AdamW's, so one learning rate serves both.
                 scale = 0.2 * max(weight.shape) ** 0.5
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(orthogonal(ahead[None])[0], alpha=group["lr"] * scale)
                 weight.grad = None  # AdamW then passes it by.
-        super().step(closure)
+        return super().step(closure)

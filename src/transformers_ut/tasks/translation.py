@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from datasets import Dataset
 from torch import Tensor
@@ -50,7 +50,7 @@ class Translation(Task):
         return {name: value[:, : self.max_length].contiguous() for name, value in batch.items()}
 
     def ordered(self, batch: int, rows: int, seed: int) -> Sequence[Row]:
-        targets = (self.training[at : at + 10_000]["target"] for at in range(0, len(self.training), 10_000))  # type: ignore[call-overload]
+        targets = (pairs["target"] for pairs in cast(Dataset, self.training).iter(10_000))
         lengths = [len(ids) for texts in targets for ids in self.tokenizer(texts, verbose=False).input_ids]
         return Batched(self.training, lengths, batch, rows, seed)
 
