@@ -77,8 +77,7 @@ class Translation(Task):
 
     def draw_model(self, model: PreTrainedModel, result: Result) -> dict[str, Picture]:
         sweep = result["test"]["by_threshold"]
-        metrics = ("bleu", "sentences_a_second") if sweep else ()
-        return {f"{name.replace('_', '-')}-against-steps.png": plot_tradeoff(sweep, name) for name in metrics}
+        return {"bleu-against-steps.png": plot_tradeoff(sweep, "bleu")} if sweep else {}
 
     def _scores(self, model: PreTrainedModel, threshold: float) -> dict[str, Any]:
         options: dict[str, Any] = {"num_beams": self.num_beams, "halting_threshold": threshold}
