@@ -1,6 +1,6 @@
 """A start for bAbI in which each fact already reads the other facts that share its words.
 
-From random weights, induction (task 16) stays at chance: it needs three hops, and none is rewarded without the others.
+From random weights, induction (task 16) stalls near 50% error: it needs three hops, and no hop pays off alone.
 """
 
 import torch

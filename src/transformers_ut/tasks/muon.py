@@ -11,14 +11,14 @@ MUON = "muon"  # as a value of `optim`
 _MOMENTUM = 0.95
 
 
-def orthogonal(matrices: Tensor) -> Tensor:
+def _orthogonal(matrix: Tensor) -> Tensor:
     """The same singular vectors, with singular values near 1, by five Newton-Schulz steps."""
-    if matrices.shape[-2] > matrices.shape[-1]:
-        return orthogonal(matrices.mT).mT
-    x = matrices / matrices.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-12)
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonal(matrix.T).T
+    x = matrix / matrix.norm().clamp(min=1e-12)
     for _ in range(5):
-        square = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        square = x @ x.T
+        x = torch.addmm(x, torch.addmm(square, square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x
 
 
@@ -55,6 +55,6 @@ class Muon(torch.optim.AdamW):
                 # At this scale an update is as large as AdamW's, so one learning rate serves both.
                 scale = 0.2 * max(weight.shape) ** 0.5
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(orthogonal(ahead[None])[0], alpha=group["lr"] * scale)
+                weight.sub_(_orthogonal(ahead), alpha=group["lr"] * scale)
                 weight.grad = None  # AdamW then passes it by.
         return super().step(closure)
