@@ -162,10 +162,23 @@ class Stack:
         return self.result(output, steps, (steps + remainder).mean() if self.rule == "act" else torch.zeros(()), margin)
 
 
+def restarts(source, separator):
+    """How far each token's position is moved back, so that it counts from the latest separator before it."""
+    moves, start = [], 0
+    for place, token in enumerate(source.tolist()):
+        moves.append(-start)
+        if token == separator:
+            start = place + 1
+    return torch.tensor(moves)
+
+
 def run(model, source, target, offset=0):
     """A language model on one row of ids. `source` is None for the decoder alone; `target` is the decoder's input."""
     table = model.get_input_embeddings().weight * math.sqrt(model.config.hidden_size)
-    encoder = None if source is None else Stack(model, "encoder")(table[source], offset=offset)
+    encoder = None
+    if source is not None:
+        moves = restarts(source, model.config.position_restart_token_id)
+        encoder = Stack(model, "encoder")(table[source], offset=offset + moves)
     decoder = Stack(model, "decoder")(table[target], encoder and encoder.output, offset)
     stacks = [stack for stack in (encoder, decoder) if stack]
     return SimpleNamespace(

@@ -39,6 +39,7 @@ from transformers_ut import UniversalTransformerConfig, UniversalTransformerForC
         ("self_attention", "no", "True or False"),
         ("pad_token_id", 24, r"None or an id below `vocab_size` \(24\)"),
         ("eos_token_id", [1, -1], "None or an id"),
+        ("position_restart_token_id", "+", "None or an id"),
     ],
 )
 def test_a_wrong_value_names_the_field_and_what_it_accepts(name, value, accepted):
@@ -64,6 +65,16 @@ def test_without_biases_only_the_halting_units_have_one():
 def test_a_language_model_refuses_the_encoders_rule():
     with pytest.raises(ValueError, match="rule for the encoder"):
         UniversalTransformerForCausalLM(tiny.config(halting="input_length"))
+
+
+def test_restarted_positions_are_refused_where_they_would_have_no_effect():
+    with pytest.raises(ValueError, match="`position_restart_token_id` must be None unless"):
+        tiny.config(position_restart_token_id=5, position_embedding="rotary")
+    with pytest.raises(ValueError, match="setting of the encoder"):
+        UniversalTransformerForCausalLM(tiny.config(position_restart_token_id=5))
+    encoder = tiny.model(position_restart_token_id=5).get_encoder()
+    with pytest.raises(ValueError, match="the encoder needs `input_ids`"):
+        encoder(inputs_embeds=encoder.embed_tokens(tiny.inputs()["input_ids"]))
 
 
 def test_an_override_at_loading_is_checked(tmp_path):

@@ -136,8 +136,10 @@ def test_a_compiled_forward_generates(compiler):
     assert torch.equal(model.generate(**tiny.inputs(), max_new_tokens=3), expected)
 
 
-def test_fixed_steps_export():
-    model = tiny.model(ut.UniversalTransformerForSequenceClassification, halting="none", num_encoder_steps=2)
+@pytest.mark.parametrize("separator", [None, tiny.rows(2, seed=3)[0][0].item()])
+def test_fixed_steps_export(separator):
+    settings = {"halting": "none", "num_encoder_steps": 2, "position_restart_token_id": separator}
+    model = tiny.model(ut.UniversalTransformerForSequenceClassification, **settings)
     exported, other = torch.export.export(model, (), tiny.inputs()).module(), tiny.inputs((2, 7, 7), seed=3)
     close(exported(**other).logits, model(**other).logits)
 

@@ -31,6 +31,7 @@ MODELS = {
         ut.UniversalTransformerForSeq2SeqLM,
         {"transition": "gated", "norm_type": "rms", "use_bias": False, "head_size": 4, "halting": "basic"},
     ),
+    "seq2seq-restart": (ut.UniversalTransformerForSeq2SeqLM, {"position_restart_token_id": 21}),
     "causal": (ut.UniversalTransformerForCausalLM, {"position_embedding": "rotary", "step_embedding": "none"}),
     "sequence": (ut.UniversalTransformerForSequenceClassification, {"halting": "none"}),
     "tokens": (ut.UniversalTransformerForTokenClassification, {"halting": "input_length", "self_attention": False}),

@@ -193,6 +193,15 @@ def test_a_combination(options):
         invariant(case)
 
 
+@pytest.mark.parametrize("halting", OPTIONS["halting"])
+def test_restarted_positions(halting):
+    separator = tiny.rows(5, seed=0)[0][1].item()
+    case = Case({"halting": halting, "position_restart_token_id": separator}, (5, 2, 4), (6, 3, 5), seed=0)
+    assert case.usable and separator in case.sources[0][:-1]
+    for invariant in INVARIANTS:
+        invariant(case)
+
+
 @st.composite
 def cases(draw):
     options = {name: draw(st.sampled_from(values)) for name, values in OPTIONS.items()}

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -123,9 +125,29 @@ def test_there_is_no_limit_on_length(position_embedding):
     assert model(**tiny.batch((2100,), (2100,))).loss.isfinite()
 
 
-def test_both_stacks_share_a_random_offset_in_training_only():
-    model = tiny.model(max_position_offset=3, halting="none")
+@given(st.lists(st.lists(st.integers(4, 6), min_size=1, max_size=9), min_size=1, max_size=4), st.booleans())
+@torch.no_grad()
+def test_positions_restart_after_every_separator_but_not_after_padding(rows, left):
+    model = tiny.model(position_restart_token_id=5, halting="none", num_encoder_steps=1, num_decoder_steps=1)
+    sources, target = [torch.tensor(row) for row in rows], torch.tensor([0, 7])
+    ids, mask = tiny.pad(sources, value=5, side="left" if left else "right")
+    logits = model(ids, mask, target.expand(len(rows), -1)).logits
+    close(logits, torch.stack([reference.run(model, source, target).logits for source in sources]))
+
+
+@torch.no_grad()
+def test_after_a_separator_a_token_looks_as_it_does_at_the_start():
+    model = tiny.model(UniversalTransformerEncoderModel, position_restart_token_id=5)
+    states = model(torch.tensor([[8, 9, 5, 8, 9, 5, 9, 8]])).last_hidden_state[0]
+    close(states[:3], states[3:6])
+    assert not torch.allclose(states[0], states[7], atol=1e-2)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_both_stacks_share_a_random_offset_in_training_only(restarts):
     source, target = tiny.rows(4, 3)
+    separator = source[1].item() if restarts else None
+    model = tiny.model(max_position_offset=3, halting="none", position_restart_token_id=separator)
     expected = torch.stack([reference.run(model, source, target, offset).logits for offset in range(4)])
 
     def offsets():

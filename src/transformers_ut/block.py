@@ -23,7 +23,7 @@ class Context:
     steps: int
     threshold: float
     real: Tensor | None  # (batch, cached + length), True at tokens. None if there is no padding.
-    offset: Tensor | None = None  # (batch, 1), added to the positions
+    offset: Tensor | None = None  # (batch, 1 or length), added to the positions
     source: Tensor | None = None  # The encoder's output
     source_real: Tensor | None = None
     slots: Sequence[StepCacheLayer] = ()

@@ -33,7 +33,7 @@ _COUNTS = (
 )
 _FRACTIONS = ("dropout", "attention_dropout", "label_smoothing")
 _SWITCHES = ("self_attention", "use_bias", "tie_word_embeddings", "use_cache", "is_decoder")
-_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
+_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id", "position_restart_token_id")
 # What BART and T5 call our fields. Transformers would keep these silently, and build another model than was meant.
 _FOREIGN_NAMES = {
     "d_model": "hidden_size",
@@ -115,6 +115,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
     step_embedding: str = "sinusoidal"
     sinusoid_base: float | int = 10000.0
     max_position_offset: int = 0
+    position_restart_token_id: int | None = None
 
     dropout: float | int = 0.1
     attention_dropout: float | int = 0.0
@@ -198,6 +199,10 @@ class UniversalTransformerConfig(PreTrainedConfig):
         _require(_is_number(self.norm_eps) and self.norm_eps > 0, "norm_eps", self.norm_eps, "a number above 0")
         base = self.sinusoid_base
         _require(_is_number(base) and base > 1, "sinusoid_base", base, "a number above 1")
+
+        if (restart := self.position_restart_token_id) is not None:
+            accepted = "None unless `position_embedding` is 'sinusoidal'"
+            _require(self.position_embedding == "sinusoidal", "position_restart_token_id", restart, accepted)
 
         heads, size = self.num_attention_heads, self.head_size
         if size is None:

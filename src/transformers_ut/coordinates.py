@@ -38,6 +38,13 @@ def _table(rows: int, base: float, like: Tensor) -> Tensor:
     return _kept_table(max(64, 2 ** rows.bit_length()), like.shape[-1], base, like.dtype, like.device)
 
 
+def restarts(separators: Tensor, real: Tensor | None) -> Tensor:
+    """(batch, length): what to add to the positions, so that the token after each separator stands at 0 again."""
+    real = torch.ones_like(separators) if real is None else real
+    passed = (real.cumsum(1) * (separators & real)).cummax(1).values
+    return -F.pad(passed[:, :-1], (1, 0))
+
+
 class RelativeBias(nn.Module):
     """A learned attention bias per head for each bucket of distances: one bucket each when near, then ever wider."""
 

@@ -11,6 +11,7 @@ from transformers.utils import can_return_tuple, logging
 from .cache import new_cache, open_cache
 from .checks import check_grid, check_ids, real_tokens
 from .configuration_universal_transformer import UniversalTransformerConfig, check_count, check_threshold
+from .coordinates import restarts
 from .outputs import StackOutput
 from .recurrence import Recurrence
 
@@ -101,6 +102,11 @@ class Encoder(Stack):
                 raise ValueError("`num_encoder_steps` cannot be set with `halting='input_length'`: the input decides.")
             num_encoder_steps = length if real is None else max(int(real.sum(1).max()), 1)
         settings = self.settings(num_encoder_steps, halting_threshold, output_attentions, output_hidden_states)
+        if (separator := self.config.position_restart_token_id) is not None:
+            if input_ids is None:
+                raise ValueError("With `position_restart_token_id` the encoder needs `input_ids`, to find that token.")
+            moves = restarts(input_ids == separator, real)
+            position_offset = moves if position_offset is None else position_offset + moves
         return StackOutput(**self.recurrence(embeddings, real=real, offset=position_offset, **settings))
 
 
@@ -111,6 +117,8 @@ class Decoder(Stack):
         by_length = config.halting == "input_length"
         if by_length and not config.is_encoder_decoder:
             raise ValueError("`halting='input_length'` is a rule for the encoder, and this model has none.")
+        if config.position_restart_token_id is not None and not config.is_encoder_decoder:
+            raise ValueError("`position_restart_token_id` is a setting of the encoder, and this model has none.")
         super().__init__(config, "none" if by_length else config.halting, causal=True)
 
     @can_return_tuple
