@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from transformers_ut.tasks import algorithmic, execution, neural_gpu
+from transformers_ut.tasks.presets import plan
 from transformers_ut.tasks.strings import accuracies
 from transformers_ut.tasks.task import grown
 
@@ -88,12 +89,19 @@ def test_the_curriculum():
     assert grown(40, 0, 0) == 40 and grown(1, 0, 0.5) == 1
 
 
-@pytest.mark.parametrize(("power", "halfway"), [(1, 21), (2, 11)])
-def test_a_power_keeps_the_curriculum_short_for_longer(power, halfway):
-    task = algorithmic.Algorithmic("copy", None, curriculum=0.8, curriculum_power=power)
+def test_training_strings_follow_the_curriculum():
+    task = algorithmic.Algorithmic("copy", None, curriculum=0.8)
     task.load(2000, seed=0)
     lengths = [len(row["source"]) for row in task.training]
-    assert (max(lengths[:800]), max(lengths)) == (halfway, 40)
+    assert (max(lengths[:800]), max(lengths)) == (21, 40)
+
+
+def test_positions_restart_after_the_plus_sign_but_not_in_the_papers_recipe():
+    task = algorithmic.Algorithmic("addition", None)
+    task.load(1, seed=0)
+    for run in plan("addition", "cpu", None, None, None, {}):
+        expected = None if run.model.startswith("paper") else task.tokenizer.get_vocab()["+"]
+        assert run.config["position_restart_token_id"] == expected
 
 
 def test_missing_and_surplus_characters_are_wrong():

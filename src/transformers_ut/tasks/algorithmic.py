@@ -19,6 +19,7 @@ _PROBLEMS = {
     "reverse": "It reverses a string of digits.",
     "addition": "It adds two numbers. They and their sum are written with the lowest digit first.",
 }
+_SUM_LIMITS = "The longer the numbers, the likelier a digit of the sum is wrong. It knows no signs or fractions."
 
 
 def example(problem: str, longest: int, rng: random.Random, alphabet: Sequence[str] = string.digits) -> Row:
@@ -44,7 +45,6 @@ class Algorithmic(Strings):
     validation_rows: int = 200
     test_rows: int = 1000
     curriculum: float = 0.0
-    curriculum_power: int = 1
     repetitive: float = 0.0
 
     parts = tuple(_PROBLEMS)
@@ -55,8 +55,7 @@ class Algorithmic(Strings):
         def make(rng: random.Random, at: float) -> Row:
             # A long string repeats itself by chance. A short one does so only if it has few distinct digits.
             alphabet = rng.sample(string.digits, rng.randint(2, 4) if rng.random() < self.repetitive else 10)
-            longest = grown(self.length, at**self.curriculum_power, self.curriculum**self.curriculum_power)
-            return example(self.part, longest, rng, alphabet)
+            return example(self.part, grown(self.length, at, self.curriculum), rng, alphabet)
 
         self.tokenizer = character_tokenizer(string.digits + "+")
         self.training = Generated(f"training {seed}", rows, make)
@@ -75,6 +74,9 @@ class Algorithmic(Strings):
 
     def describe(self) -> str:
         return _PROBLEMS[self.part]
+
+    def data_and_limits(self) -> str:
+        return f"{self.credit} {_SUM_LIMITS if self.part == 'addition' else self.limits}"
 
     def _rows(self, name: str, rows: int, longest: int) -> list[Row]:
         made = Generated(name, rows, lambda rng, _: example(self.part, longest, rng))

@@ -16,11 +16,11 @@ settings:
 parts:
   copy:
   reverse:
-  # Sums cannot be followed by their digits, so they need positions. The table of sums is learnt only on short numbers.
+  # Sums cannot be followed by their digits, so they need positions. These restart after the plus sign, whose id is 3.
   addition:
-    {transition: gated, hidden_act: silu, self_attention: true, num_attention_heads: 4, position_embedding: sinusoidal,
-     sinusoid_base: 100, step_embedding: none, repetitive: 0, curriculum: 0.9, curriculum_power: 2, optim: muon,
-     per_device_train_batch_size: 64, validation_length: 40}
+    {transition: gated, hidden_act: silu, self_attention: true, position_embedding: sinusoidal, sinusoid_base: 1000,
+     max_position_offset: 400, position_restart_token_id: 3, step_embedding: none, repetitive: 0, curriculum: 0.5,
+     optim: muon, weight_decay: 0.1}
 models:
   act:
   fixed: {halting: none}
@@ -28,6 +28,6 @@ models:
     {halting: none, layers_per_step: 3, num_encoder_steps: 1, num_decoder_steps: 1, step_embedding: none}
   paper-act: &paper
     {transition: ffn, self_attention: true, position_embedding: sinusoidal, max_position_offset: 400, norm_position: post,
-     repetitive: 0, hidden_act: relu, sinusoid_base: 10000, step_embedding: sinusoidal}
+     repetitive: 0, hidden_act: relu, sinusoid_base: 10000, step_embedding: sinusoidal, position_restart_token_id: null}
   paper-fixed: {<<: *paper, halting: none}
   paper-transformer: {<<: [*transformer, *paper]}
