@@ -12,7 +12,7 @@ parts:
   copy: &recall {length: 15, max_steps: 1000}
   double: *recall
   reverse: *recall
-  program: &programs {length: 1, transition: sepconv, optim: muon, max_steps: 8000, eval_steps: 1000}
+  program: &programs {length: 1, transition: sepconv, optim: muon, max_steps: 2500, eval_steps: 500}
   control: *programs
   addition: {length: 2, nesting: 1}
 models:
