@@ -3,7 +3,9 @@
 import json
 import re
 import runpy
+import shlex
 import tarfile
+from dataclasses import asdict
 from statistics import fmean
 
 import pytest
@@ -12,9 +14,11 @@ from huggingface_hub import ModelCard
 
 from tests.data.conftest import cache  # noqa: F401  (keeps these tests out of the user's cache too)
 from tests.processes import ROOT
+from transformers_ut import UniversalTransformerConfig
+from transformers_ut.cli.parser import parse
 from transformers_ut.shipping import AUTO_CLASSES
 from transformers_ut.tasks.card import model_card
-from transformers_ut.tasks.presets import TASKS
+from transformers_ut.tasks.presets import TASKS, plan
 from transformers_ut.tasks.strings import accuracies
 from transformers_ut.training import Bleu, generate
 
@@ -64,6 +68,19 @@ FIGURES = {"algorithmic": short_strings, "babi": one_babi_task, "translation": b
 
 def test_the_tables_are_made_from_the_results():
     assert runpy.run_path(ROOT / "scripts" / "result_tables.py")["page"]() == (ROOT / "docs/results.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("results/*/*.json")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_a_results_command_still_gives_its_settings(path):
+    result = json.loads(path.read_text())
+    args = parse(shlex.split(result["command"])[1:])
+    (run,) = plan(args.task, args.preset or "cpu", args.parts, args.models, args.seeds, args.settings)
+    planned = json.loads(json.dumps(asdict(run)))
+    for each in (planned, result):  # A default counts the same whether it is named or not.
+        each["config"] = UniversalTransformerConfig(**each["config"]).to_dict()
+    assert planned == {name: result[name] for name in planned}
 
 
 def test_the_weights_are_small():
