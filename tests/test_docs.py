@@ -45,4 +45,5 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         if anchor:
-            assert anchor in [line.lstrip("# ").lower().replace(" ", "-") for line in target.read_text().splitlines()]
+            headings = re.findall(r"^#+ (.+)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]  # as on GitHub
