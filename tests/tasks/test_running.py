@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ def test_a_run_leaves_a_model_a_result_and_a_card_whose_example_runs(task, data,
     (saved,) = tmp_path.rglob("result.json")
     assert json.loads(saved.read_text()) == result
     assert (result["seed"], result["updates"], result["config"]["hidden_size"]) == (3, 2, 8)
-    assert result["seconds"] > 0 and result["test"] and "commit" in result
+    assert result["test"] and "commit" in result
 
     card = ModelCard.load(saved.parent / "README.md")
     assert {row.metric_type: row.metric_value for row in card.data.eval_results} == pytest.approx(
@@ -122,6 +123,23 @@ def test_ctrl_c_at_a_validation_loses_no_score(update, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         copy(tmp_path, eval_steps=2)
     assert list(copy(tmp_path, eval_steps=2)[0]["validation_by_update"]) == ["2", "4", "6"]
+
+
+def test_a_run_counts_its_seconds_across_a_stop_but_not_the_pause(tmp_path, monkeypatch):
+    step_end, clock = Validation.on_step_end, SimpleNamespace(now=500.0)
+
+    def tick(callback, args, state, control, **kwargs):
+        clock.now += 10.02
+        if state.global_step == 4:
+            signal.raise_signal(signal.SIGINT)
+        step_end(callback, args, state, control)
+
+    monkeypatch.setattr("transformers_ut.tasks.validation.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(Validation, "on_step_end", tick)
+    with pytest.raises(KeyboardInterrupt):
+        copy(tmp_path, eval_steps=2)
+    clock.now += 1000
+    assert copy(tmp_path, eval_steps=2)[0]["seconds"] == 60.1
 
 
 def test_a_run_on_other_data_or_of_another_task_is_not_reused(data, tmp_path):
