@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -20,14 +22,16 @@ def _stacks(model: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def _watching(modules: list[nn.Module], note: Callable[..., Any]) -> Iterator[list[list[Any]]]:
+    """Lists `note(arguments by name, output)` for each call of each module."""
+
+    def hook(seen: list[Any], module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        seen.append(note(signature(module.forward).bind_partial(*args).arguments, output))
+
     notes: list[list[Any]] = [[] for _ in modules]
-    hooks = [
-        module.register_forward_hook(lambda _, args, output, seen=seen: seen.append(note(args, output)))
-        for module, seen in zip(modules, notes, strict=True)
-    ]
+    handles = [module.register_forward_hook(partial(hook, seen)) for module, seen in zip(modules, notes, strict=True)]
     yield notes
-    for hook in hooks:
-        hook.remove()
+    for handle in handles:
+        handle.remove()
 
 
 def steps_taken(model: nn.Module, run: Callable[[], Any]) -> list[Tensor]:
@@ -44,7 +48,8 @@ def calibrate(model: nn.Module, run: Callable[[], Any], mean: int) -> None:
     if mean in (1, DEPTH):
         return
 
-    with _watching([stack.halting for stack in _stacks(model)], lambda args, _: (args[1], args[0].detach())) as notes:
+    rules = [stack.halting for stack in _stacks(model)]
+    with _watching(rules, lambda args, _: (args["step"], args["state"].detach())) as notes:
         run()
     for unit, seen in zip(units, notes, strict=True):
         states = [torch.cat([state for at, state in seen if at == step]).float() for step in range(1, DEPTH + 1)]

@@ -1,0 +1,56 @@
+"""The benchmark runs on today's model, and ACT takes the steps that its label says. No test looks at a time."""
+
+import json
+from multiprocessing import Pipe
+
+import pytest
+import torch
+
+from benchmarks import report, worker
+from benchmarks.workloads import DEPTH, ENGINES, SWEEP, Workload
+from tests.processes import python
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)  # The worker sets it for its whole process.
+
+    def serve(name, kind):
+        workload, setup = Workload("small", kind, 8, (), length=4), worker.Setup(32, "cpu", "float32", 1, tmp_path)
+        units = worker.halting_units(name, workload, setup) if name.startswith("act") else {}
+        ours, theirs = Pipe()
+        for seed in (0, 1, 2, None):
+            ours.send(seed)
+        worker.serve(name, workload, setup, units, theirs)
+        return [ours.recv() for _ in range(4)][-1]
+
+    return serve
+
+
+@pytest.mark.parametrize("name", [name for name in report.LABELS if name not in ENGINES])
+def test_each_model_generates_and_only_act_reports_steps(name, serve):
+    assert ("mean_steps" in serve(name, "generate")) == name.startswith("act")
+
+
+@pytest.mark.parametrize("mean", [1, 2, 4, DEPTH])
+def test_act_is_set_to_its_mean_and_tokens_differ(mean, serve):
+    figures = serve(f"act-{mean}", "train")
+    assert figures["mean_steps"] == pytest.approx(mean, abs=0.5)
+    for stack in ("encoder", "decoder"):
+        assert (max(figures[f"{stack}_share_by_steps"]) < 1) == (1 < mean < DEPTH)
+
+
+def test_the_report_compares_with_the_faster_baseline_and_plots(tmp_path):
+    speeds = {"fixed": 600, "bart": 200, "t5": 300, "act-2": 1500, SWEEP[0]: 2000}
+    figures = {name: {"tokens_per_second": speed, "spread": 0.1, "peak_mib": 9} for name, speed in speeds.items()}
+    figures["act-2"]["mean_steps"], figures[SWEEP[0]]["mean_steps"] = 2.1, 1.0
+    tables = report.tables({"train": figures})
+    assert "faster of BART and T5 | 2.00 |" in tables and "ACT at 2: time over fixed | 0.40 |" in tables
+    report.plot({"train": figures}, "A title", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_prints_tables_and_writes_json(tmp_path):
+    flags = ["--widths", 16, "--workloads", "forward", "--models", "fixed", "bart", "--rounds", 2, "--device", "cpu"]
+    assert "| BART |" in python("-m", "benchmarks", *flags, "--output", tmp_path)
+    assert list(json.loads((tmp_path / "results.json").read_text())["widths"]["16"]["forward"]) == ["fixed", "bart"]
