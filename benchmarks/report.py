@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .workloads import BASELINES, INT8, SWEEP
+from .workloads import BASELINES, INT8, INT8_ENGINES, ONE_THREAD, SWEEP
 
 LABELS = {
     "fixed": "ours, 6 fixed steps",
@@ -19,13 +19,14 @@ LABELS = {
     "t5": "T5",
     "ct2-float32": "CTranslate2 float32",
     "ct2-int8": "CTranslate2 int8",
+    ONE_THREAD: "CTranslate2 int8, one thread",
 }
 # Each ratio is the time of the fastest of the first models over that of the last.
 RATIOS = {
     "fixed: speed over the faster of BART and T5": (BASELINES, "fixed"),
     "fixed: speed over CTranslate2 float32": (("ct2-float32",), "fixed"),
-    "ACT at 2: speed over CTranslate2 int8": (("ct2-int8",), "act-2"),
-    "ACT at 2 in int8: speed over CTranslate2 int8": (("ct2-int8",), INT8),
+    "ACT at 2: speed over CTranslate2 int8": (INT8_ENGINES, "act-2"),
+    "ACT at 2 in int8: speed over CTranslate2 int8": (INT8_ENGINES, INT8),
     "ACT at 2: time over fixed": (("act-2",), "fixed"),
     "ACT at 6: time over fixed": (("act-6",), "fixed"),
     "kernel: BART's speed with it over without": (("bart",), "bart-kernel"),

@@ -15,7 +15,7 @@ from torch import nn
 from transformers_ut.linear import constant_weights
 
 from . import halting, models
-from .workloads import DEPTH, INT8, Workload
+from .workloads import DEPTH, INT8, ONE_THREAD, Workload
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ def _engine(name: str, workload: Workload, setup: Setup) -> Callable[[int], None
     translator = ctranslate2.Translator(
         str(setup.engine_folder / "model"),
         setup.device,
-        compute_type=name.removeprefix("ct2-"),
-        intra_threads=setup.threads,
+        compute_type=name.split("-")[1],
+        intra_threads=1 if name == ONE_THREAD else setup.threads,
     )
 
     def run(seed: int) -> None:

@@ -14,7 +14,10 @@ BASELINES = ("bart", "t5")
 # Us without the kernel, us with 6 layers, and BART with the kernel.
 CAUSES = ("fixed-plain", "fixed-untied", "bart-kernel")
 INT8 = "act-2-int8"
-ENGINES = ("ct2-float32", "ct2-int8")
+# On some CPUs CTranslate2's int8 is faster with one thread than with several, so we compare with the faster.
+ONE_THREAD = "ct2-int8-one-thread"
+INT8_ENGINES = ("ct2-int8", ONE_THREAD)
+ENGINES = ("ct2-float32", *INT8_ENGINES)
 
 
 @dataclass(frozen=True)

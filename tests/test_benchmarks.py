@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import report, worker
-from benchmarks.workloads import DEPTH, ENGINES, SWEEP, Workload
+from benchmarks.workloads import DEPTH, ENGINES, ONE_THREAD, SWEEP, Workload
 from tests.processes import python
 
 
@@ -41,11 +41,12 @@ def test_act_is_set_to_its_mean_and_tokens_differ(mean, serve):
 
 
 def test_the_report_compares_with_the_faster_baseline_and_plots(tmp_path):
-    speeds = {"fixed": 600, "bart": 200, "t5": 300, "act-2": 1500, SWEEP[0]: 2000}
+    speeds = {"fixed": 600, "bart": 200, "t5": 300, "act-2": 1500, SWEEP[0]: 2000, "ct2-int8": 500, ONE_THREAD: 1000}
     figures = {name: {"tokens_per_second": speed, "spread": 0.1, "peak_mib": 9} for name, speed in speeds.items()}
     figures["act-2"]["mean_steps"], figures[SWEEP[0]]["mean_steps"] = 2.1, 1.0
     tables = report.tables({"train": figures})
     assert "faster of BART and T5 | 2.00 |" in tables and "ACT at 2: time over fixed | 0.40 |" in tables
+    assert "ACT at 2: speed over CTranslate2 int8 | 1.50 |" in tables
     report.plot({"train": figures}, "A title", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
