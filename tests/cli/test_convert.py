@@ -29,8 +29,12 @@ def test_the_command_folds_a_model_that_then_trains_and_is_pushed(command, sourc
     assert (saved["halting"], saved["layers_per_step"], saved["num_decoder_steps"]) == ("act", 2, 2)
 
 
-def test_the_command_says_that_a_model_has_no_tokenizer(command, tmp_path):
-    result = command("convert", Original().save(tmp_path / "run"), "--output", tmp_path / "out")
+def test_the_command_asks_for_the_target_space_and_says_that_there_is_no_tokenizer(command, tmp_path):
+    original = Original()
+    del original.hparams["target_space_id"]
+    words = ["convert", original.save(tmp_path / "run"), "--output", tmp_path / "out"]
+    assert "Set --target-space-id" in command(*words).err
+    result = command(*words, "--target-space-id", 0)
     assert result.status == 0 and "It has no tokenizer" in result.err
     assert (tmp_path / "out" / "model.safetensors").exists() and not list((tmp_path / "out").glob(".*"))
 
@@ -43,6 +47,7 @@ def test_the_command_says_that_a_model_has_no_tokenizer(command, tmp_path):
         ("t5/config.json --output out", "is a file"),
         ("./none --output out", "no such folder"),
         ("me/none --output out", "is not a folder, nor a model on the Hub"),
+        ("t5 --output out --target-space-id 0", "--target-space-id applies to tensor2tensor"),
         ("t5 --output out --layers-per-step 3", "--layers-per-step must divide"),
     ],
 )

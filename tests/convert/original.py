@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 HPARAMS = {"hidden_size": 8, "filter_size": 12, "num_heads": 2, "num_rec_steps": 3, "act_max_steps": 4}
+HPARAMS |= {"target_space_id": 0}
 
 
 class Original:
@@ -91,7 +92,7 @@ class Original:
         source, target = (table[ids] * self.width**0.5 for ids in (self.source, self.target))
         if self.hparams.get("use_target_space_embedding", True):
             spaces = self.get("body/target_space_embedding/kernel", 32, self.width)
-            source = source + spaces[self.hparams.get("target_space_id", 0)]
+            source = source + spaces[self.hparams["target_space_id"]]
         memory, source_times = self.stack("encoder", source)
         output, target_times = self.stack("decoder", F.pad(target[:-1], (0, 0, 1, 0)), memory)
         return output @ table.T, (source_times, target_times)

@@ -101,12 +101,13 @@ def test_drawn_settings_give_the_plain_arithmetic(hparams, norms):
 def test_what_training_left_behind_is_ignored_and_named(tmp_path, caplog):
     original = Original(learning_rate=0.2, layer_prepostprocess_dropout=0.3, act_loss_weight=0.02)
     slots = [f"{BIAS}/Adam", f"training/{BIAS}/Adam_1", f"{BIAS}/Adafactor_2", "training/beta1_power", "global_step"]
+    slots += ["loss_scale", "good_steps", "bad_steps"]
     original.variables = {f"{name}:0": value for name, value in original.variables.items()} | dict.fromkeys(slots, 7)
     with caplog.at_level(logging.INFO, "transformers_ut"):
         model = from_tensor2tensor(original.save(tmp_path))
     check(model, original)
     assert (model.config.dropout, model.config.ponder_weight) == (0.3, 0.02)
-    assert "global_step" in caplog.text and "2 more" in caplog.text and "kept only row 0" in caplog.text
+    assert "global_step" in caplog.text and "5 more" in caplog.text and "kept only row 0" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -119,6 +120,7 @@ def test_what_training_left_behind_is_ignored_and_named(tmp_path, caplog):
         ("self_attention_type", "dot_product_relative"),
         ("layer_postprocess_sequence", "dan"),
         ("shared_embedding_and_softmax_weights", False),
+        ("weight_dtype", "bfloat16"),
         ("hidden_size", 9),
         ("num_heads", 3),
         ("act_max_steps", "4"),
@@ -167,6 +169,19 @@ def test_a_damaged_folder(name, content, message, tmp_path):
     path = Original().save(tmp_path) / name
     path.unlink() if content is None else path.write_bytes(content)
     refused(tmp_path, message)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("20_8/shared", "20_8/input_emb", "must share one vocabulary"),
+        ("universal_transformer/", "transformer/", "scopes are transformer."),
+    ],
+)
+def test_a_run_that_its_settings_do_not_describe(old, new, message, tmp_path):
+    original = Original()
+    original.variables = {name.replace(old, new): value for name, value in original.variables.items()}
+    refused(original.save(tmp_path), message)
 
 
 def test_it_cannot_be_folded(tmp_path):

@@ -119,7 +119,7 @@ def convert(args: Namespace) -> None:
     _hide_loading_bars()
     from ..convert import convert
 
-    convert(args.source, args.output, **_given(args, "layers_per_step", "fold", "halting"))
+    convert(args.source, args.output, **_given(args, "layers_per_step", "fold", "halting", "target_space_id"))
 
 
 def _settings(args: Namespace, *taken: str) -> dict[str, Any]:

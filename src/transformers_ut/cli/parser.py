@@ -134,6 +134,8 @@ def _convert(parser: ArgumentParser) -> None:
     add("--layers-per-step", type=positive, metavar="K", help="make a block of K layers that loops to T5's depth")
     add("--fold", metavar="NAME", help="its layers: spread, first, last or average (default: spread)")
     add("--halting", choices=("none", "act"), help="act adds halting units that start at full depth (default: none)")
+    add = parser.add_argument_group("tensor2tensor").add_argument
+    add("--target-space-id", type=int, metavar="N", help="the problem's SpaceID (default: as the files tell)")
 
 
 def _model(parser: ArgumentParser, batches: bool = True) -> None:

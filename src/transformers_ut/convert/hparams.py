@@ -38,6 +38,7 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_memory_as_final_state": (False,),
     "multiply_embedding_mode": ("sqrt_depth",),
     "shared_embedding_and_softmax_weights": (True,),
+    "weight_dtype": ("float32",),  # "bfloat16" stores an encoding of the weights
 }
 # These matter only to further training, and are carried over where the file has them.
 _TRAINING = {

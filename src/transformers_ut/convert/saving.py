@@ -27,6 +27,7 @@ def convert(
     layers_per_step: int | None = None,
     fold: str | None = None,
     halting: str | None = None,
+    target_space_id: int | None = None,
 ) -> None:
     """Convert a model, and save it with its tokenizer if it has one.
 
@@ -34,6 +35,7 @@ def convert(
         source: A T5 model, as a folder or a name on the Hub, or a tensor2tensor folder with `hparams.json`.
         output: A new or empty folder.
         layers_per_step, fold, halting: For T5 alone, as in `from_t5`.
+        target_space_id: For tensor2tensor alone, as in `from_tensor2tensor`.
 
     Raises:
         ValueError: The source cannot be converted, or `output` is in use. Nothing has been written.
@@ -49,9 +51,11 @@ def convert(
     if (Path(source) / HPARAMS).exists():
         if options:
             raise ValueError(f"`{next(iter(options))}` applies to T5. A tensor2tensor model keeps its own shape.")
-        model, tokenizer = from_tensor2tensor(source), None
+        model, tokenizer = from_tensor2tensor(source, target_space_id=target_space_id), None
     elif Path(source).is_dir() and not (Path(source) / CONFIG_NAME).exists():
         raise ValueError(f"{source} has neither T5's {CONFIG_NAME} nor tensor2tensor's {HPARAMS}.")
+    elif target_space_id is not None:
+        raise ValueError(f"`target_space_id` applies to tensor2tensor, and {source} has no {HPARAMS}.")
     else:
         model, tokenizer = from_t5(source, **options), _tokenizer(source)
     _save([model] if tokenizer is None else [model, tokenizer], output)

@@ -1,6 +1,5 @@
 """A checkpoint of the authors' implementation, tensor2tensor 1.15, as a model that gives the same logits."""
 
-import logging
 import os
 import re
 from pathlib import Path
@@ -10,27 +9,32 @@ from torch import Tensor
 
 from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
 from .hparams import HParams
+from .target_space import TARGET_SPACES, target_space
 from .variables import read_variables
-from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, build, under
+from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, build, some, under
 
 _ROOT = "universal_transformer"
-_TARGET_SPACES = 32
-
-logger = logging.getLogger(__name__)
+_SPACE_TABLE = "body/target_space_embedding/kernel"
 
 
-def from_tensor2tensor(folder: str | os.PathLike[str]) -> UniversalTransformerForSeq2SeqLM:
+def from_tensor2tensor(
+    folder: str | os.PathLike[str], *, target_space_id: int | None = None
+) -> UniversalTransformerForSeq2SeqLM:
     """Convert a folder with `hparams.json`, and `weights.npz` or else a TensorFlow checkpoint: its latest one.
 
+    Args:
+        target_space_id: The problem's `SpaceID`. By default it is read from the settings or the optimizer's slots.
+
     Raises:
-        ValueError: A setting is not supported, or a tensor is missing, left over or of the wrong shape.
+        ValueError: A setting is not supported, the target space is unknown, or a tensor is missing, left over or of
+            the wrong shape.
         ImportError: There is only a checkpoint, and TensorFlow is not installed.
     """
     folder = Path(folder).expanduser()
     hparams = HParams(folder)
     config = hparams.config()
-    weights = read_variables(folder)
-    config.vocab_size = hparams.integer("vocab_size", _vocabulary_size(weights), least=2)
+    weights, slots = read_variables(folder, watched=f"{_ROOT}/{_SPACE_TABLE}")
+    config.vocab_size = _vocabulary_size(weights)
     source = _Source(weights, config)
 
     table = source.embeddings(hparams.integer("symbol_modality_num_shards", 16))
@@ -40,16 +44,28 @@ def from_tensor2tensor(folder: str | os.PathLike[str]) -> UniversalTransformerFo
         state |= under(f"model.{stack}.recurrence", source.stack(stack))
     if hparams.choice("use_target_space_embedding"):
         # It is added to the encoder's input once, as the first step's signal is.
-        space = source.target_space(hparams.integer("target_space_id", 0, least=0))
-        state["model.encoder.recurrence.coordinates.steps.weight"][0] += space
+        spaces = source.take(_SPACE_TABLE, TARGET_SPACES, config.hidden_size)
+        row = target_space(target_space_id, hparams, slots)
+        state["model.encoder.recurrence.coordinates.steps.weight"][0] += spaces[row]
+    elif target_space_id is not None:
+        raise ValueError(f"`target_space_id` has no effect: {hparams.path} turns 'use_target_space_embedding' off.")
     weights.check_all_taken()
     return build(config, state)
 
 
-def _vocabulary_size(weights: Weights) -> int | None:
-    """The problem decides it, so the settings of a training run lack it. The table's name has it."""
-    found = (re.match(rf"{_ROOT}/symbol_modality_(\d+)_\d+/", name) for name in sorted(weights.left))
-    return next((int(match[1]) for match in found if match), None)
+def _vocabulary_size(weights: Weights) -> int:
+    """From the table's name. The problem decides it, and what is shared, only after the settings have been saved."""
+    if not any(name.startswith(f"{_ROOT}/") for name in weights.left):
+        roots = some({name.partition("/")[0] for name in weights.left}) or "none"
+        raise ValueError(f"{weights.origin} is not of the model {_ROOT}: its variables' scopes are {roots}.")
+    found = (re.match(rf"{_ROOT}/(symbol_modality_(\d+)_\d+/\w+)/", name) for name in weights.left)
+    tables = {match[1]: int(match[2]) for match in found if match}
+    if [name.rpartition("/")[2] for name in tables] != ["shared"]:
+        raise ValueError(
+            f"Inputs, targets and softmax must share one vocabulary, but the tables in {weights.origin} are: "
+            f"{some(tables) or 'none'}."
+        )
+    return tables.popitem()[1]
 
 
 class _Source:
@@ -70,13 +86,6 @@ class _Source:
         heights = (size // shards + (number < size % shards) for number in range(shards))
         scope = f"symbol_modality_{size}_{self.width}/shared"
         return torch.cat([self.take(f"{scope}/weights_{n}", height, self.width) for n, height in enumerate(heights)])
-
-    def target_space(self, number: int) -> Tensor:
-        if number >= _TARGET_SPACES:
-            raise ValueError(f"The setting 'target_space_id' must be below {_TARGET_SPACES}, got {number}.")
-        table = self.take("body/target_space_embedding/kernel", _TARGET_SPACES, self.width)
-        logger.info(f"Of target_space_embedding, kept only row {number}. The setting 'target_space_id' chooses it.")
-        return table[number]
 
     def stack(self, stack: str) -> State:
         config, act = self.config, self.config.halting != "none"

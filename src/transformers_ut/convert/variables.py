@@ -15,13 +15,15 @@ from .weights import Weights, some
 _ARCHIVE = "weights.npz"
 _TRAINING_STATE = re.compile(
     r"(training|train_stats|losses_avg)/.*|global_step|beta[12]_power(_\d+)?"
+    r"|(current_)?loss_scale|(good|bad)_steps"
     r"|.*/(Adam|AdamW|Adafactor|Adagrad|Momentum|RMSProp)(_\d+)?"
 )
 
 logger = logging.getLogger(__name__)
 
 
-def read_variables(folder: Path) -> Weights:
+def read_variables(folder: Path, watched: str) -> tuple[Weights, list[np.ndarray]]:
+    """The model's variables, and the optimizer's slots for the one named `watched`."""
     path = folder / _ARCHIVE if (folder / _ARCHIVE).exists() else _latest_checkpoint(folder)
     opener = _open_archive if path.name == _ARCHIVE else _open_checkpoint
     try:
@@ -29,6 +31,7 @@ def read_variables(folder: Path) -> Weights:
         names = {name.removesuffix(":0"): name for name in stored}  # a variable's own name has that ending
         ignored = set(filter(_TRAINING_STATE.fullmatch, names))
         tensors = {name: torch.tensor(read(key)) for name, key in names.items() if name not in ignored}
+        slots = [np.asarray(read(names[name])) for name in ignored if f"{watched}/" in name]
     except ImportError:
         raise
     except Exception as error:  # zip files, NumPy and TensorFlow share no base class
@@ -36,7 +39,7 @@ def read_variables(folder: Path) -> Weights:
     logger.info(f"Read {count(len(tensors), 'tensor')} from {path}.")
     if ignored:
         logger.info(f"Left out the state of training: {some(ignored, 3)}.")
-    return Weights(str(path), tensors)
+    return Weights(str(path), tensors), slots
 
 
 def _latest_checkpoint(folder: Path) -> Path:
