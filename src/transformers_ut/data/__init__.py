@@ -1,7 +1,26 @@
 """Users' files to data sets, and data sets to tokens."""
 
-from .reading import read_inputs, read_pairs
-from .report import DataError, Report
-from .tokenization import load_tokenizer, tokenize_pairs, train_tokenizer
+from ..errors import DataError
+from .reading import read_inputs, read_labelled, read_pairs, read_tagged, read_texts
+from .report import Report
+from .token_ids import check_lengths, label_names, tokenize_labelled, tokenize_pairs, tokenize_tagged, tokenize_texts
+from .tokenization import causal_tokenizer, load_tokenizer, train_tokenizer
 
-__all__ = ["DataError", "Report", "load_tokenizer", "read_inputs", "read_pairs", "tokenize_pairs", "train_tokenizer"]
+__all__ = [
+    "DataError",
+    "Report",
+    "causal_tokenizer",
+    "check_lengths",
+    "label_names",
+    "load_tokenizer",
+    "read_inputs",
+    "read_labelled",
+    "read_pairs",
+    "read_tagged",
+    "read_texts",
+    "tokenize_labelled",
+    "tokenize_pairs",
+    "tokenize_tagged",
+    "tokenize_texts",
+    "train_tokenizer",
+]

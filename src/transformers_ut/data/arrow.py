@@ -1,15 +1,18 @@
 """Data that already has typed columns: Parquet files and `datasets` objects."""
 
 from collections.abc import Iterable
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .columns import choose_columns
-from .report import DataError, gist
+from ..errors import DataError, gist
+from .chat import chat_fields, is_turn
+from .columns import choose_columns, note_left_out
+from .layouts import LABELLED, TAGGED
 from .request import Request, Rows
 
 _BATCH_ROWS = 2000
@@ -30,25 +33,59 @@ def dataset_rows(dataset: datasets.Dataset, request: Request, origin: str) -> Ro
 
 
 def _table_rows(tables: Iterable[pa.Table], schema: pa.Schema, request: Request, origin: object) -> Rows:
-    names = _flat(schema.empty_table()).column_names
-    indices = choose_columns(names, request, origin)
+    flat = map(_flat, tables)
+    if (first := next(flat, None)) is None:
+        return
+    names = first.column_names
+    sample = list(zip(*(column[:20].to_pylist() for column in first.columns), strict=True))
+    indices = choose_columns(names, request, origin, sample)
+    note_left_out(((name, first.column(i)[0]) for i, name in enumerate(names) if i not in indices), request)
+    classes = _class_names(schema) if request.layout in (LABELLED, TAGGED) else {}
     numbers = count(1)
-    for table in map(_flat, tables):
-        for texts in zip(*(_texts(table.column(index), names[index], origin) for index in indices), strict=True):
-            yield f"row {next(numbers)}", texts
+    for table in chain([first], flat):
+        columns = [_cells(table.column(index), names[index], request, origin) for index in indices]
+        if spelling := classes.get(names[indices[-1]]):
+            columns[-1] = [_named(cell, spelling) for cell in columns[-1]]
+        for cells in zip(*columns, strict=True):
+            yield f"row {next(numbers)}", cells
 
 
 def _flat(table: pa.Table) -> pa.Table:
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
+    for field in table.schema:
+        item = getattr(field.type, "value_type", pa.null())
+        if pa.types.is_struct(item) and is_turn(dict.fromkeys(item.names)):
+            chats = pa.Table.from_pylist([chat_fields(field.name, v or []) for v in table[field.name].to_pylist()])
+            table = table.drop_columns(field.name)
+            for name in chats.column_names:
+                table = table.append_column(name, chats[name])
     return table
 
 
-def _texts(column: pa.ChunkedArray, name: str, origin: object) -> list[str]:
+def _cells(column: pa.ChunkedArray, name: str, request: Request, origin: object) -> list[Any]:
     try:
-        texts: list[str] = column.cast(pa.large_string()).fill_null("").to_pylist()
+        if request.layout is TAGGED and pa.types.is_nested(column.type):
+            lists = column.cast(pa.large_list(pa.large_string())).to_pylist()
+            return [[item or "" for item in items or []] for items in lists]
+        return column.cast(pa.large_string()).fill_null("").to_pylist()
     except pa.ArrowException as error:
         raise DataError(
             f"{origin}: column {name!r} holds {column.type}, not text. Choose or make one that does."
         ) from error
-    return texts
+
+
+def _class_names(schema: pa.Schema) -> dict[str, dict[str, str]]:
+    """`datasets` stores a class as its number, and the names beside the table. -1 is a label that is withheld."""
+    features = {
+        name: getattr(kind, "feature", kind) for name, kind in datasets.Features.from_arrow_schema(schema).items()
+    }
+    return {
+        name: {"-1": ""} | {str(number): label for number, label in enumerate(kind.names)}
+        for name, kind in features.items()
+        if isinstance(kind, datasets.ClassLabel)
+    }
+
+
+def _named(cell: str | list[str], names: dict[str, str]) -> str | list[str]:
+    return names.get(cell, cell) if isinstance(cell, str) else [names.get(item, item) for item in cell]

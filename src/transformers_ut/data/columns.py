@@ -2,28 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from .report import DataError
-from .request import Request
+from ..errors import DataError
+from .layouts import JOINER, LABELLED, PAIRS, TAGGED, TEXTS
+from .request import Columns, Request
 
-_USUAL_PAIRS = [
-    ("source", "target"),
-    ("src", "tgt"),
-    ("src", "trg"),
-    ("input", "output"),
-    ("inputs", "targets"),
-    ("inputs", "outputs"),
-    ("source_text", "target_text"),
-    ("input_text", "target_text"),
-    ("input_text", "output_text"),
-    ("question", "answer"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("text", "summary"),
-]
-_USUAL = {"source": {source for source, _ in _USUAL_PAIRS}, "target": {target for _, target in _USUAL_PAIRS}}
 _ROW_LABEL = re.compile(r"|#|id|idx|index|unnamed:_\d+|_*index_level_\d+_*")
+
+_Chosen = dict[str, list[int]]  # the columns of each role
 
 
 def fold(name: object) -> str:
@@ -35,23 +22,60 @@ def is_row_label(name: str) -> bool:
     return _ROW_LABEL.fullmatch(fold(name)) is not None
 
 
+def asked_names(row: Sequence[str], request: Request) -> set[str]:
+    parts = (fold(part) for wanted in request.columns.values() for part in _parts(wanted, row))
+    return {part for part in parts if not part.isdecimal()}
+
+
 def names_the_columns(row: Sequence[str], request: Request) -> bool:
-    """Whether a row is surely a header: it has the names that were asked for, or the usual ones."""
+    """Whether a row has the names that were asked for, or the usual ones."""
     names = {fold(cell) for cell in row}
-    asked = {fold(name) for name in request.columns.values() if name is not None and not str(name).isdecimal()}
-    if asked:
+    if asked := asked_names(row, request):
         return asked <= names
-    return all(names & _USUAL[role] for role in request.columns)
+    has_span = any(names.issuperset(span) for span in request.layout.spans)
+    return all(names & request.layout.usual_names(role) or (role == "source" and has_span) for role in request.columns)
 
 
-def choose_columns(names: Sequence[str], request: Request, origin: object) -> list[int]:
-    """The index of each wanted column. A nested field is named by its path, as in `translation.en`."""
-    chosen = {role: _find(name, names, origin) for role, name in request.columns.items() if name is not None}
-    if len(set(chosen.values())) < len(chosen):
+def choose_columns(
+    names: Sequence[str], request: Request, origin: object, sample: Sequence[Sequence[object]] = ()
+) -> list[int]:
+    """The indices of the source's columns, then the target's. A nested field is named by its path: `translation.en`."""
+    chosen = {
+        role: [_find(part, names, origin) for part in parts]
+        for role, wanted in request.columns.items()
+        if (parts := _parts(wanted, names))
+    }
+    if set(chosen.get("source", ())) & set(chosen.get("target", ())):
         raise DataError(f"{origin}: source_column and target_column are the same column. Choose two.")
+    if len(chosen.get("target", ())) > 1 or (request.layout is TAGGED and len(chosen.get("source", ())) > 1):
+        raise DataError(f"{origin}: a target, a label, words and tags each come from one column. Choose one.")
     if len(chosen) < len(request.columns):
-        chosen = _complete(chosen, names, request, origin)
-    return [chosen[role] for role in request.columns]
+        chosen = _complete(chosen, names, request, origin, sample)
+    source = [names[index] for index in chosen["source"]]
+    if len(source) > 1:
+        request.report._note(f"Joined columns {_listed(source)} into the source, with {JOINER!r} between them.")
+    elif source[0].endswith(".user"):
+        request.report._note(
+            f"Took the turns before the assistant's last answer as the source, with {JOINER!r} between them."
+        )
+    return [index for role in request.columns for index in chosen[role]]
+
+
+def note_left_out(columns: Iterable[tuple[str, object]], request: Request, advice: str = "") -> None:
+    """Name the columns that hold something and were not read. Each comes with one of its values."""
+    left_out = list(columns)
+    shown = [f"{name if name.isdecimal() else repr(name[:40])} ({str(cell)[:30]!r})" for name, cell in left_out[:20]]
+    if shown:
+        if not advice and request.layout is not TAGGED:
+            advice = " To read more, list them in source_column, with commas."
+        more = ", ..." if len(left_out) > 20 else ""
+        request.report._note(f"Left out column{'s' * (len(shown) > 1)} {', '.join(shown)}{more}.{advice}")
+
+
+def _parts(wanted: Columns, names: Sequence[str]) -> Sequence[str | int]:
+    if isinstance(wanted, str):  # "1,3" is how a list is typed in a shell
+        return [wanted] if fold(wanted) in map(fold, names) else [part.strip() for part in wanted.split(",")]
+    return [] if wanted is None else wanted if isinstance(wanted, Sequence) else [wanted]
 
 
 def _find(wanted: str | int, names: Sequence[str], origin: object) -> int:
@@ -68,38 +92,69 @@ def _find(wanted: str | int, names: Sequence[str], origin: object) -> int:
     raise DataError(f"{origin} has no column {wanted!r}. Choose from {_listed(names)}.")
 
 
-def _complete(chosen: dict[str, int], names: Sequence[str], request: Request, origin: object) -> dict[str, int]:
+def _complete(
+    chosen: _Chosen, names: Sequence[str], request: Request, origin: object, sample: Sequence[Sequence[object]]
+) -> _Chosen:
     """Fill the roles that the caller left open: by their usual names, or else with the only columns left."""
-    free = {index: fold(name) for index, name in enumerate(names) if index not in chosen.values()}
+    layout = request.layout
+    free = {index: fold(name) for index, name in enumerate(names) if not _is_taken(index, chosen)}
     free = {index: name for index, name in free.items() if name.startswith("translation.")} or free
-    # A whole pair outranks a lone usual name: beside input and output, "source" says where the row came from.
-    paired = {name for pair in _USUAL_PAIRS if set(pair) <= set(free.values()) for name in pair}
     options = " and ".join(f"{role}_column" for role in request.columns if role not in chosen)
     unclear = DataError(f"{origin}: cannot tell which columns to read among {_listed(names)}. Set {options}.")
 
-    for role in request.columns.keys() - chosen.keys():
-        found = [index for index, name in free.items() if name in (_USUAL[role] & paired or _USUAL[role])]
+    chosen = _known_record(free, request) | chosen
+    # A whole pair outranks a lone usual name: beside input and output, "source" says where the row came from.
+    paired = {name for pair in layout.usual if set(pair) <= set(free.values()) for name in pair}
+    for role in [role for role in request.columns if role not in chosen]:
+        usual = layout.usual_names(role) & paired or layout.usual_names(role)
+        found = [index for index, name in free.items() if name in usual and not _is_taken(index, chosen)]
         if len(found) > 1:
             raise unclear
         if found:
-            chosen = chosen | {role: found[0]}
+            chosen = chosen | {role: found}
     open_roles = [role for role in request.columns if role not in chosen]
     if not open_roles:
         return chosen
 
-    left = [index for index, name in free.items() if index not in chosen.values() and not is_row_label(name)]
+    left = [index for index, name in free.items() if not _is_taken(index, chosen) and not is_row_label(name)]
+    if layout is LABELLED and len(left) == 2:  # labels repeat and are short, and as often come first as last
+        left.sort(key=lambda index: -len("".join({str(row[index]) for row in sample if index < len(row)})))
     if not request.wants_pairs:  # a file of pairs serves as inputs too
-        left = [index for index in left if free[index] not in _USUAL["target"]]
+        left = [index for index in left if free[index] not in layout.usual_names("target")]
         left = left[:1] if len(left) == 2 else left
     if len(names) == 1 and request.wants_pairs:
-        raise DataError(f"{origin} has only one column. Add the other, or give a file of targets.")
+        raise DataError(f"{origin} has only one column, {_listed(names)}. Add one with the {layout.columns[1]}.")
     if len(left) != len(open_roles):
         raise unclear
-    chosen = chosen | dict(zip(open_roles, left, strict=True))
-    if len(names) > 1 and list(names) != ["1", "2"]:
-        taken = " and ".join(f"{names[chosen[role]]!r} as the {role}" for role in request.columns)
+    chosen = chosen | {role: [index] for role, index in zip(open_roles, left, strict=True)}
+    if len(names) > 1 and (list(names) != ["1", "2"] or layout is not PAIRS):
+        taken = " and ".join(
+            f"{_listed([names[index] for index in chosen[role]])} as the {called}"
+            for role, called in zip(request.columns, layout.columns, strict=False)
+        )
         request.report._note(f"Took column {taken}. To change that, set {options}.")
     return chosen
+
+
+def _known_record(free: dict[int, str], request: Request) -> _Chosen:
+    """The columns of a chat record, or of a source that usually spans several, such as an instruction and its input."""
+    layout, index = request.layout, {name: index for index, name in free.items()}
+    chats = [name.removesuffix("user") for name in index if name.endswith(".user")]
+    chats = [name for name in chats if f"{name}assistant" in index]
+    if len(chats) == 1 and not names_the_columns(list(index), request):
+        user, assistant = index[f"{chats[0]}user"], index[f"{chats[0]}assistant"]
+        return {"source": [user, assistant]} if layout is TEXTS else {"source": [user], "target": [assistant]}
+    sources = layout.usual_names("source") & index.keys()
+    if any(set(pair) <= index.keys() for pair in layout.usual if pair[0] != "source"):
+        sources.discard("source")
+    for span in layout.spans:
+        if sources <= set(span) <= index.keys():
+            return {"source": [index[name] for name in span]}
+    return {}
+
+
+def _is_taken(index: int, chosen: _Chosen) -> bool:
+    return any(index in indices for indices in chosen.values())
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from .report import gist
+from ..errors import gist
 
 
 def read_config(name: str) -> dict[str, Any]:

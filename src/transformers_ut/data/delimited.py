@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from .columns import choose_columns, names_the_columns
+from ..errors import DataError
+from .columns import choose_columns, names_the_columns, note_left_out
 from .header import Record, find_start
-from .report import DataError
 from .request import Request, Rows
 from .text import MAX_ROW_CHARACTERS, TextFile
 
@@ -34,12 +34,14 @@ def delimited_rows(file: TextFile, request: Request) -> Rows:
     if not sample:
         return
     (start, first), has_header = find_start(sample, request)
+    body = [cells for line, cells in sample if line >= start + has_header]
     if has_header:
         names = [cell.strip() for cell in first]
     else:
-        body = [cells for line, cells in sample if line >= start]
         names = [str(i + 1) if any("".join(row[i : i + 1]).strip() for row in body) else "" for i in range(len(first))]
-    indices = choose_columns(names, request, file)
+    indices = choose_columns(names, request, file, body)
+    unread = [index for index in range(len(names)) if index not in indices]
+    left_out: dict[int, str] = {}
     named_width = max((index + 1 for index, name in enumerate(names) if name), default=0)
 
     for line, cells in chain(sample, records):
@@ -55,6 +57,10 @@ def delimited_rows(file: TextFile, request: Request) -> Rows:
             )
         else:
             yield f"line {line}", [cells[index] if index < len(cells) else "" for index in indices]
+            for index in unread:
+                if index not in left_out and index < len(cells) and cells[index].strip():
+                    left_out[index] = cells[index].strip()
+    note_left_out(((names[index] or str(index + 1), cell) for index, cell in sorted(left_out.items())), request)
 
 
 def _filled_records(

@@ -3,14 +3,16 @@
 import re
 from pathlib import Path
 
+from ..errors import DataError
 from .arrow import parquet_rows
 from .columns import names_the_columns
+from .conll import tagged_rows
 from .delimited import delimited_rows
 from .hub import hub_rows
+from .layouts import TAGGED, TEXTS
 from .records import json_rows
-from .report import DataError
 from .request import Request, Rows
-from .text import TextFile, aligned_rows, line_rows, open_bytes
+from .text import TextFile, aligned_rows, line_rows, open_bytes, text_rows
 
 MAX_FILE_BYTES = 100 * 10**9
 
@@ -47,9 +49,11 @@ def _file_rows(path: Path, request: Request) -> Rows:
     head = file.read(4096)
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(head):
         return json_rows(file, request)
+    if request.layout is TAGGED:
+        return tagged_rows(file, request)
     if suffix in (".csv", ".tsv", ".tab") or _is_table(head, request):
         return delimited_rows(file, request)
-    return line_rows(file)
+    return text_rows(file, request) if request.layout is TEXTS else line_rows(file)
 
 
 def _is_table(head: str, request: Request) -> bool:

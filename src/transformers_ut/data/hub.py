@@ -5,10 +5,10 @@ from typing import Any
 
 import datasets
 
+from ..errors import DataError, gist
 from .arrow import dataset_rows
 from .delimited import delimited_rows
 from .records import json_rows
-from .report import DataError, gist
 from .request import Request, Rows
 from .text import TextFile
 

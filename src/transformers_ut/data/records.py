@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from .columns import choose_columns
-from .report import DataError
+from ..errors import DataError
+from .chat import chat_fields, is_turn
+from .columns import choose_columns, note_left_out
+from .layouts import TAGGED
 from .request import Request, Rows
 from .text import MAX_ROW_CHARACTERS, TextFile
 
@@ -18,15 +20,21 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambd
 
 
 def json_rows(file: TextFile, request: Request) -> Rows:
-    values = _lines(file, request) if _is_json_lines(file) else _document(file)
+    values = _lines(file, request) if _is_json_lines(file) else _document(file, request)
     records = ((place, dict(_fields(value))) for place, value in values)
     sample = list(islice(records, _SAMPLE_RECORDS))
     names = list(dict.fromkeys(name for _, fields in sample for name in fields))
     if not names:
         return
-    wanted = [names[index] for index in choose_columns(names, request, file)]
+    rows = [[fields.get(name) for name in names] for _, fields in sample]
+    wanted = [names[index] for index in choose_columns(names, request, file, rows)]
+    cell = _items if request.layout is TAGGED else _text
+    left_out: dict[str, Any] = {}
     for place, fields in chain(sample, records):
-        yield place, [_text(fields.get(name), name, file, place) for name in wanted]
+        yield place, [cell(fields.get(name), name, file, place) for name in wanted]
+        if len(left_out) <= _SAMPLE_RECORDS:
+            left_out |= {k: v for k, v in fields.items() if v and k not in wanted and k not in left_out}
+    note_left_out(left_out.items(), request)
 
 
 def _is_json_lines(file: TextFile) -> bool:
@@ -46,7 +54,7 @@ def _lines(file: TextFile, request: Request) -> Iterator[tuple[str, Any]]:
             request.report._skip("empty", f"line {number}")
 
 
-def _document(file: TextFile) -> Iterator[tuple[str, Any]]:
+def _document(file: TextFile, request: Request) -> Iterator[tuple[str, Any]]:
     if (
         file.path.stat().st_size > MAX_JSON_CHARACTERS
         or len(text := file.read(MAX_JSON_CHARACTERS + 1)) > MAX_JSON_CHARACTERS
@@ -55,7 +63,7 @@ def _document(file: TextFile) -> Iterator[tuple[str, Any]]:
             f"{file} is past the limit of {MAX_JSON_CHARACTERS // 10**6} MB for JSON. Save it as JSON Lines."
         )
     if text.strip():
-        for number, value in enumerate(_records_in(_parse(text, file, 1), file), 1):
+        for number, value in enumerate(_records_in(_parse(text, file, 1), file, request), 1):
             yield f"record {number}", value
 
 
@@ -72,13 +80,17 @@ def _parse(text: str, file: TextFile, first_line: int) -> Any:
         raise DataError(f"{file}, line {first_line}: the JSON is nested too deeply. Use flat records.") from error
 
 
-def _records_in(document: Any, file: TextFile) -> Iterable[Any]:
+def _records_in(document: Any, file: TextFile, request: Request) -> Iterable[Any]:
     """The records of a list, of a list under one key, of a list for each column, or of what pandas writes."""
     if not isinstance(document, dict):
-        return document if isinstance(document, list) else [document]
+        return document if isinstance(document, list) and not any(map(is_turn, document[:1])) else [document]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         return (dict(zip(map(str, document["columns"]), row, strict=False)) for row in document["data"])
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    if any(value and is_turn(value[0]) for value in lists.values()):
+        return [document]
+    if request.layout is TAGGED and any(value and isinstance(value[0], str) for value in lists.values()):
+        return [document]
     tables = [key for key, value in lists.items() if value and isinstance(value[0], dict | list)]
     if len(tables) > 1:
         raise DataError(f"{file} holds several lists of records: {', '.join(tables)}. Save each in its own file.")
@@ -97,14 +109,24 @@ def _records_in(document: Any, file: TextFile) -> Iterable[Any]:
 
 def _fields(record: Any) -> Iterator[tuple[str, Any]]:
     """A record's values by name. A nested one is named by its path, and a list's items by their numbers."""
+    if isinstance(record, list) and record and is_turn(record[0]):
+        record = {"messages": record}
     if not isinstance(record, dict):
         yield from ((str(i), item) for i, item in enumerate(record if isinstance(record, list) else [record], 1))
         return
     for name, value in record.items():
         if isinstance(value, dict):
             yield from ((f"{name}.{inner}", item) for inner, item in _fields(value))
+        elif isinstance(value, list) and value and is_turn(value[0]):
+            yield from chat_fields(name, value).items()
         else:
             yield name, value
+
+
+def _items(value: Any, name: str, file: TextFile, place: str) -> str | list[str]:
+    if isinstance(value, list):
+        return [_text(item, name, file, place) for item in value]
+    return _text(value, name, file, place)
 
 
 def _text(value: Any, name: str, file: TextFile, place: str) -> str:

@@ -1,14 +1,11 @@
-"""What reading tells the user: an error where it cannot go on, and a report where it can."""
+"""What reading tells the user when it can go on."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ..errors import DataError, count, gist
 
-class DataError(ValueError):
-    """Data or a tokenizer cannot be used. The message is one line that names the cause and the fix."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.splitlines()))
+__all__ = ["DataError", "Report", "count", "gist"]
 
 
 @dataclass
@@ -40,12 +37,3 @@ class Report:
     def _note(self, note: str) -> None:
         if note not in self.notes:  # the files of one data set would each repeat it
             self.notes.append(note)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def gist(error: BaseException) -> str:
-    """Another library's message, cut to fit inside one of ours."""
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

@@ -2,22 +2,41 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from ..errors import DataError
+from .layouts import Layout
 from .report import Report
 
-# Each row is its place in the data, such as "line 3", and one text for each wanted column ("" if it has none).
-Rows = Iterator[tuple[str, Sequence[str]]]
+Columns = str | int | Sequence[str | int] | None
+# Each row is its place in the data, such as "line 3", and its cells: those of the source, then the target if one is
+# wanted. A cell is a text ("" if there is none) or, for a tagger, a list of texts.
+Rows = Iterator[tuple[str, Sequence[Any]]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     """The caller's choices, where `None` means "find out", and the report that readers add to."""
 
-    columns: dict[str, str | int | None]  # by role: "source" and, for pairs, "target"
+    layout: Layout
+    columns: dict[str, Columns]  # by role: "source" and, unless only inputs are wanted, "target"
     header: bool | None
     delimiter: str | None
     encoding: str | None
+    paragraphs: bool | None = None
     report: Report = field(default_factory=Report)
+
+    def __post_init__(self) -> None:
+        if self.delimiter in ("tab", r"\t"):  # a real tab is hard to type in a shell
+            self.delimiter = "\t"
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise DataError(f"{self.delimiter!r} cannot be a delimiter. Give one character, such as ';', or 'tab'.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError as error:
+            raise DataError(
+                f"{self.encoding!r} is not an encoding. Give one such as utf-8, cp1251 or shift_jis."
+            ) from error
 
     @property
     def wants_pairs(self) -> bool:

@@ -13,15 +13,14 @@ import datasets
 import pyarrow as pa
 from datasets.table import MemoryMappedTable
 
-from .report import DataError, gist
+from ..errors import DataError, gist
 
 _BATCH_ROWS = 10_000
 _BATCH_CHARACTERS = 4_000_000
 
 
-def store(rows: Iterable[Sequence[str]], columns: Sequence[str]) -> datasets.Dataset:
+def store(rows: Iterable[Sequence[str]], schema: pa.Schema) -> datasets.Dataset:
     folder = Path(datasets.config.HF_DATASETS_CACHE, "transformers_ut")
-    schema = pa.schema([(name, pa.string()) for name in columns])
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

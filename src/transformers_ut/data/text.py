@@ -6,11 +6,11 @@ import io
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import zip_longest
+from itertools import groupby, islice, zip_longest
 from pathlib import Path
 from typing import IO, cast
 
-from .report import DataError, count
+from ..errors import DataError, count
 from .request import Request, Rows
 
 MAX_ROW_CHARACTERS = 1_000_000
@@ -37,6 +37,7 @@ class TextFile:
 
     def __init__(self, path: Path, request: Request) -> None:
         self.path = path
+        self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         self.encoding = request.encoding or self._marked_encoding() or self._unmarked_encoding(request)
 
     def __str__(self) -> str:
@@ -125,6 +126,33 @@ def too_long(place: str) -> DataError:
 def line_rows(file: TextFile) -> Rows:
     for number, line in enumerate(file.plain_lines(), 1):
         yield f"line {number}", [line]
+
+
+def text_rows(file: TextFile, request: Request) -> Rows:
+    """Lines or paragraphs. A stray blank line in a list does not make it two paragraphs."""
+    paragraphs = request.paragraphs
+    if paragraphs is None:
+        runs = [len(list(run)) for filled, run in groupby(islice(file.plain_lines(), 2000), _is_filled) if filled]
+        paragraphs = len(runs) > 2 and len(runs) < sum(runs) < 30 * len(runs)
+        if len(runs) > 1 and sum(runs) > len(runs):
+            unit, other = ("paragraph", "false") if paragraphs else ("line", "true")
+            request.report._note(f"Took each {unit} as a text. If that is wrong, set paragraphs to {other}.")
+    if not paragraphs:
+        yield from line_rows(file)
+        return
+    for filled, run in groupby(enumerate(file.plain_lines(), 1), lambda item: _is_filled(item[1])):
+        if filled:
+            first, line = next(run)
+            lines, size = [line.rstrip()], len(line)
+            for _, line in run:
+                lines.append(line.rstrip())
+                if (size := size + len(line)) > MAX_ROW_CHARACTERS + 1:
+                    raise too_long(f"{file}, the paragraph at line {first}")
+            yield f"line {first}", ["\n".join(lines)]
+
+
+def _is_filled(line: str) -> bool:
+    return bool(line.strip())
 
 
 def aligned_rows(sources: TextFile, targets: TextFile) -> Rows:

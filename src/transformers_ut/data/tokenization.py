@@ -1,4 +1,4 @@
-"""Tokenizers, trained on the data or pretrained, and pairs of texts turned into token ids."""
+"""Tokenizers, trained on the data or pretrained."""
 
 import copy
 import os
@@ -6,13 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-import pyarrow.compute as pc
 from datasets import Dataset
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from .report import DataError, gist
+from ..errors import DataError, gist
+from .token_ids import require
 
 if TYPE_CHECKING:  # Transformers takes seconds to import, and reading a file does not need it
     from transformers import PreTrainedTokenizerBase
@@ -29,12 +29,12 @@ _MODEL_INPUTS = ["input_ids", "attention_mask"]
 def train_tokenizer(
     dataset: Dataset, kind: Literal["characters", "words", "subwords"] = "subwords", vocab_size: int | None = None
 ) -> "PreTrainedTokenizerBase":
-    """Learn one vocabulary for the `source` and `target` columns. The same data always gives the same ids.
+    """Learn one vocabulary for `source` and `target`, or for `words`. The same data always gives the same ids.
 
     Padding has id 0, the end token, which is appended to every text, 1, and the unknown token 2.
 
     Args:
-        dataset: The pairs, as `read_pairs` gives them.
+        dataset: As one of the readers gives it. Labels and tags are not text, and stay out.
         kind: Subwords can spell any text. The other two turn what they have not seen into the unknown token.
         vocab_size: The most tokens to keep, special ones included: 8,000 subwords, or else 32,000, by default.
     """
@@ -46,7 +46,7 @@ def train_tokenizer(
     reserved = _SPECIAL + _BYTES if kind == "subwords" else _SPECIAL
     if size <= len(reserved):
         raise DataError(f"A vocabulary of {kind} reserves {len(reserved)} tokens. Set vocab_size above that.")
-    _check_columns(dataset)
+    require(dataset, "words" if "words" in dataset.column_names else "source")
 
     model: models.Model
     trainer: trainers.Trainer
@@ -109,54 +109,19 @@ def load_tokenizer(name: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
     return tokenizer
 
 
-def tokenize_pairs(
-    dataset: Dataset,
-    tokenizer: "PreTrainedTokenizerBase",
-    *,
-    max_source_length: int | None = None,
-    max_target_length: int | None = None,
-) -> tuple[Dataset, int]:
-    """Turn `source` into `input_ids` and `attention_mask`, and `target`, if it is there, into `labels`.
+def causal_tokenizer(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+    """A copy that begins every text with a start token and appends nothing, so that a prompt can be continued.
 
-    Returns the new data set, and the number of rows that were cut to a maximum length. A length counts the end
-    token, which a cut text keeps.
+    The end token serves as the start token if there is none. Save this copy with a causal model.
     """
-    _check_columns(dataset)
-    limits = {"source": max_source_length, "target": max_target_length}
-    added = tokenizer.num_special_tokens_to_add()
-    for role, limit in limits.items():
-        if limit is not None and limit <= added:
-            raise DataError(f"A length of {limit} leaves no room for text. Set max_{role}_length above {added}.")
-    tokenizer = copy.deepcopy(tokenizer)  # truncating is a setting that sticks, and would be saved with the model
-
-    def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
-        input_ids, cut = _encode(tokenizer, "text", batch["source"], max_source_length)
-        encoded = {"input_ids": input_ids, "attention_mask": [[1] * len(ids) for ids in input_ids]}
-        if "target" in batch:
-            encoded["labels"], cut_targets = _encode(tokenizer, "text_target", batch["target"], max_target_length)
-            cut |= cut_targets
-        return {**encoded, "truncated": [row in cut for row in range(len(input_ids))]}
-
-    encoded = dataset.map(encode, batched=True, remove_columns=dataset.column_names, desc="Tokenizing")
-    return encoded.remove_columns("truncated"), pc.sum(encoded.data.column("truncated")).as_py()
-
-
-def _encode(
-    tokenizer: "PreTrainedTokenizerBase", argument: str, texts: list[str], limit: int | None
-) -> tuple[list[list[int]], set[int]]:
-    """The ids of each text, and which texts were cut. The tokenizer does the cutting: it knows what to keep."""
-    ids = tokenizer(**{argument: texts}, verbose=False).input_ids
-    cut = {row for row in range(len(ids)) if limit is not None and len(ids[row]) > limit}
-    for row in cut:
-        ids[row] = tokenizer(**{argument: texts[row]}, truncation=True, max_length=limit).input_ids
-
-    # T5's vocabulary matches these spellings whatever it is told, and an end token inside a label teaches stopping.
-    marks = {tokenizer.eos_token_id, tokenizer.pad_token_id}
-    spellings = [token for token in (tokenizer.eos_token, tokenizer.pad_token) if token and tokenizer.unk_token]
-    for row, text in enumerate(texts):
-        if any(spelling in text for spelling in spellings):
-            ids[row][:-1] = [tokenizer.unk_token_id if token in marks else token for token in ids[row][:-1]]
-    return ids, cut
+    if not tokenizer.is_fast:
+        raise DataError("A causal model needs a fast tokenizer. Choose another, or train one.")
+    tokenizer = copy.deepcopy(tokenizer)
+    if tokenizer.bos_token is None:
+        tokenizer.bos_token = tokenizer.cls_token or tokenizer.eos_token
+    tokenizer.add_eos_token = False
+    tokenizer.add_bos_token = True
+    return tokenizer
 
 
 def _backend(model: models.Model, kind: str) -> Tokenizer:
@@ -176,14 +141,9 @@ def _backend(model: models.Model, kind: str) -> Tokenizer:
     return backend
 
 
-def _check_columns(dataset: Dataset) -> None:
-    if "source" not in dataset.column_names or not len(dataset):
-        raise DataError("The data set has no texts in a column named 'source'. Read it with read_pairs.")
-
-
 def _texts(dataset: Dataset) -> Iterator[list[str]]:
     for batch in dataset.iter(1000):
-        yield batch["source"] + batch.get("target", [])
+        yield batch["source"] + batch.get("target", []) if "source" in batch else list(map(" ".join, batch["words"]))
 
 
 def _commonest_characters(dataset: Dataset, number: int) -> list[str]:
