@@ -1,12 +1,13 @@
-import errno
 import json
+import re
+from pathlib import Path
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from tests import tiny
 from tests.convert.original import Original
 from tests.convert.t5 import save_t5
-from transformers_ut.convert import convert
 
 
 @pytest.fixture
@@ -59,11 +60,39 @@ def test_a_mistake_gets_one_line_and_changes_nothing(command, hub, source, monke
     assert message in result.err and sorted(source.parent.rglob("*")) == before
 
 
-def test_a_full_disk_leaves_no_half_of_a_model(source, tmp_path, monkeypatch):
-    def fail(*args, **kwargs):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(PreTrainedTokenizerFast, "save_pretrained", fail)
-    with pytest.raises(OSError, match=r"cannot be saved in .*No space left"):
-        convert(source, tmp_path / "new" / "model")
+@pytest.mark.parametrize("first_to_fail", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_full_disk_gets_one_line_and_leaves_nothing(command, source, tmp_path, first_to_fail):
+    resource = pytest.importorskip("resource", reason="Needs a limit on the size of files")
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([f"{number:01000}" for number in range(500)])  # It is written last, so it must be largest.
+    tokenizer.save_pretrained(source)
+    assert command("convert", source, "--output", tmp_path / "whole").status == 0
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "whole" / first_to_fail).stat().st_size - 1, limits[1]))
+    try:
+        result = command("convert", source, "--output", tmp_path / "new" / "model")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.status == 1 and re.fullmatch("error: The model cannot be saved in .*File too large.*\n", result.err)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_file_that_appears_meanwhile_is_kept(command, source, tmp_path, monkeypatch):
+    theirs = tmp_path / "out" / "config.json"
+    monkeypatch.setattr(PreTrainedTokenizerFast, "save_pretrained", lambda *_: theirs.write_text("theirs"))
+    result = command("convert", source, "--output", theirs.parent)
+    assert result.status == 1 and "config.json" in result.err
+    assert list(theirs.parent.iterdir()) == [theirs] and theirs.read_text() == "theirs"
+
+
+def test_stopped_while_moving_the_files_it_leaves_the_folder_as_it_was(command, source, tmp_path, monkeypatch):
+    def replace(file, target, real=Path.replace):
+        if file.name == "config.json":
+            raise KeyboardInterrupt
+        return real(file, target)
+
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / ".gitattributes").touch()
+    monkeypatch.setattr(Path, "replace", replace)
+    assert command("convert", source, "--output", tmp_path / "out").status == 130
+    assert [path.name for path in (tmp_path / "out").iterdir()] == [".gitattributes"]

@@ -29,7 +29,9 @@ def source(tmp_path):
 @torch.no_grad()
 def check(model, t5, batch, tolerance=1e-4):
     real = batch["labels"] != -100
-    close(model(**batch).logits[real], t5(**batch).logits[real], tolerance)
+    ours, theirs = model(**batch).logits[real].float(), t5(**batch).logits[real]
+    print(f"largest difference in {model.dtype}: {(ours - theirs).abs().max():.1e}")
+    close(ours, theirs, tolerance)
 
 
 def refused(source, message, **options):
@@ -38,8 +40,9 @@ def refused(source, message, **options):
     assert not (source.parent / "out").exists()
 
 
-@settings(max_examples=12)
+@settings(max_examples=16)
 @given(
+    model_type=st.sampled_from(["t5", "mt5"]),
     feed_forward_proj=st.sampled_from(["relu", "gated-gelu", "gated-silu"]),
     tie_word_embeddings=st.booleans(),
     num_heads=st.integers(1, 3),
@@ -52,6 +55,42 @@ def test_unfolded_it_is_t5(**drawn):
         t5, model = save_t5(Path(folder), **drawn), from_t5(folder)
     check(model, t5, tiny.batch(sources=(140, 3), targets=(5, 140)))  # beyond the last bucket of distances
     assert model.num_parameters() == t5.num_parameters()
+
+
+@pytest.mark.parametrize("resaved", [False, True])
+def test_mt5(resaved, tmp_path):
+    """Transformers 5 saves it as tied, though it keeps an output layer of its own."""
+    t5 = save_t5(tmp_path / "mt5", model_type="mt5", tie_word_embeddings=False)
+    if resaved:
+        t5.save_pretrained(tmp_path / "mt5")
+    convert(tmp_path / "mt5", tmp_path / "out")
+    model, batch = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out"), tiny.batch()
+    check(model, t5, batch)
+    del batch["labels"]
+    assert torch.equal(*(each.generate(**batch, max_new_tokens=5) for each in (model, t5)))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("transition", ["relu", "gated-gelu"])
+@pytest.mark.parametrize("options", [{}, {"layers_per_step": 2}])
+@torch.no_grad()
+def test_a_state_too_large_for_float16_is_scaled_down_exactly(options, transition, tied, tmp_path, monkeypatch):
+    save_t5(tmp_path, loudness=1e5, feed_forward_proj=transition, tie_word_embeddings=tied, layer_norm_epsilon=0.1)
+    model, batch = from_t5(tmp_path, **options), tiny.batch()
+    monkeypatch.setattr("transformers_ut.convert.t5.fit_float16", lambda model: model)
+    plain = from_t5(tmp_path, **options)
+    logits = plain(**batch).logits
+    assert torch.equal(model(**batch).logits, logits)
+    assert not plain.half()(**batch).logits.isfinite().all()
+    # Rounding alone costs such a model up to 3%, also where it is quiet enough to need no scaling.
+    assert (model.half()(**batch).logits - logits).norm() < 0.04 * logits.norm()
+
+
+def test_a_model_that_fits_float16_keeps_the_size_of_its_weights(tmp_path):
+    theirs = save_t5(tmp_path, loudness=100).encoder.block[0].layer[1].DenseReluDense.wo.weight
+    assert torch.equal(
+        from_t5(tmp_path).get_parameter("model.encoder.recurrence.layers.0.transition.fc2.weight"), theirs
+    )
 
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
@@ -70,6 +109,8 @@ def test_a_published_model(name, tmp_path):
     ids = t5.generate(**inputs, max_new_tokens=6)
     assert torch.equal(model.generate(**inputs, max_new_tokens=6), ids)
     check(model, t5, {**inputs, "labels": ids[:, 1:].contiguous()}, 1e-3)
+    half = AutoModelForSeq2SeqLM.from_pretrained(tmp_path, dtype=torch.float16)
+    check(half, t5, {**inputs, "labels": ids[:, 1:].contiguous()}, 0.1)
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -196,3 +237,9 @@ def test_an_unfit_tensor_is_refused_by_name_even_in_a_layer_that_folding_drops(n
 def test_a_file_that_was_cut_short(name, message, source):
     (source / name).write_bytes((source / name).read_bytes()[:50])
     refused(source, message)
+
+
+def test_a_damaged_generation_config_is_not_passed_over(source):
+    (source / "generation_config.json").write_text('{"num_beams": ')
+    with pytest.raises(OSError, match=r"generation_config\.json"):
+        from_t5(source)

@@ -3,11 +3,10 @@
 import logging
 import os
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from transformers import AutoTokenizer
 from transformers.utils import CONFIG_NAME
 
@@ -39,6 +38,7 @@ def convert(
 
     Raises:
         ValueError: The source cannot be converted, or `output` is in use. Nothing has been written.
+        OSError: The model cannot be saved. No part of it is left.
     """
     source, output = os.path.expanduser(source), Path(output).expanduser()
     if output.exists() and not output.is_dir():
@@ -72,18 +72,29 @@ def _tokenizer(source: str) -> Any:
 
 
 def _save(parts: list[Any], output: Path) -> None:
-    new = [folder for folder in (output, *output.parents) if not folder.exists()]
+    folder = output.resolve()
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
-        output.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=output) as draft:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as draft:
             for part in parts:
                 part.save_pretrained(draft)
-            # The config comes last, since it is what makes a folder a model.
-            for file in sorted(Path(draft).iterdir(), key=lambda file: file.name == CONFIG_NAME):
-                file.replace(output / file.name)
-    except (OSError, SafetensorError) as error:
+            _publish(Path(draft), folder)
+    except Exception as error:  # for a full disk, safetensors raises its own class and tokenizers a bare Exception
         raise OSError(f"The model cannot be saved in {output}: {gist(error)}.") from error
     finally:
-        for folder in new:
-            with suppress(OSError):  # it holds the model
-                folder.rmdir()
+        for path in new:
+            with suppress(OSError):  # it holds the model, or someone else's file
+                path.rmdir()
+
+
+def _publish(draft: Path, folder: Path) -> None:
+    """Moves all files or none, and replaces none: the folder was empty, but converting takes a while."""
+    with ExitStack() as undo:
+        # The config comes last, since it is what makes a folder a model.
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == CONFIG_NAME):
+            target = folder / file.name
+            target.touch(exist_ok=False)
+            undo.callback(target.unlink)
+            file.replace(target)
+        undo.pop_all()

@@ -4,14 +4,13 @@ import json
 import logging
 import math
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, T5Config
+from transformers import GenerationConfig, MT5Config, T5Config
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
 from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
 from ..configuration_universal_transformer import check_count
@@ -19,10 +18,12 @@ from ..coordinates import RelativeBias
 from ..data.configs import read_config
 from ..data.report import gist
 from .folding import DEFAULT_FOLD, FOLDS, fold_layers
+from .rescaling import fit_float16
 from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, build, under
 
 # The share of the output that new halting units give to all steps before the last, at most.
 _EARLY_SHARE = 0.04
+_CONFIGS = {kind.model_type: kind for kind in (T5Config, MT5Config)}
 _FIXED = {
     "relative_attention_num_buckets": RelativeBias.buckets,
     "relative_attention_max_distance": RelativeBias.max_distance,
@@ -35,7 +36,7 @@ logger = logging.getLogger(__name__)
 def from_t5(
     name: str | os.PathLike[str], *, layers_per_step: int | None = None, fold: str | None = None, halting: str = "none"
 ) -> UniversalTransformerForSeq2SeqLM:
-    """Convert a T5, T5 1.1 or Flan-T5 model, from a folder or by its name on the Hub. It keeps T5's tokenizer.
+    """Convert a T5, T5 1.1, Flan-T5 or mT5 model, from a folder or by its name on the Hub. It keeps its tokenizer.
 
     Args:
         layers_per_step: Fold each stack into a block of this many layers, which loops to T5's depth. A folded model
@@ -57,23 +58,24 @@ def from_t5(
     for stack, depth in zip(STACKS, (t5.num_layers, t5.num_decoder_layers), strict=True):
         state |= under(f"model.{stack}.recurrence", _stack(weights, config, stack, depth, fold or DEFAULT_FOLD))
     # The last norm takes over T5's scale on the decoder's output, and makes up for the smaller table if it is tied.
-    scale = config.hidden_size ** (0.5 * (config.tie_word_embeddings - t5.scale_decoder_outputs))
+    scaled = isinstance(t5, T5Config) and t5.scale_decoder_outputs  # mT5 never has that scale
+    scale = config.hidden_size ** (0.5 * (config.tie_word_embeddings - scaled))
     state["model.decoder.recurrence.final_norm.weight"] *= scale
     if weights.left.pop(_NEVER_READ, None) is not None:
         logger.info(f"Left out {_NEVER_READ}, which T5 never reads.")
     weights.check_all_taken()
 
-    model = build(config, state)
-    with suppress(OSError):  # there may be none
+    model = fit_float16(build(config, state))
+    if cached_file(name, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return model
 
 
-def _t5_config(name: str, settings: dict[str, Any]) -> T5Config:
-    if (kind := settings.get("model_type")) != T5Config.model_type:
-        raise ValueError(f"{name} is not a T5 model: its model_type is {kind!r}.")
+def _t5_config(name: str, settings: dict[str, Any]) -> T5Config | MT5Config:
+    if (kind := settings.get("model_type")) not in list(_CONFIGS):
+        raise ValueError(f"{name} is not a T5 or mT5 model: its model_type is {kind!r}.")
     try:
-        t5 = T5Config.from_dict(dict(settings))
+        t5 = _CONFIGS[settings["model_type"]].from_dict(dict(settings))
     except Exception as error:  # the errors of strict configs have no narrower base class
         raise ValueError(f"{name} has a damaged config: {' '.join(str(error).split())}") from error
     for field, needed in (_FIXED | {"quantization_config": None}).items():
@@ -82,7 +84,9 @@ def _t5_config(name: str, settings: dict[str, Any]) -> T5Config:
     return t5
 
 
-def _config(t5: T5Config, layers_per_step: int | None, fold: str | None, halting: str) -> UniversalTransformerConfig:
+def _config(
+    t5: T5Config | MT5Config, layers_per_step: int | None, fold: str | None, halting: str
+) -> UniversalTransformerConfig:
     depths = (t5.num_layers, t5.num_decoder_layers)
     described = f"num_layers {depths[0]} and num_decoder_layers {depths[1]}"
     if layers_per_step is None and depths[0] != depths[1]:
