@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, T5ForConditionalGeneration
 
 from tests import tiny
@@ -68,6 +69,19 @@ def test_mt5(resaved, tmp_path):
     check(model, t5, batch)
     del batch["labels"]
     assert torch.equal(*(each.generate(**batch, max_new_tokens=5) for each in (model, t5)))
+
+
+def test_a_sentencepiece_model_is_tokenizer_enough(tmp_path):
+    """The published mT5 has no tokenizer.json."""
+    source, texts = tmp_path / "mt5", ["der Hund", "le chien", "собака"]
+    save_t5(source, model_type="mt5", tokenizer_class="T5Tokenizer", vocab_size=32)
+    (source / "tokenizer.json").unlink()
+    (source / "tokenizer_config.json").write_text('{"extra_ids": 0}')
+    options = {"vocab_size": 21, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "hard_vocab_limit": False}
+    SentencePieceTrainer.train(sentence_iterator=iter(texts), model_prefix=source / "spiece", **options)
+    convert(source, tmp_path / "out")
+    expected = SentencePieceProcessor(str(source / "spiece.model")).encode(texts, add_eos=True)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out")(texts).input_ids == expected
 
 
 @pytest.mark.parametrize("tied", [True, False])
