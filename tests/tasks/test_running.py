@@ -202,7 +202,7 @@ def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_pa
         ("babi", {"parts": ["qa21"]}, "no part 'qa21'"),
         ("babi", {"data": ".", "matching": 2}, "`matching` must be from 0 to 1"),
         ("babi", {"data": "./missing"}, "no such folder"),
-        ("babi", {"data": __file__}, "is a file"),
+        ("babi", {"data": __file__}, "not a whole tar archive"),
     ],
 )
 def test_mistakes_are_named_and_write_nothing(task, settings, cause, tmp_path):

@@ -98,4 +98,4 @@ class Translation(Task):
             return read_pairs(self.data, source_column="en", target_column="de", subset=self.subset, split=split)[0]
         found = next(filter(None, (sources.search(self.data, f"{name}.en") for name in _FILES[split])), None)
         english = found or sources.find(self.data, f"{_FILES[split][0]}.en")
-        return read_pairs(english, english.with_suffix(".de"))[0]
+        return read_pairs(english, sources.find(english.parent, english.name.partition(".")[0] + ".de"))[0]
