@@ -15,12 +15,12 @@ from transformers_ut.tasks.task import Result
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
 MODELS = {
-    "neural-gpu": "the Neural GPU reduction",
-    "act": "UT with ACT",
-    "fixed": "UT, fixed steps",
+    "neural-gpu": "Neural GPU reduction",
+    "act": "ACT",
+    "fixed": "fixed",
     "transformer": "Transformer",
-    "paper-act": "UT with ACT, paper's recipe",
-    "paper-fixed": "UT, fixed steps, paper's recipe",
+    "paper-act": "ACT, paper's recipe",
+    "paper-fixed": "fixed, paper's recipe",
     "paper-transformer": "Transformer, paper's recipe",
 }
 _COMPARED = ("act", "fixed", "transformer")
@@ -38,21 +38,29 @@ def _scores(runs: list[Result], task: str, part: str, model: str) -> Result | No
 
 def _span(values: list[float]) -> str:
     low, high = round(min(values)), round(max(values))
-    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+    return f"{low:,}" if low == high else f"{low:,}\N{EN DASH}{high:,}"
 
 
 def _budget(runs: list[Result]) -> list[str]:
     devices: dict[str, list[float]] = {}
     for run in runs:
-        devices.setdefault("GPU" if "NVIDIA" in run["hardware"] else "CPU", []).append(run["seconds"])
-    seconds = ", ".join(f"{_span(devices[name])} {name}" for name in sorted(devices))
-    sizes = [_span([run[name] for run in runs]) for name in ("parameters", "updates")]
-    return [*sizes, seconds, str(len({run["seed"] for run in runs}))]
+        devices.setdefault(" GPU" if "NVIDIA" in run["hardware"] else "", []).append(run["seconds"])
+    seconds = ", ".join(_span(devices[name]) + name for name in sorted(devices))
+    return [_span([run["parameters"] for run in runs]), seconds]
+
+
+def _budget_headings(runs: list[Result]) -> list[str]:
+    return ["parameters", f"seconds, {_span([run['updates'] for run in runs])} updates"]
+
+
+def _name(runs: list[Result]) -> str:
+    seeds = len({run["seed"] for run in runs})
+    return MODELS[runs[0]["model"]] + (f", {seeds} seeds" if seeds > 1 else "")
 
 
 @dataclass
 class Comparison:
-    """A row for each of the paper's models and each of ours."""
+    """A row for each of paper's models and each of ours."""
 
     task: str
     columns: dict[str, tuple[str, str]]  # heading -> the part, and how to write its test figures
@@ -60,27 +68,29 @@ class Comparison:
 
     def __call__(self, everything: list[Result]) -> Rows:
         parts = {part for part, _ in self.columns.values()}
-        rows = [["", *self.columns, "parameters", "updates", "seconds", "seeds"]]
-        rows += [[f"the paper's {name}", *cells] for name, cells in self.paper.items()]
-        for model, name in MODELS.items():
-            own = [run for run in everything if (run["task"], run["model"]) == (self.task, model)]
-            if own := [run for run in own if run["part"] in parts]:
-                cells = [(_scores(own, self.task, part, model), form) for part, form in self.columns.values()]
-                rows.append(
-                    [name, *(form.format(**test) if test else "not run" for test, form in cells), *_budget(own)]
-                )
+        runs = [run for run in everything if run["task"] == self.task and run["part"] in parts]
+        rows = [["", *self.columns, *_budget_headings(runs)]]
+        rows += [[f"paper's {name}", *cells] for name, cells in self.paper.items()]
+        for model in MODELS:
+            if own := [run for run in runs if run["model"] == model]:
+                tests = [(_scores(own, self.task, part, model), form) for part, form in self.columns.values()]
+                cells = [form.format(**test) if test else "not run" for test, form in tests]
+                rows.append([_name(own), *cells, *_budget(own)])
         return rows
 
 
 def _agreement(runs: list[Result]) -> Rows:
-    form = "{{by_attractors[{0}][accuracy]:.3f}} / {{by_attractors[{0}][balanced_accuracy]:.3f}}"
+    form = "{{by_attractors[{0}][accuracy]:.3f}}/{{by_attractors[{0}][balanced_accuracy]:.3f}}"
     columns = {str(n + 1): ("agreement", form.format(n)) for n in range(5)}
-    paper = {"UT with ACT": [*[""] * 4, "0.907"], "Transformer": [*[""] * 4, "0.883"]}
+    paper = {
+        "ACT": ["0.969", "0.967", "0.944", "0.932", "0.907"],
+        "Transformer": ["0.941", "0.932", "0.917", "0.901", "0.883"],
+    }
     tests = _scores(runs, "agreement", "agreement", "act")["by_attractors"]
     return [
         *Comparison("agreement", columns, paper)(runs),
-        ["always singular", *(f"{test['training_majority']:.3f} / 0.500" for test in tests)],
-        ["each test's commoner class", *(f"{test['test_majority']:.3f} / 0.500" for test in tests)],
+        ["always singular", *(f"{test['training_majority']:.3f}/0.500" for test in tests)],
+        ["commoner class", *(f"{test['test_majority']:.3f}/0.500" for test in tests)],
         ["rows", *(f"{test['rows']:,}" for test in tests)],
     ]
 
@@ -92,27 +102,31 @@ def _babi_tasks(runs: list[Result], model: str) -> list[float]:
 
 
 def _babi(runs: list[Result]) -> Rows:
-    rows = [["", "joint", "with models of their own", "parameters", "updates", "seconds", "seeds"]]
-    paper = {"UT with ACT": ["0.29%", "0.21%"], "UT": ["0.47%", "0.23%"], "Transformer": ["22.1%", "15.2%"]}
-    rows += [[f"the paper's {name}", *cells] for name, cells in paper.items()]
+    runs = [run for run in runs if run["task"] == "babi" and "-1k" not in run["part"]]
+    rows = [["", "joint", "with own models", *_budget_headings(runs)]]
+    paper = {"ACT": ["0.29%", "0.21%"], "UT": ["0.47%", "0.23%"], "Transformer": ["22.1%", "15.2%"]}
+    rows += [[f"paper's {name}", *cells] for name, cells in paper.items()]
     for model in _COMPARED:
         errors = _babi_tasks(runs, model)
-        joint = "{error:.2%} / {solved}".format(**_scores(runs, "babi", "joint", model))
-        own = [run for run in runs if (run["task"], run["model"]) == ("babi", model) and "-1k" not in run["part"]]
-        rows.append([MODELS[model], joint, f"{fmean(errors):.2%} / {sum(e <= SOLVED for e in errors)}", *_budget(own)])
+        joint = "{error:.2%}/{solved}".format(**_scores(runs, "babi", "joint", model))
+        own = [run for run in runs if run["model"] == model]
+        rows.append([_name(own), joint, f"{fmean(errors):.2%}/{sum(e <= SOLVED for e in errors)}", *_budget(own)])
     return rows
 
 
 def _babi_errors(runs: list[Result]) -> Rows:
-    rows = [["error, %", *map(str, range(1, 21))]]
-    return rows + [[MODELS[model], *(f"{100 * e:.1f}" for e in _babi_tasks(runs, model))] for model in _COMPARED]
+    """The tasks on which some model errs by more than 1%."""
+    errors = {MODELS[model]: _babi_tasks(runs, model) for model in _COMPARED}
+    hard = [at for at in range(20) if any(each[at] > 0.01 for each in errors.values())]
+    rows = [["error, %", *(str(at + 1) for at in hard)]]
+    return rows + [[name, *(f"{100 * each[at]:.1f}" for at in hard)] for name, each in errors.items()]
 
 
 def _babi_ponder(runs: list[Result]) -> Rows:
     tests = _scores(runs, "babi", "joint-1k", "act")["by_task"][:3]
     return [
         ["supporting facts", "1", "2", "3"],
-        ["the paper's mean steps", "2.3", "3.1", "3.8"],
+        ["paper's mean steps", "2.3", "3.1", "3.8"],
         ["our mean steps", *(f"{test['mean_steps']:.2f}" for test in tests)],
         ["our error", *(f"{test['error']:.1%}" for test in tests)],
     ]
@@ -124,9 +138,9 @@ def _thresholds(runs: list[Result], forms: dict[str, str]) -> Rows:
 
 
 _TRANSLATION = {"sacreBLEU": "{bleu:.1f}", "mean steps": "{mean_steps:.2f}"}
-_TRANSLATION |= {"sentences a second": "{sentences_a_second:.0f}"}
-_BITS = {f"{n} bits": f"{{bit_accuracy_{n}:.2f}} / {{sequence_accuracy_{n}:.2f}}" for n in (8, 16, 80)}
-_LAMBADA = {name: f"{{{name}_perplexity:,.0f}} / {{{name}_accuracy:.3f}}" for name in ("control", "test")}
+_TRANSLATION |= {"sentences/s": "{sentences_a_second:.0f}"}
+_BITS = {f"{n} bits": f"{{bit_accuracy_{n}:.2f}}/{{sequence_accuracy_{n}:.2f}}" for n in (8, 16, 80)}
+_LAMBADA = {name: f"{{{name}_perplexity:,.0f}}/{{{name}_accuracy:.3f}}" for name in ("control", "test")}
 _LAMBADA |= {"mean steps": "{mean_steps:.2f}"}
 
 
@@ -141,10 +155,10 @@ def _each(parts: str, form: str) -> dict[str, tuple[str, str]]:
 TABLES: dict[str, Callable[[list[Result]], Rows]] = {
     "algorithmic": Comparison(
         "algorithmic",
-        _each("copy reverse addition", "{character_accuracy:.2f} / {sequence_accuracy:.2f}"),
+        _each("copy reverse addition", "{character_accuracy:.2f}/{sequence_accuracy:.2f}"),
         {
-            "UT": ["0.91 / 0.35", "0.96 / 0.46", "0.34 / 0.02"],
-            "Transformer": ["0.53 / 0.03", "0.13 / 0.06", "0.07 / 0.00"],
+            "UT": ["0.91/0.35", "0.96/0.46", "0.34/0.02"],
+            "Transformer": ["0.53/0.03", "0.13/0.06", "0.07/0.00"],
         },
     ),
     **{layout: Comparison("neural-gpu", _of(layout, _BITS)) for layout in ("consecutive", "interleaved")},
@@ -163,21 +177,20 @@ TABLES: dict[str, Callable[[list[Result]], Rows]] = {
     "lambada": Comparison(
         "lambada",
         _of("lambada", _LAMBADA),
-        {"UT with ACT": ["", "142", "8.2"], "UT": ["", "319", "6"], "Transformer": ["", "7,321"]},
+        {"ACT": ["", "142", "8.2"], "UT": ["", "319", "6"], "Transformer": ["", "7,321"]},
     ),
     "translation": Comparison(
         "translation",
         _of("translation", _TRANSLATION),
-        {"UT, on WMT14": ["28.9"], "Transformer, on WMT14": ["28.0"]},
+        {"UT, WMT14": ["28.9"], "Transformer, WMT14": ["28.0"]},
     ),
     "thresholds": partial(_thresholds, forms={"halting threshold": "{halting_threshold:g}", **_TRANSLATION}),
 }
 
 
 def _markdown(rows: Rows) -> str:
-    heading, *body = rows
-    lines = [heading, ["---", *["--:"] * (len(heading) - 1)], *body]
-    return "".join(f"| {' | '.join(line + [''] * (len(heading) - len(line)))} |\n" for line in lines)
+    heading, *body = (f"| {' | '.join(row)} |\n" for row in rows)
+    return "".join([heading, f"|---|{'--:|' * (len(rows[0]) - 1)}\n", *body])
 
 
 def page() -> str:

@@ -65,6 +65,13 @@ def test_a_clone_of_multi30k(data, tmp_path):
     assert rows(Translation, tmp_path) == rows(Translation, data)
 
 
+def test_wmt14_as_files(data, tmp_path):
+    for ours, theirs in {"train": "train", "val": "newstest2013", "test_2016_flickr": "newstest2014"}.items():
+        for language in ("en", "de"):
+            shutil.copy(data / f"{ours}.{language}", tmp_path / f"{theirs}.{language}")
+    assert rows(Translation, tmp_path) == rows(Translation, data)
+
+
 def test_files_that_do_not_open_are_named(data, tmp_path):
     packed = archive(tmp_path / "cut.tar.gz", {"data": data})
     packed.write_bytes(packed.read_bytes()[:1500])

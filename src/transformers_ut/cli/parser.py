@@ -118,7 +118,7 @@ def _reproduce(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("task", metavar="TASK", help=_TASKS)
     add("--output", required=True, metavar="DIR", help="the folder for the runs' models, cards and results")
-    add("--data", metavar="DIR", help="a folder with the publisher's files, or a data set's name on the Hub")
+    add("--data", metavar="DIR", help="the publisher's archive or its folder, or a data set's name on the Hub")
     add("--preset", metavar="NAME", help="cpu, paper, or a YAML file like theirs (default: cpu)")
     add("--parts", nargs="+", metavar="NAME", help="parts of the task, such as qa1 qa2 (default: the preset's)")
     add("--models", nargs="+", metavar="NAME", help="such as act, fixed or transformer (default: the preset's)")

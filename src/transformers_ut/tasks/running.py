@@ -47,7 +47,7 @@ def reproduce(
     Args:
         task: Its name, such as "copy" or "babi".
         output: The folder for the runs. Each leaves a model, its card and `result.json` in a folder of its own.
-        data: A folder with the publisher's files, or a data set's name on the Hub. Generated tasks need none.
+        data: The publisher's archive or its folder, or a data set's name on the Hub. Generated tasks need none.
         preset: "cpu", "paper", or a YAML file like theirs.
         parts, models, seeds: Which to run, by default the preset's. Any of the task's parts and any seed may be given.
         validation_only: Leaves the test data alone, for trying settings. A later call without it only tests.
