@@ -115,7 +115,7 @@ def test_an_ambiguous_separator_must_be_given(read):
         ("source,target,\nMarch 4, 1999,x,\n", "line 2: 4 cells where line 1 has 3"),
         ('source,target\na,b\n"open,c\nd,e\n', "line 3: a quotation mark opens a cell"),
         ('source,target\n"Hi" he said,c\n', "line 2: a quotation mark opens a cell"),
-        ("target\nx\ncafé; tea\ny\n", "only one column"),
+        ("target\nx\ncafé; tea\ny\n", "found no separator"),
         ("source,target\n", "found no pairs"),
         ("source,target\n,a\n,b\n", "found no pairs; 2 rows skipped: no source"),
         ("\n \n", "found no pairs"),

@@ -172,12 +172,36 @@ def test_every_word_gets_one_label(tokenizers, words, kind):
 
 
 @pytest.mark.skipif(not CONLL.exists(), reason="needs CoNLL-2003 in ../shared/data")
-def test_conll2003(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("eng.train", (14_041, 203_621, 23_499)),
+        ("eng.testa", (3_250, 51_362, 5_942)),
+        ("eng.testb", (3_453, 46_435, 5_648)),
+    ],
+)
+def test_conll2003(tmp_path, name, counts):
     with tarfile.open(CONLL) as archive:
-        (tmp_path / "eng.train").write_bytes(archive.extractfile("conll2003/eng.train").read())
-    tags = read_tagged(tmp_path / "eng.train")[0].to_dict()["tags"]
-    assert (len(tags), sum(map(len, tags))) == (14_041, 203_621)
-    assert sum(tag.startswith("B-") for sentence in tags for tag in sentence) == 23_499
+        (tmp_path / name).write_bytes(archive.extractfile(f"conll2003/{name}").read())
+    sentences = read_tagged(tmp_path / name)[0].to_dict()["tags"]
+    tags = [tag for sentence in sentences for tag in sentence]
+    assert (len(sentences), len(tags), sum(tag.startswith("B-") for tag in tags)) == counts
+
+
+token = st.tuples(st.text('ab1#",.;é', min_size=1, max_size=4), st.sampled_from(["O", "B-PER", "B-LOC"]))
+
+
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.lists(token, min_size=1, max_size=4), min_size=1, max_size=4),
+    st.sampled_from([" ", "\t", " NN "]),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_any_sentences_in_conll_are_read_back(save, sentences, mark, end):
+    sentences = [[("So", "O")], *sentences]
+    content = end.join("".join(f"{word}{mark}{tag}{end}" for word, tag in sentence) for sentence in sentences)
+    rows = read_tagged(save(content, "a.txt"))[0]
+    assert [list(zip(row["words"], row["tags"], strict=True)) for row in rows] == sentences
 
 
 @pytest.mark.parametrize(

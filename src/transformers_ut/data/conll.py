@@ -10,7 +10,7 @@ from itertools import groupby, islice
 from ..errors import DataError, count
 from .columns import choose_columns, names_the_columns, note_left_out
 from .delimited import delimited_rows
-from .request import Request, Rows
+from .request import FIRST_SPACE, WHOLE_LINES, Columns, Request, Rows
 from .text import MAX_ROW_CHARACTERS, TextFile, line_rows, too_long
 
 _SAMPLE_LINES = 1000
@@ -27,9 +27,11 @@ def tagged_rows(file: TextFile, request: Request) -> Rows:
     filled = [line for line in lines if line.strip() and not line.startswith(_DOCUMENT_MARK)]
     if not filled:
         return iter(())
+    if request.delimiter == WHOLE_LINES:
+        return delimited_rows(file, request)
     marks = "\t;," if file.suffix == ".csv" else "\t"
     found = (mark for mark in marks if sum(mark in line.strip() for line in filled) > len(filled) / 2)
-    delimiter = request.delimiter or next(found, " ")
+    delimiter = " " if request.delimiter == FIRST_SPACE else request.delimiter or next(found, " ")
     sample = [cells for line in filled if (cells := _split(line, delimiter))]
     if not sample:
         return iter(())
@@ -61,7 +63,9 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request:
     if not (header and names_the_columns(header, request)):
         is_numbered = width > 2 and all(cells[0].isdecimal() for cells in body)
         usual = {"source": 2 if is_conllu or is_numbered else 1, "target": 4 if is_conllu else width}
-        columns = {role: usual[role] if asked is None else asked for role, asked in request.columns.items()}
+        columns: dict[str, Columns] = {
+            role: usual[role] if asked is None else asked for role, asked in request.columns.items()
+        }
         request = replace(request, columns=columns)
     indices = choose_columns(names, request, file)
     advice = f" The tags are those of column {names[indices[-1]]}: see target_column." if request.wants_pairs else ""
@@ -97,9 +101,9 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request:
 
 def _split(line: str, delimiter: str) -> list[str]:
     """The cells of a line, less the empty ones at its end. Only CSV has quoting: elsewhere `"` is a word."""
-    if delimiter in (" ", "space"):
+    if delimiter == " ":
         return re.findall(r"[^ \t\n]+", line) if line.strip() else []
-    cells = next(csv.reader([line], delimiter=delimiter)) if delimiter in ",;" else line.split(delimiter)
+    cells = next(csv.reader([line], delimiter=delimiter)) if delimiter in (",", ";") else line.split(delimiter)
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()

@@ -1,17 +1,19 @@
 """Which reader a name goes to: the file's first bytes decide, then its extension."""
 
 import re
+from itertools import islice
 from pathlib import Path
 
 from ..errors import DataError
 from .arrow import parquet_rows
-from .columns import names_the_columns
+from .columns import fold, names_the_columns
 from .conll import tagged_rows
 from .delimited import delimited_rows
 from .hub import hub_rows
 from .layouts import TAGGED, TEXTS
 from .records import json_rows
-from .request import Request, Rows
+from .request import WHOLE_LINES, Request, Rows
+from .separators import DELIMITERS, SAMPLE_ROWS
 from .text import TextFile, aligned_rows, line_rows, open_bytes, text_rows
 
 MAX_FILE_BYTES = 100 * 10**9
@@ -20,6 +22,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _EXTENSION = re.compile(r"\.[a-z]+", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _WORKBOOK_OR_ARCHIVE = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_PACKED = re.compile(rb"\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar[\0 ]", re.DOTALL)
 
 
 def open_rows(data: str, targets: str | None, subset: str | None, split: str | None, request: Request) -> Rows:
@@ -36,32 +39,47 @@ def open_rows(data: str, targets: str | None, subset: str | None, split: str | N
     _check(target_path)
     if any(column is not None for column in request.columns.values()):
         raise DataError("Two aligned files have no columns. Leave out source_column and target_column.")
+    request.note_unused("an aligned file", "header", "delimiter")
     return aligned_rows(TextFile(path, request), TextFile(target_path, request))
 
 
 def _file_rows(path: Path, request: Request) -> Rows:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if _magic(path) == b"PAR1":
+        request.note_unused("Parquet", "header", "delimiter", "encoding", "paragraphs")
         return parquet_rows(path, request)
     if suffix == ".parquet":
         raise DataError(f"{path} is not a Parquet file. Save or download it again.")
     file = TextFile(path, request)
     head = file.read(4096)
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(head):
+        request.note_unused("JSON", "header", "delimiter", "paragraphs")
         return json_rows(file, request)
     if request.layout is TAGGED:
         return tagged_rows(file, request)
-    if suffix in (".csv", ".tsv", ".tab") or _is_table(head, request):
+    if suffix in (".csv", ".tsv", ".tab") or _is_table(file, request):
+        request.note_unused("a table", "paragraphs")
         return delimited_rows(file, request)
-    return text_rows(file, request) if request.layout is TEXTS else line_rows(file)
+    if request.layout is TEXTS:
+        return text_rows(file, request)
+    if not request.delimiter and any("\t" in line.strip() for line in head.splitlines()):
+        request.report._note("Kept the tabs as text. If they separate columns, set delimiter to tab.")
+    return line_rows(file)
 
 
-def _is_table(head: str, request: Request) -> bool:
+def _is_table(file: TextFile, request: Request) -> bool:
     """Whether a file such as `.txt` is more than one input a line. Excel's "Unicode Text" is TSV."""
-    if request.wants_pairs or request.delimiter or request.header or request.columns["source"] is not None:
+    if request.wants_pairs or request.header or request.columns["source"] is not None:
         return True
-    first = head.partition("\n")[0].split("\t")
-    return len(first) > 1 and names_the_columns(first, request)
+    if request.delimiter:
+        return request.delimiter != WHOLE_LINES
+    lines = list(islice(filter(str.strip, file.lines()), SAMPLE_ROWS))
+    for mark in DELIMITERS:
+        first = "".join(lines[:1]).split(mark)
+        is_pair = mark == "\t" or request.layout.usual_names("target") & set(map(fold, first))
+        if len(first) > 1 and is_pair and names_the_columns(first, request):
+            return True
+    return request.layout is not TEXTS and {line.strip().count("\t") for line in lines} == {1}
 
 
 def _check(path: Path) -> None:
@@ -76,8 +94,10 @@ def _check(path: Path) -> None:
         raise DataError(f"{path} is empty. Save or export it again.")
     if magic in _WORKBOOK_OR_ARCHIVE:
         raise DataError(f"{path} is a workbook or a zip archive. Save the sheet as CSV UTF-8, or unpack the archive.")
+    if _PACKED.match(_magic(path, 263)):
+        raise DataError(f"{path} is an archive, or is compressed by other means than gzip. Unpack it first.")
 
 
-def _magic(path: Path) -> bytes:
+def _magic(path: Path, size: int = 4) -> bytes:
     with open_bytes(path) as stream:
-        return stream.read(4)
+        return stream.read(size)

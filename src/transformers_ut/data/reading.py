@@ -40,7 +40,8 @@ def read_pairs(
         source_column, target_column: A column's name, or its number from 1. A source can span several: give a
             list, or names with commas between them. Its parts are joined with " | ".
         header: Whether a CSV or TSV file has a row of column names.
-        delimiter: The character between its cells.
+        delimiter: What stands between its cells: a character, a longer mark such as " => ", "tab", "space" (the
+            first on each line) or "none".
         encoding: The encoding of a text file. This and the options above are worked out unless given.
         subset, split: The part of a data set to read. The default split is "train".
 
@@ -141,8 +142,12 @@ def _read(
         try:
             yield from clean(open_rows(name, targets_name, subset, split, request), request, origin)
         except UnicodeError as error:
+            cause = gist(error)
+            if isinstance(error, UnicodeDecodeError):  # its position counts from a buffer's start, not the file's
+                near = error.object[max(0, error.start - 20) : error.end + 20].decode(error.encoding, "replace")
+                cause = f"not {error.encoding} near {near!r}"
             raise DataError(
-                f"{origin}: cannot decode the text ({gist(error)}). Save it as UTF-8, or set encoding."
+                f"{origin}: cannot decode the text ({cause}). Save it as UTF-8, or set encoding."
             ) from error
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"{origin}: cannot read ({gist(error)}). Check that it is whole and readable.") from error

@@ -33,7 +33,7 @@ def json_rows(file: TextFile, request: Request) -> Rows:
     for place, fields in chain(sample, records):
         yield place, [cell(fields.get(name), name, file, place) for name in wanted]
         if len(left_out) <= _SAMPLE_RECORDS:
-            left_out |= {k: v for k, v in fields.items() if v and k not in wanted and k not in left_out}
+            left_out |= {k: v for k, v in fields.items() if (v or v is False) and k not in wanted and k not in left_out}
     note_left_out(left_out.items(), request)
 
 
@@ -95,6 +95,8 @@ def _records_in(document: Any, file: TextFile, request: Request) -> Iterable[Any
     if len(tables) > 1:
         raise DataError(f"{file} holds several lists of records: {', '.join(tables)}. Save each in its own file.")
     if tables:
+        if others := [repr(key[:40]) for key in document if key != tables[0]]:
+            request.report._note(f"Read the records under {tables[0][:40]!r}, and left out {', '.join(others[:20])}.")
         return lists[tables[0]]
     if len(lists) == len(document):
         if len({len(column) for column in lists.values()}) > 1:

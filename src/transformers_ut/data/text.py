@@ -1,6 +1,5 @@
-"""Text files in the encodings that people save them in, read a line at a time."""
+"""Text files, read a line at a time."""
 
-import codecs
 import gzip
 import io
 import re
@@ -10,26 +9,16 @@ from itertools import groupby, islice, zip_longest
 from pathlib import Path
 from typing import IO, cast
 
+from charset_normalizer import from_bytes
+
 from ..errors import DataError, count
 from .request import Request, Rows
 
 MAX_ROW_CHARACTERS = 1_000_000
 
 _CHUNK = 1 << 20
-_BYTE_ORDER_MARKS = {  # UTF-32 first: its little-endian mark starts with that of UTF-16
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-# What other code pages look like when read as Windows-1252. Statistical detectors need far more text than a
-# table with a few accents has, and then name a wrong code page with confidence.
-_GARBLED = re.compile(
-    r"[^\x00-\x7f\xa0\xab\xbb\u2013\u2014\u2018\u2019\u201c-\u201e\u2026]{5}"  # Cyrillic, Chinese: runs of accents
-    r"|[A-Za-z][\xa3\xa5\xaf\xb3\xb9\xbe\xbf\u0160\u017d\u0178][a-z]"  # Polish, Mac Roman: signs inside a word
-    r"|\ufffd"  # a byte that Windows-1252 does not define
-)
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # ASCII is a part of UTF-8
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1a]")  # a binary file may well be valid UTF-8
 
 
 class TextFile:
@@ -38,7 +27,7 @@ class TextFile:
     def __init__(self, path: Path, request: Request) -> None:
         self.path = path
         self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        self.encoding = request.encoding or self._marked_encoding() or self._unmarked_encoding(request)
+        self.encoding = request.encoding or _encoding(path, request)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -51,7 +40,7 @@ class TextFile:
         """The lines with their ends, which by default are all turned into a line feed."""
         with self._open_text(newline) as stream:
             for number, line in enumerate(iter(partial(stream.readline, MAX_ROW_CHARACTERS + 2), ""), 1):
-                if len(line) > MAX_ROW_CHARACTERS + 1:
+                if len(line) > MAX_ROW_CHARACTERS and len(line.rstrip("\r\n")) > MAX_ROW_CHARACTERS:
                     raise too_long(f"{self}, line {number}")
                 yield line.removeprefix("\ufeff")  # on any line, since people join files with `cat`
 
@@ -63,54 +52,36 @@ class TextFile:
     def _open_text(self, newline: str | None = None) -> io.TextIOWrapper:
         return io.TextIOWrapper(open_bytes(self.path), self.encoding, newline=newline)
 
-    def _marked_encoding(self) -> str | None:
-        """The encoding that a byte-order mark gives away, or the zero bytes of UTF-16 without one."""
-        with open_bytes(self.path) as stream:
-            head = stream.read(4096)
-        for mark, encoding in _BYTE_ORDER_MARKS.items():
-            if head.startswith(mark):
-                return encoding
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > max(len(head) / 20, 10 * min(even, odd), 3):
-            return "utf-16-be" if even > odd else "utf-16-le"
-        if len(re.findall(rb"[\x00-\x08\x0e-\x1a]", head)) > max(len(head) / 20, 3):
-            raise DataError(f"{self} is not a text file. Give CSV, TSV, JSON Lines, JSON, Parquet or plain text.")
-        return None
 
-    def _unmarked_encoding(self, request: Request) -> str:
-        """UTF-8 if the whole file is, since its first accent may be on the last line; or else Windows-1252."""
-        try:
-            for _ in codecs.iterdecode(self._chunks(), "utf-8"):
-                pass
-            return "utf-8"
-        except UnicodeDecodeError:
-            pass
-        self.encoding = "latin-1"  # gives each line's bytes back
-        example, utf8_line, other_line = "", 0, 0
-        for number, line in enumerate(self.lines(), 1):
-            if line.isascii():
-                continue
-            raw = line.encode("latin-1")
-            if raw.decode("utf-8", "ignore").encode() == raw:
-                utf8_line = utf8_line or number
-            elif _GARBLED.search(text := raw.decode("cp1252", "replace")):
-                raise DataError(
-                    f"{self}, line {number}: the text is neither UTF-8 nor Windows-1252. "
-                    "Save the file as UTF-8, or set encoding, such as cp1251 or shift_jis."
-                )
-            elif not other_line:
-                other_line, example = number, next((word for word in text.split() if not word.isascii()), text)
-            if utf8_line and other_line:
-                raise DataError(
-                    f"{self} mixes encodings: line {utf8_line} is UTF-8 and line {other_line} is not. "
-                    "Save all of it as UTF-8, or set encoding."
-                )
-        request.report._note(f"Read {self} as Windows-1252. If {example[:40]!r} looks wrong, set encoding.")
-        return "cp1252"
+def _encoding(path: Path, request: Request) -> str:
+    match = from_bytes(_sample(path), cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    head = str(match)[:4096]
+    if match is None or (not match.bom and len(_CONTROL.findall(head)) > max(len(head) / 20, 3)):
+        raise DataError(
+            f"{path} does not look like text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8, "
+            "or set encoding, such as utf-8, cp1252, cp1251, gbk or shift_jis."
+        )
+    if match.encoding not in ("ascii", "utf_8") and not match.bom:
+        name = "Windows-1252" if match.encoding == "cp1252" else match.encoding.upper().replace("_", "-")
+        words = str(match).split() or [""]
+        example = next((word for word in words if not word.isascii()), words[0])
+        request.report._note(f"Read {path} as {name}. If {example[:40]!r} looks wrong, set encoding.")
+    return "utf_8" if match.encoding == "ascii" else match.encoding
 
-    def _chunks(self) -> Iterator[bytes]:
-        with open_bytes(self.path) as stream:
-            yield from iter(partial(stream.read, _CHUNK), b"")
+
+def _sample(path: Path) -> bytearray:
+    """As much as fits in memory: the first block that is more than ASCII, which may be the file's last."""
+    with open_bytes(path) as stream:
+        block = head = stream.read(_CHUNK)
+        while block and block.isascii():
+            block = stream.read(_CHUNK)
+        sample = bytearray(block or head)
+        # Half a character at the end would rule out the right encoding.
+        while re.search(rb"[\x80-\xff]\Z|[\xd8-\xdb].\Z", sample[-2:], re.DOTALL) and len(sample) < 5 * _CHUNK:
+            if not (more := stream.read(4)):
+                break
+            sample += more
+    return sample
 
 
 def open_bytes(path: Path) -> IO[bytes]:
