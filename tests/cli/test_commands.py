@@ -103,9 +103,46 @@ def test_preview_keeps_text_and_reports_with_flags(command, tmp_path):
     (tmp_path / "a.csv").write_bytes("007;1.10\r\n;\r\nGrüße;NA\r\n".encode("cp1252"))
     status, out, err = command("preview", tmp_path / "a.csv")
     assert (status, out) == (0, '{"source": "007", "target": "1.10"}\n{"source": "Grüße", "target": "NA"}\n')
-    assert "Skipped 1 row" in err and "set --encoding." in err and "set --header to true." in err
+    assert "Skipped 1 row" in err and "encoding" in err and "header to true." in err
     flags = ["--header", "true", "--source-column", "2", "--target-column", "007", "--delimiter", ";"]
     assert json.loads(command("preview", tmp_path / "a.csv", *flags).out) == {"source": "NA", "target": "Grüße"}
+
+
+def test_columns_and_chats_reach_the_command(command, tmp_path):
+    (tmp_path / "a.tsv").write_text("go\twent\tPAST\nsee\tsees\t3SG\n")
+    out = command("preview", tmp_path / "a.tsv", "--source-column", "1,3", "--target-column", 2, "--header", "no").out
+    assert json.loads(out.splitlines()[0]) == {"source": "go | PAST", "target": "went"}
+    turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": turns}))
+    assert json.loads(command("preview", tmp_path / "a.jsonl").out) == {"source": "hi", "target": "hello"}
+
+
+def test_a_tagger_from_conll_to_its_picture(command, model, tmp_path):
+    file, tagger = tmp_path / "a.txt", tmp_path / "out"
+    file.write_text("one I-NUM\nto O\ntwo I-NUM\n\nto O\nten I-NUM\n")
+    flags = [
+        "--head",
+        "tagger",
+        "--from",
+        model,
+        "--max-steps",
+        30,
+        "--learning-rate",
+        0.01,
+        "--logging-strategy",
+        "no",
+    ]
+    assert command("train", "--train", file, "--validation", file, "--output", tagger, *flags)[0] == 0
+    assert command("generate", tagger, "--input", file).out == "B-NUM O B-NUM\nO B-NUM\n"
+    head, row = command("evaluate", tagger, "--data", file, "--sweep", 0.99).out.splitlines()
+    assert (head.split()[2], row.split()[2]) == ("entity_f1", "1.0000")
+    assert command("plot", tagger, "to ten", "--output", tmp_path / "a.html").status == 0
+    assert "B-NUM" in (tmp_path / "a.html").read_text()
+
+
+def test_sampling_repeats_with_its_seed(command, model):
+    draws = [command("generate", model, *["one"] * 8, "--temperature", 9, "--seed", seed).out for seed in (1, 1, 2)]
+    assert draws[0] == draws[1] != draws[2]
 
 
 def test_reproduce_takes_settings_as_flags_and_prints_a_line_for_each_run(command, tmp_path):

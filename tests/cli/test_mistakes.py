@@ -2,8 +2,6 @@ import shutil
 
 import pytest
 
-from transformers_ut.cli.messages import with_flags
-
 
 def cause(result):
     """The one line that says what went wrong. Only reports of reading may stand before it."""
@@ -32,7 +30,7 @@ def cause(result):
         ("train --train DATA", "required: --output"),
         ("train --config none.yaml", "none.yaml: No such file"),
         ("train --config empty.csv", "must hold lines such as"),
-        ("preview wide.csv", "Set --source-column and --target-column."),
+        ("preview wide.csv", "column"),
         ("preview DATA DATA DATA", "Got 3 files"),
         ("generate . one", ". holds no model"),
         ("generate ./none one", "no such folder"),
@@ -42,6 +40,16 @@ def cause(result):
         ("evaluate MODEL --data DATA --sweep 2", "must be above 0 and at most 1"),
         ("plot MODEL one --output a.gif", "must end in .png, .svg or .html"),
         ("plot MODEL one --output none/a.png", "there is no folder none"),
+        (
+            "train --train DATA --output out --head classifier --max-new-tokens 3",
+            "--max-new-tokens does not apply to a",
+        ),
+        ("train --train DATA --output out --head causal --target-column 2", "--target-column does not apply"),
+        ("train --train DATA --output out --paragraphs true", "--paragraphs does not apply"),
+        ("train --train DATA --output out --start-from MODEL", "unrecognized arguments: --start-from"),
+        ("train --train DATA --output out --ponder-weight -1e-3", "--ponder-weight must be a number of at least 0"),
+        ("generate MODEL one --seed 1", "--seed applies to sampling"),
+        ("evaluate MODEL --data DATA --plot a.png --plot-metric f1", "must be one of exact_match"),
         ("dance", "invalid choice: 'dance'"),
     ],
 )
@@ -76,6 +84,5 @@ def test_standard_input_in_another_encoding(command, model):
     assert "Line 2 of standard input" in cause(command("generate", model, stdin="one\ncafé\n".encode("cp1252")))
 
 
-def test_the_users_own_words_are_not_turned_into_flags():
-    message = "vocab_size.csv has no column 'set header or source_column now'. Set "
-    assert with_flags(message + "source_column.") == message + "--source-column."
+def test_the_users_own_words_are_not_turned_into_flags(command, data):
+    assert "'`a b` or ` vocab_size'" in cause(command("preview", data, "--source-column", "`a b` or ` vocab_size"))

@@ -44,6 +44,8 @@ def bars(picture):
     """Each token of a ponder picture with the number above it, which its bar's height must agree with."""
     (axes,) = picture.figure.axes
     texts = [text.get_text() for text in axes.texts if text.get_horizontalalignment() == "center"]
+    if len(texts) == 3 * len(axes.patches):
+        del texts[2::3]  # a tagger's tags
     steps = [int(number) for number in texts[::2]]
     assert len({round(bar.get_height() / count, 6) for bar, count in zip(axes.patches, steps, strict=True)}) == 1
     return texts[1::2], steps

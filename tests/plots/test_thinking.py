@@ -5,7 +5,7 @@ from transformers import GenerationConfig
 
 import transformers_ut as ut
 from tests import tiny
-from tests.plots.helpers import bars, heat_maps, page_data, saved
+from tests.plots.helpers import bars, heat_maps, page_data, saved, svg_texts, word_tokenizer
 from transformers_ut.plots import plot_thinking
 
 TEXT = "a b c d e"
@@ -87,6 +87,26 @@ def test_a_classifier_names_its_class(tmp_path):
     model = tiny.model(ut.UniversalTransformerForSequenceClassification, id2label={0: "no", 1: "yes", 2: "maybe"})
     data = page_data(saved(plot_thinking(model, TOKENIZER, TEXT), tmp_path / "page.html"))
     assert data["answer"] == model.config.id2label[int(model(IDS).logits.argmax())]
+
+
+def test_a_tagger_shows_the_tag_of_each_word(tmp_path):
+    model = tiny.model(ut.UniversalTransformerForTokenClassification, id2label={0: "O", 1: "<b>", 2: "$x$"})
+    tags = [model.config.id2label[best] for best in model(IDS).logits[0, :-1].argmax(-1).tolist()]
+    picture = plot_thinking(model, TOKENIZER, TEXT)
+    assert page_data(saved(picture, tmp_path / "page.html"))["sides"][0]["tags"] == [*tags, ""]
+    assert [
+        text for text in svg_texts(saved(picture, tmp_path / "a.svg")) if text in model.config.id2label.values()
+    ] == tags
+
+
+@pytest.mark.filterwarnings("error")
+def test_missing_glyphs_get_one_hint_and_only_in_a_png(tmp_path, caplog):
+    words = ["\U00020000\U00020001", "\U00020002"]  # Chinese, and too rare for most fonts
+    picture = plot_thinking(tiny.model(ut.UniversalTransformerEncoderModel), word_tokenizer(words), " ".join(words))
+    picture.save(tmp_path / "a.svg")
+    assert not caplog.records
+    picture.save(tmp_path / "a.png")
+    assert len(caplog.records) == 1 and "Noto Sans CJK" in caplog.text
 
 
 def test_a_language_model_continues_the_text_without_its_end_token():

@@ -13,7 +13,7 @@ from tests import tiny
 from transformers_ut import UniversalTransformerConfig
 from transformers_ut.tasks.babi import Babi
 from transformers_ut.tasks.batches import Batched
-from transformers_ut.tasks.muon import Muon
+from transformers_ut.training.muon import Muon
 
 
 def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw_does(tmp_path):
@@ -61,7 +61,6 @@ def test_under_matching_a_new_model_reads_the_fact_that_shares_a_name(data, seed
     shape = {"hidden_size": 96, "num_attention_heads": 1, "position_embedding": "relative", "step_embedding": "none"}
     model = task.head(UniversalTransformerConfig(**shape, **task.load(1, 0))).eval()
     task.initialise(model)
-    task.attach(model)
     lines = ["where is mary", "john office", "kitchen mary", "sandra garden"]
-    output = model(**task.collate([{"lines": lines, "answer": "kitchen"}]), output_attentions=True)
+    output = model(**task.embed(model, task.collate([{"lines": lines, "answer": "kitchen"}])), output_attentions=True)
     assert output.attentions[0][0, 0, 0, 2] > 0.5

@@ -20,7 +20,6 @@ def answering(task, answer=None):
 
     if answer:
         model.register_forward_hook(replace, with_kwargs=True)
-    task.attach(model)
     return model
 
 
@@ -68,7 +67,7 @@ def test_the_babi_cards_example_computes_what_training_does(data, tmp_path):
         part.save_pretrained(tmp_path)
     exec(task.usage(str(tmp_path)), names := {})
     batch = task.collate([{"lines": names["lines"], "answer": "garden"}])
-    tiny.close(names["model"](inputs_embeds=names["facts"][None]).logits, model(**batch).logits)
+    tiny.close(names["model"](inputs_embeds=names["facts"][None]).logits, model(**task.embed(model, batch)).logits)
 
 
 @pytest.mark.parametrize(("after", "accuracy"), [(" she", 1), ("e", 0)])

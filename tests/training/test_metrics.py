@@ -4,6 +4,7 @@ import evaluate
 import pytest
 
 from transformers_ut.training import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
+from transformers_ut.training.metrics import entity_scores, error_rates, label_scores, marks_entities
 
 
 @pytest.fixture
@@ -41,3 +42,19 @@ def test_mean_steps_leaves_padding_out(build):
 def test_metrics_combine(build):
     result = evaluate.combine([build(ExactMatch), build(Chrf)]).compute(predictions=["ab"], references=["ab"])
     assert (result["exact_match"], result["chrf"]) == (1, 100)
+
+
+def test_error_rates_are_edits_over_the_length_of_all_targets():
+    assert error_rates(["a cot sat", ""], ["a cat sat", "no"]) == {"cer": 3 / 11, "wer": 2 / 4}
+
+
+def test_f1_gives_a_rare_label_an_equal_share():
+    assert label_scores(list("aaaa"), list("aaab")) == pytest.approx({"accuracy": 3 / 4, "f1": (6 / 7 + 0) / 2})
+
+
+@pytest.mark.parametrize("tags", ["B-X I-X O B-Y", "B-X E-X O S-Y", "B-X L-X O U-Y"])
+def test_an_entity_counts_only_with_both_its_ends(tags):
+    wanted = tags.split()
+    scores = entity_scores([["B-X", "O", "B-X", wanted[3]]], [wanted])
+    assert scores == pytest.approx({"entity_precision": 1 / 3, "entity_recall": 1 / 2, "entity_f1": 0.4})
+    assert marks_entities(set(wanted)) and not marks_entities({"NOUN", "O"})

@@ -1,8 +1,12 @@
+from dataclasses import fields
+
 import pytest
 from datasets import Dataset
+from transformers import PreTrainedConfig
 
-from transformers_ut.training.preparation import hold_out
-from transformers_ut.training.settings import default_tokenizer, sort_settings, training_arguments
+from transformers_ut import UniversalTransformerConfig
+from transformers_ut.training.preparation import default_tokenizer, hold_out
+from transformers_ut.training.settings import sort_settings, training_arguments
 
 from .conftest import pairs
 
@@ -15,6 +19,20 @@ def test_text_takes_the_type_of_its_field():
         arguments
         | {"learning_rate": 1e-3, "lr_scheduler_kwargs": {"a": 1}, "label_names": ["labels"], "data_seed": None},
     )
+
+
+def test_every_field_of_our_own_is_a_setting_unless_the_tokenizer_or_the_head_decides_it():
+    config, inherited = UniversalTransformerConfig(), {field.name for field in fields(PreTrainedConfig)}
+    decided = {"pad_token_id", "bos_token_id", "eos_token_id", "is_decoder", "format_version"}
+    ours = {
+        field.name: getattr(config, field.name) for field in fields(config) if field.name not in inherited | decided
+    }
+    assert sort_settings({name: "null" if value is None else str(value) for name, value in ours.items()}) == (ours, {})
+
+
+@pytest.mark.parametrize(("metric", "greater"), [("cer", False), ("eval_perplexity", False), ("f1", True)])
+def test_the_best_model_has_the_fewest_errors(metric, greater):
+    assert training_arguments(1, False, {"use_cpu": True, "metric_for_best_model": metric}).greater_is_better is greater
 
 
 def test_the_output_limit_goes_by_its_name_in_generate():

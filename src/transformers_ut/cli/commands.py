@@ -1,4 +1,4 @@
-"""What each command does. Each reads its files first, so that a mistake in them is told before torch has loaded."""
+"""What each command does. Each imports libraries as late as it can, so that a mistake is told at once."""
 
 import io
 import json
@@ -14,31 +14,32 @@ from .messages import logger
 from .tables import result_table, score_table, sweep_table
 from .values import text
 
-_READING = ("source_column", "target_column", "header", "delimiter", "encoding", "subset", "split")
+_READING = ("source_column", "target_column", "paragraphs", "header", "delimiter", "encoding", "subset", "split")
 _TRAINING = ("start_from", "tokenizer", "max_source_length", "max_target_length", "ponder_warmup_steps", "overwrite")
+_SAMPLING = ("temperature", "top_k", "top_p")
 _GENERATING = ("num_beams", "max_new_tokens", "num_encoder_steps", "num_decoder_steps", "halting_threshold")
+KINDS_OF_DATA = {"seq2seq": "pairs", "classifier": "labelled", "tagger": "tagged", "causal": "texts"}  # by head
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
 def train(args: Namespace) -> None:
+    head = args.head or (_head_in(args.start_from).name if args.start_from else "seq2seq")
     reading = _given(args, *_READING)
-    pairs, validation = _read_pairs(args.train, reading), None
+    rows, validation = _read(head, args.train, reading), None
     if args.validation or args.validation_split:
         reading["split"] = args.validation_split
         if args.validation and Path(args.validation[0]).expanduser().is_file():
             reading["subset"] = None
         elif not args.validation_split:
             reading["split"] = "validation"
-        validation = _read_pairs(args.validation or args.train, reading)
-    settings = _settings(args, "pairs", "start_from", "callbacks")
+        validation = _read(head, args.validation or args.train, reading)
+    settings = _settings(args, "pairs", "callbacks", "curves")
 
     _hide_loading_bars()
     from ..training import train
-    from .curves import DrawCurves
 
-    options = {"validation": validation, "callbacks": [DrawCurves(args.output)], **_given(args, *_TRAINING)}
     with _resumable():
-        results = train(pairs, args.output, **options, **settings)
+        results = train(rows, args.output, validation=validation, curves=True, **_given(args, *_TRAINING), **settings)
     if results:
         _write(score_table(results))
 
@@ -46,14 +47,17 @@ def train(args: Namespace) -> None:
 def generate(args: Namespace) -> None:
     if args.texts and args.input:
         raise ValueError("Give texts or --input, not both.")
-    reading = _given(args, *_READING)
+    reading, sampling = _given(args, *_READING), _given(args, *_SAMPLING)
+    if args.seed is not None and not sampling:
+        raise ValueError("--seed applies to sampling. Set --temperature, --top-k or --top-p.")
     groups: Iterable[Iterable[str]]
     if args.input not in (None, "-"):
         from ..data import read_inputs
 
-        inputs, report = read_inputs(args.input, **reading)
+        like: Any = KINDS_OF_DATA[_head_in(args.model).name]
+        inputs, report = read_inputs(args.input, like=like, **reading)
         logger.info(report)
-        groups = [inputs["source"]]
+        groups = [inputs[inputs.column_names[0]]]
     elif reading:
         raise ValueError(f"`{next(iter(reading))}` applies to a file. Give one with --input.")
     elif args.texts:
@@ -62,37 +66,46 @@ def generate(args: Namespace) -> None:
         groups = ([line] for line in _standard_input()) if sys.stdin.isatty() else [_standard_input()]
 
     model, tokenizer = _load(args)
+    import torch
+
     from ..training import generate
 
+    options = _given(args, "batch_size", *_GENERATING) | sampling | ({"do_sample": True} if sampling else {})
+    if args.seed is not None:
+        torch.manual_seed(args.seed)
     for texts in groups:
-        outputs = generate(model, tokenizer, texts, **_given(args, "batch_size", *_GENERATING))
-        _write(_LINE_BREAK.sub(r"\\n", output) for output in outputs)
+        _write(_LINE_BREAK.sub(r"\\n", output) for output in generate(model, tokenizer, texts, **options))
 
 
 def evaluate(args: Namespace) -> None:
     sweeping = args.sweep is not None or args.plot
     if sweeping and args.halting_threshold:
         raise ValueError("A sweep sets the threshold itself. Leave out --halting-threshold.")
-    pairs = _read_pairs(args.data, _given(args, *_READING))
+    head = _head_in(args.model)
+    if args.plot_metric not in (None, *head.scores):
+        raise ValueError(f"--plot-metric must be one of {', '.join(head.scores)}, got {args.plot_metric!r}.")
+    rows = _read(head.name, args.data, _given(args, *_READING))
     model, tokenizer = _load(args)
     from ..training import evaluate, sweep_threshold
 
     options = _given(args, "batch_size", *_GENERATING)
     if not sweeping:
-        results = evaluate(model, tokenizer, pairs, **options)
+        results = evaluate(model, tokenizer, rows, **options)
         _write([json.dumps(results)] if args.json else score_table(results))
         return
-    sweep = sweep_threshold(model, tokenizer, pairs, **options, **({"thresholds": args.sweep} if args.sweep else {}))
-    _write([json.dumps(sweep)] if args.json else sweep_table(sweep))
+    sweep = sweep_threshold(model, tokenizer, rows, **options, **({"thresholds": args.sweep} if args.sweep else {}))
+    scores = [name for name in head.scores if name in sweep[0]]
+    _write([json.dumps(sweep)] if args.json else sweep_table(sweep, scores))
     if args.plot:
         from ..plots import plot_tradeoff
 
-        plot_tradeoff(sweep, metric=args.plot_metric).save(args.plot)
+        plot_tradeoff(sweep, metric=args.plot_metric or scores[0]).save(args.plot)
         logger.info(f"Saved {args.plot}.")
 
 
 def preview(args: Namespace) -> None:
-    _write(json.dumps(pair, ensure_ascii=False) for pair in _read_pairs(args.data, _given(args, *_READING)))
+    rows = _read(args.head or "seq2seq", args.data, _given(args, *_READING))
+    _write(json.dumps(row, ensure_ascii=False) for row in rows)
 
 
 def plot(args: Namespace) -> None:
@@ -143,14 +156,23 @@ def _given(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
-def _read_pairs(files: list[str], options: dict[str, Any]) -> Any:
-    if len(files) > 2:
-        raise ValueError(f"Got {len(files)} files. Give one of pairs, or one of sources and one of targets.")
-    from ..data import read_pairs
+def _read(head: str, files: list[str], options: dict[str, Any]) -> Any:
+    if len(files) > (1 if head == "causal" else 2):
+        advice = "one" if head == "causal" else "one with both sides, or one of sources and one of targets"
+        raise ValueError(f"Got {len(files)} files. Give {advice}.")
+    if (unused := "target_column" if head == "causal" else "paragraphs") in options:
+        raise ValueError(f"`{unused}` does not apply to --head {head}.")
+    import transformers_ut.data as data  # `from .. import data` would load the whole package
 
-    pairs, report = read_pairs(*files, **options)
+    rows, report = getattr(data, f"read_{KINDS_OF_DATA[head]}")(*files, **options)
     logger.info(f"{' and '.join(files)}: {report}")
-    return pairs
+    return rows
+
+
+def _head_in(model: str) -> Any:
+    from ..training.loading import head_in
+
+    return head_in(model)
 
 
 def _standard_input() -> Iterator[str]:

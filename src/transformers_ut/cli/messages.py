@@ -2,33 +2,23 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 logger = logging.getLogger("transformers_ut")
 
-_OPTION = re.compile(
-    r"""(?P<quoted>(?<!\w)'[^']*'|"[^"]*")"""  # the user's own text
-    r"|`(?P<marked>[a-z][a-z0-9_]*)`"
-    r"|(?<![^ ])(?P<bare>(?:source|target)_column|max_(?:source|target)_length|vocab_size"
-    r"|(?<=[Ss]et )(?:header|encoding|delimiter))(?=[ ,]|\.?$|\. )",
-    re.MULTILINE,
-)
-
-
-def with_flags(message: str) -> str:
-    def flag(match: re.Match[str]) -> str:
-        name = match["marked"] or match["bare"]
-        return match[0] if name is None else "--" + name.removeprefix("start_").replace("_", "-")
-
-    return _OPTION.sub(flag, message)
-
 
 class _Formatter(logging.Formatter):
+    """Messages put a setting's name in backticks, and leave its spelling to whoever shows them."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return with_flags(record.getMessage())
+        parts = (message := record.getMessage()).split("`")
+        names = parts[1::2]
+        if len(parts) % 2 == 0 or not all(map(str.isidentifier, names)):  # the backticks are in the user's own text
+            return message
+        parts[1::2] = ["--" + name.removeprefix("start_").replace("_", "-") for name in names]
+        return "".join(parts)
 
 
 @contextmanager

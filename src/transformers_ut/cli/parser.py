@@ -6,21 +6,23 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import commands
-from .values import boolean, flags_in_file, further_flags, natural, picture, positive, text, threshold
+from .values import boolean, flags_in_file, natural, picture, positive, text, threshold
 
-_FURTHER = """Any field of UniversalTransformerConfig or Seq2SeqTrainingArguments is a flag too, such as --max-steps
-5000, --learning-rate 1e-3, --hidden-size 256, --num-decoder-steps 8, --vocab-size 4000, --label-smoothing 0.1,
---push-to-hub and --hub-model-id me/my-model. After Ctrl-C or a kill, the same command resumes."""
+_FURTHER = """The fields of UniversalTransformerConfig that shape the model, and those of Seq2SeqTrainingArguments, are
+flags too, such as --max-steps 5000, --learning-rate 1e-3, --optim muon, --hidden-size 256, --num-decoder-steps 8,
+--vocab-size 4000, --push-to-hub and --hub-model-id me/my-model. After Ctrl-C or a kill, the same command resumes."""
 _TASK_SETTINGS = """Any setting of the task, of UniversalTransformerConfig or of Seq2SeqTrainingArguments is a flag too,
 such as --length 20, --hidden-size 128 or --max-steps 10. The same command resumes, and skips finished runs."""
 _TASKS = """copy, reverse, addition, algorithmic (those three), neural-gpu, babi, agreement, lambada, translation or
 learning-to-execute"""
-_DATA = "CSV, TSV, JSON Lines, JSON or Parquet, two line-aligned text files, or a data set's folder or Hub name"
+_DATA = "CSV, TSV, JSON Lines, JSON, Parquet, CoNLL or text, two aligned text files, or a data set's folder or Hub name"
+_HEAD = "text to text, a label for each text, a tag for each word, or a language model"
 
 
 class _Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)  # a short form would stop working when a flag is added
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # as from Python 3.14, so that -1e-3 is a value
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See '{self.prog} --help'.\n")
@@ -35,10 +37,10 @@ def parse(argv: list[str]) -> Namespace:
         subparser.set_defaults(run=run)
         return subparser
 
-    _train(command(commands.train, "train a model on pairs of texts", epilog=_FURTHER))
+    _train(command(commands.train, "train a model on a file", epilog=_FURTHER))
     _generate(command(commands.generate, "write a model's output for each input, one a line"))
-    _evaluate(command(commands.evaluate, "score a model on pairs of texts"))
-    _preview(command(commands.preview, "show the pairs that are read from a file, as JSON Lines"))
+    _evaluate(command(commands.evaluate, "score a model on a file"))
+    _preview(command(commands.preview, "show the rows that are read from a file, as JSON Lines"))
     _plot(command(commands.plot, "draw how a model thinks about a text"))
     _reproduce(command(commands.reproduce, "run one of the paper's experiments", epilog=_TASK_SETTINGS))
     _convert(command(commands.convert, "make a model from pretrained T5, or from a tensor2tensor checkpoint"))
@@ -53,29 +55,42 @@ def parse(argv: list[str]) -> Namespace:
             flags[cut:] = [f" {word}" if word.startswith("-") else word for word in flags[cut + 1 :]]
         return chosen.parse_intermixed_args(flags)
 
+    return _with_settings(chosen, flags)
+
+
+def _with_settings(parser: ArgumentParser, words: list[str]) -> Namespace:
+    """Any further flag is a setting. The library knows their names and types, from fields that need torch to list."""
     # Transformers spells its arguments with underscores, and people will spell ours so too.
-    flags = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), flag) for flag in flags]
-    early = _Parser(prog=chosen.prog, add_help=False)
-    early.add_argument("--config")
-    if argv[0] == "train" and (path := early.parse_known_args(flags)[0].config):
-        flags = flags_in_file(path) + flags
-    args, rest = chosen.parse_known_args(flags)
-    args.settings = further_flags(rest)
+    parted = (word.partition("=") if word.startswith("--") else ("", "", word) for word in words)
+    words = [flag.replace("_", "-") + equals + value for flag, equals, value in parted]
+    if path := getattr(parser.parse_known_args(words)[0], "config", None):
+        words = flags_in_file(path) + words
+    own, rest = parser.parse_known_args(words)
+    for flag in dict.fromkeys(word.partition("=")[0] for word in rest if word.startswith("--") and word[2:3].isalpha()):
+        if flag[2:].replace("-", "_") in own:
+            parser.error(f"unrecognized arguments: {flag}")
+        parser.add_argument(flag, nargs="*")
+    args = parser.parse_args(words)
+    if missing := [f"--{name}" for name in ("train", "output") if getattr(args, name, "") is None]:  # also in the file
+        parser.error(f"the following arguments are required: {', '.join(missing)}")
+    given = {name: values for name, values in vars(args).items() if name not in own}
+    args.settings = {name: values if values[1:] else values[0] if values else "true" for name, values in given.items()}
     return args
 
 
 def _train(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--train", required=True, nargs="+", metavar="FILE", help=_DATA)
-    add("--output", required=True, metavar="DIR", help="a new or empty folder for the model")
-    add("--validation", nargs="+", metavar="FILE", help="pairs to score on (default: 5%% of the rows, up to 1,000)")
+    add("--train", nargs="+", metavar="FILE", help=f"required: {_DATA}")
+    add("--output", metavar="DIR", help="required: a new or empty folder for the model")
+    add("--head", choices=commands.KINDS_OF_DATA, help=f"{_HEAD} (default: that of --from, or seq2seq)")
+    add("--validation", nargs="+", metavar="FILE", help="data to score on (default: 5%% of the rows, up to 1,000)")
     add("--validation-split", metavar="NAME", help="the split of a data set to score on")
-    add("--from", dest="start_from", metavar="MODEL", help="a model to fine-tune")
+    add("--from", dest="start_from", metavar="MODEL", help="a model of any head to fine-tune")
     add("--tokenizer", metavar="NAME", help="characters, words, subwords or a pretrained one (default: by text length)")
     add("--max-source-length", type=positive, metavar="N", help="cut sources to this many tokens (default: 512)")
     add("--max-target-length", type=positive, metavar="N", help="cut targets to this many tokens (default: 512)")
     add("--ponder-warmup-steps", type=natural, metavar="N", help="raise the ponder weight from 0 over N updates")
-    add("--overwrite", type=boolean, nargs="?", const=True, metavar="BOOL", help="replace what the folder holds")
+    add("--overwrite", type=boolean, nargs="?", const=True, metavar="BOOL", help="replace the folder's model")
     add("--config", metavar="FILE", help="a YAML file of any of these flags; those given here win")
     _reading(parser)
 
@@ -84,6 +99,11 @@ def _generate(parser: ArgumentParser) -> None:
     _model(parser)
     parser.add_argument("texts", nargs="*", type=text, metavar="TEXT", help="inputs (default: standard input's lines)")
     parser.add_argument("--input", metavar="FILE", help="a file of one input a line, or a table with a source column")
+    add = parser.add_argument_group("sampling (default: none, so the likeliest tokens)").add_argument
+    add("--temperature", type=float, metavar="T", help="below 1 for safer choices, above 1 for bolder ones")
+    add("--top-k", type=positive, metavar="N", help="draw from the N likeliest tokens (default: 50)")
+    add("--top-p", type=threshold, metavar="P", help="draw from the likeliest tokens that make up this share")
+    add("--seed", type=natural, metavar="N", help="for the same draws again")
     _reading(parser, pairs=False)
 
 
@@ -96,13 +116,13 @@ def _evaluate(parser: ArgumentParser) -> None:
         "--sweep", nargs="*", type=threshold, metavar="T", help="score at each halting threshold (default: 0.1 to 0.99)"
     )
     add("--plot", type=picture, metavar="FILE", help="sweep, and draw quality against compute: .png, .svg or .html")
-    metrics = ("exact_match", "token_accuracy", "bleu", "chrf")
-    add("--plot-metric", choices=metrics, default="exact_match", help="the quality to draw (default: exact_match)")
+    add("--plot-metric", metavar="NAME", help="the score to draw (default: the first)")
     _reading(parser)
 
 
 def _preview(parser: ArgumentParser) -> None:
     parser.add_argument("data", nargs="+", metavar="FILE", help=_DATA)
+    parser.add_argument("--head", choices=commands.KINDS_OF_DATA, help=f"{_HEAD} (default: seq2seq)")
     _reading(parser)
 
 
@@ -153,11 +173,12 @@ def _model(parser: ArgumentParser, batches: bool = True) -> None:
 
 def _reading(parser: ArgumentParser, pairs: bool = True) -> None:
     add = parser.add_argument_group("reading (default: worked out from the file)").add_argument
-    add("--source-column", metavar="NAME", help="the column of inputs: its name, or its number from 1")
+    add("--source-column", metavar="NAME", help="the inputs' column, by name or number from 1, or several: 1,3")
     if pairs:
-        add("--target-column", metavar="NAME", help="the column of outputs")
+        add("--target-column", metavar="NAME", help="the column of outputs, labels or tags")
+        add("--paragraphs", type=boolean, metavar="BOOL", help="whether a causal model's texts run to a blank line")
     add("--header", type=boolean, metavar="BOOL", help="true or false: whether a table has a row of column names")
-    add("--delimiter", metavar="CHAR", help="what separates the cells, such as ';' or tab")
+    add("--delimiter", metavar="CHAR", help="what separates the cells, such as ';', tab, space, ' => ' or none")
     add("--encoding", metavar="NAME", help="such as cp1251 or shift_jis")
     add("--subset", metavar="NAME", help="the subset of a data set")
     add("--split", metavar="NAME", help="the split of a data set (default: train)")

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-_SWEPT = ("halting_threshold", "mean_steps", "exact_match", "token_accuracy", "bleu", "chrf")
-
 
 def score_table(results: dict[str, Any]) -> list[str]:
     width = max(map(len, results))
@@ -14,10 +12,12 @@ def score_table(results: dict[str, Any]) -> list[str]:
     ]
 
 
-def sweep_table(sweep: list[dict[str, Any]]) -> list[str]:
-    rows = [_SWEPT, *([_cell(name, results[name]) for name in _SWEPT] for results in sweep)]
-    lines = ["  ".join(cell.rjust(max(len(name), 6)) for name, cell in zip(_SWEPT, row, strict=True)) for row in rows]
-    return [*lines, "", *(f"{name}: {sweep[0][f'{name}_signature']}" for name in ("bleu", "chrf"))]
+def sweep_table(sweep: list[dict[str, Any]], scores: list[str]) -> list[str]:
+    names = ["halting_threshold", "mean_steps", *scores]
+    rows = [names, *([_cell(name, results[name]) for name in names] for results in sweep)]
+    lines = ["  ".join(cell.rjust(max(len(name), 6)) for name, cell in zip(names, row, strict=True)) for row in rows]
+    signatures = [f"{name}: {sweep[0][key]}" for name in scores if (key := f"{name}_signature") in sweep[0]]
+    return [*lines, "", *signatures] if signatures else lines
 
 
 def result_table(results: list[dict[str, Any]]) -> list[str]:
@@ -41,4 +41,4 @@ def result_table(results: list[dict[str, Any]]) -> list[str]:
 def _cell(name: str, value: float) -> str:
     if name in ("rows", "halting_threshold"):
         return str(value)
-    return f"{value:.4f}" if name in ("exact_match", "token_accuracy") else f"{value:.2f}"
+    return f"{value:.2f}" if name in ("bleu", "chrf", "perplexity") or name.endswith("steps") else f"{value:.4f}"

@@ -1,10 +1,9 @@
-"""The values of flags, and the settings that `train` takes by further flags or from a YAML file."""
+"""The values of flags, and the flags in a YAML file."""
 
 import json
 import unicodedata
 from argparse import ArgumentTypeError
 from pathlib import Path
-from typing import Any
 
 
 def boolean(value: str) -> bool:
@@ -45,21 +44,6 @@ def text(value: str) -> str:
     if any(unicodedata.category(character) == "Cs" for character in value):  # how Python keeps undecodable bytes
         raise ArgumentTypeError("is not UTF-8 text")
     return unicodedata.normalize("NFC", value.strip())
-
-
-def further_flags(words: list[str]) -> dict[str, Any]:
-    """`--name value`, `--name=value`, `--name one two` or a bare `--name`. `train` knows each one's type."""
-    found: dict[str, list[str]] = {}
-    values = None
-    for word in words:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            values = found[name.replace("-", "_")] = [value] if equals else []
-        elif values is None:
-            raise ValueError(f"{word!r} belongs to no flag.")
-        else:
-            values.append(word)
-    return {name: values if len(values) > 1 else values[0] if values else "true" for name, values in found.items()}
 
 
 def flags_in_file(path: str) -> list[str]:

@@ -1,5 +1,6 @@
 """The look that all figures share. It holds only while one is drawn or saved, whatever the caller's settings."""
 
+import logging
 import unicodedata
 import warnings
 from collections.abc import Iterator
@@ -49,14 +50,25 @@ _SETTINGS: Any = {
     "legend.frameon": False,
 }
 
+logger = logging.getLogger(__name__)
+
 
 @contextmanager
-def styled(own_fonts: bool = True) -> Iterator[None]:
+def styled(own_fonts: bool = False) -> Iterator[None]:
     """Applies the look. Without `own_fonts` the viewer draws the text, so a glyph that is missing here is no fault."""
-    with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
-        if not own_fonts:
-            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+    with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing")
+        warnings.filterwarnings("ignore", "Matplotlib currently does not support")
         yield
+    others = [warning for warning in caught if not str(warning.message).startswith("Glyph ")]
+    for warning in others:
+        warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
+    if own_fonts and len(others) < len(caught):
+        logger.warning(
+            "Some characters are drawn as boxes, as no font here has them. Save as .svg or .html, which use the "
+            "viewer's fonts. For Chinese, Japanese or Korean in a PNG, install Noto Sans CJK and delete "
+            f"matplotlib's fontlist file in {matplotlib.get_cachedir()}."
+        )
 
 
 def sheet() -> Axes:

@@ -17,6 +17,7 @@ class Side:
     steps: list[int]
     cap: int
     given: int  # How many of the tokens the user gave. The model wrote the rest.
+    tags: list[str] | None = None  # What a tagger chose for each word, at its first token.
 
     @property
     def summary(self) -> str:

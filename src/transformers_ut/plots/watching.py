@@ -1,5 +1,6 @@
 """Runs a model on one text, and keeps a trace of its steps and attention."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -80,7 +81,7 @@ class _Run:
         result = self._forward(cap * len(tokens) ** 2)
         if (answer_class := self._class(result.get("logits"))) is not None:
             title, answer = f"Input, classed as {readable(answer_class)}", answer_class
-        side = Side(title, tokens, result.ponder_steps[0].tolist(), cap, given)
+        side = Side(title, tokens, result.ponder_steps[0].tolist(), cap, given, self._tags(result.get("logits")))
         return Trace(self.text, answer, [side], self._attention("Attention", _READING, side, tokens, result.attentions))
 
     def _option(self, name: str) -> Any:
@@ -129,6 +130,17 @@ class _Run:
             return None
         single = self.config.problem_type in (None, "single_label_classification")
         return str(self.config.id2label[int(logits.argmax())]) if single else None
+
+    def _tags(self, logits: Tensor | None) -> list[str] | None:
+        """What a tagger chose, at the first token of each word."""
+        if logits is None or not type(self.model).__name__.endswith("ForTokenClassification"):
+            return None
+        chosen = [readable(str(self.config.id2label[label])) for label in logits[0].argmax(-1).tolist()]
+        encoded = self.tokenizer(self.text, verbose=False)
+        if not encoded.is_fast:
+            return chosen
+        firsts = {encoded.char_to_token(word.start()) for word in re.finditer(r"\S+", self.text)}
+        return [tag if at in firsts else "" for at, tag in enumerate(chosen)]
 
     def _batch(self, ids: list[int]) -> Tensor:
         return torch.tensor([ids], device=self.model.device)

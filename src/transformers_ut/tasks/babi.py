@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 from .. import UniversalTransformerForSequenceClassification
 from ..checks import IGNORED
 from ..data import DataError, train_tokenizer
-from ..packing import Packing
 from ..plots import Picture
 from ..plots.facts import plot_facts
 from . import sources
@@ -41,17 +40,6 @@ embed = model.get_input_embeddings()
 masks = embed(len(tokenizer) + torch.arange(words.input_ids.shape[1]))
 facts = (embed(words.input_ids) * masks * words.attention_mask[..., None]).sum(1) / 2
 model.config.id2label[model(inputs_embeds=facts[None]).logits.argmax().item()]"""
-
-
-def _embed_facts(model: PreTrainedModel, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A fact is the sum of its words' embeddings, each times a learned mask for its place."""
-    inputs = dict(inputs)
-    ids, embed = inputs.pop("input_ids"), model.get_input_embeddings()  # (batch, facts, words)
-    lines = Packing.of(inputs["attention_mask"].bool(), *ids.shape[:2])
-    ids = lines.pack(ids)
-    masks = embed(model.config.vocab_size - _PLACES + torch.arange(ids.shape[1], device=ids.device))
-    words = embed(ids) * masks * (ids != model.config.pad_token_id)[..., None]
-    return args, {**inputs, "inputs_embeds": lines.unpack(words.sum(1) / 2)}  # Four words are as loud as a position.
 
 
 def questions(number: int, stories: list[Story]) -> list[Row]:
@@ -130,8 +118,15 @@ class Babi(Task):
         if self.matching:
             start_matching(model, model.get_input_embeddings().weight.detach()[-_PLACES:], self.matching)
 
-    def attach(self, model: PreTrainedModel) -> None:
-        model.register_forward_pre_hook(_embed_facts, with_kwargs=True)
+    def embed(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A fact is the sum of its words' embeddings, each times a learned mask for its place."""
+        embed, real = model.get_input_embeddings(), batch["attention_mask"].bool()
+        ids = batch["input_ids"][real]  # (facts, words)
+        masks = embed(model.config.vocab_size - _PLACES + torch.arange(ids.shape[1], device=ids.device))
+        words = embed(ids) * masks * (ids != model.config.pad_token_id)[..., None]
+        facts = words.new_zeros(*real.shape, words.shape[-1])
+        facts[real] = words.sum(1) / 2  # Four words are as loud as a position.
+        return {"inputs_embeds": facts, "attention_mask": batch["attention_mask"], "labels": batch["labels"]}
 
     def validate(self, model: PreTrainedModel) -> float:
         return 1 - self._error(model, self.validation)
@@ -159,7 +154,7 @@ class Babi(Task):
         row = min(rows, key=lambda row: abs(len(row["lines"]) - 11))
         with torch.no_grad():
             batch = {name: value.to(model.device) for name, value in self.collate([row]).items()}
-            output = model(**batch, output_attentions=True)
+            output = model(**self.embed(model, batch), output_attentions=True)
         answer = model.config.id2label[int(output.logits.argmax())]
         weights = torch.stack(output.attentions)[:, 0].float().cpu().numpy()
         steps = output.ponder_steps[0].tolist()

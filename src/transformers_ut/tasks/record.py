@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..training.output import describe
+from ..training.output import DRAFT, describe, differences, writing
 from .presets import TASKS, Run
 from .task import Result
 
@@ -18,9 +18,10 @@ RESULT = "result.json"
 
 
 def write_result(place: Path, result: Result) -> None:
-    draft = (place / RESULT).with_suffix(".tmp")
-    draft.write_text(json.dumps(result, indent=1) + "\n")
-    draft.replace(place / RESULT)
+    """Into the draft, to be published with the files that it describes."""
+    with writing(place):
+        (place / DRAFT).mkdir(parents=True, exist_ok=True)
+        (place / DRAFT / RESULT).write_text(json.dumps(result, indent=1) + "\n")
 
 
 def _read(path: Path) -> Result:
@@ -55,14 +56,12 @@ def earlier_result(place: Path, wanted: Result, overwrite: bool) -> Result | Non
     if not (place / RESULT).exists():
         return None
     result = _read(place / RESULT)
-    old, new = identity(result), identity(wanted)
     if result["task"] != wanted["task"]:
         raise ValueError(f"{place} holds a run of {result['task']}. Give each task its own folder.")
-    changed = [name if " " in name else f"`{name}`" for name in old | new if old.get(name) != new.get(name)]
+    changed = differences(identity(result), identity(wanted))
     if changed and not overwrite:
         raise ValueError(
-            f"{place} holds a finished run that differs in {', '.join(changed)}. "
-            "Choose another folder, or set `overwrite`."
+            f"{place} holds a finished run that differs in {changed}. Choose another folder, or set `overwrite`."
         )
     return None if changed else result
 

@@ -1,30 +1,26 @@
-"""Trains and tests the runs of a task, and resumes them where they stopped."""
+"""Goes through the runs of a task, and trains and tests those that are not done."""
 
 import logging
 import os
+import shutil
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
-from transformers import ProgressCallback, Trainer, set_seed
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers import set_seed
 
 from .. import UniversalTransformerConfig
-from ..training import PonderCallback
 from ..training import output as folder
-from ..training.callbacks import Progress
-from ..training.settings import training_arguments
-from ..training.trainer import fit
+from ..training.driver import draft, fit
+from ..training.ownership import CARD
+from ..training.settings import Arguments, training_arguments
 from .card import model_card
-from .muon import MUON, Muon
 from .presets import TASKS, Run, plan
 from .record import best_seeds, command, earlier_result, hardware, identity, results_in, software, write_result
 from .task import Result, Task
 from .validation import CHOICE, Validation
-
-_CARD = "README.md"
 
 logger = logging.getLogger(__name__)
 
@@ -85,71 +81,59 @@ def _result(
     args = _arguments(task, run, place)
     config = UniversalTransformerConfig(**run.config, **task.load(_rows(args), run.seed))
     wanted = folder.describe(**asdict(run), processes=args.world_size, data=task.fingerprint())
-    result = earlier_result(place, wanted, overwrite)
     main = args.process_index == 0
-
-    if result is None:
-        checkpoint = folder.find_checkpoint(place, identity(wanted), overwrite)
-        folder.begin(place, identity(wanted), checkpoint)
-        result = {**wanted, **about, **hardware(args.device), **_train(task, run, config, args, checkpoint, place)}
-        if main:
-            write_result(place / folder.DRAFT, result)
-            (place / _CARD).unlink(missing_ok=True)  # of a model that this one replaces
-            folder.publish(place)
-            folder.finish(place, identity(wanted))
-    if main and not validation_only and ("test" not in result or result["options"] != wanted["options"]):
-        result |= {"options": wanted["options"], "command": about["command"]}
-        _test(task, place, result, args.device)
+    with folder.claim(place):
+        if (result := earlier_result(place, wanted, overwrite)) is None:
+            checkpoint = folder.find_checkpoint(place, identity(wanted), overwrite)
+            set_seed(run.seed)
+            task.initialise(model := task.head(config))
+            logger.info(f"{run.folder}: {model.num_parameters():,} parameters, {args.max_steps:,} updates.")
+            validation = Validation(task)
+            parts = {
+                "train_dataset": task.ordered(args.train_batch_size, _rows(args), run.seed),
+                "eval_dataset": task.validation,
+                "data_collator": task.collate,
+                "processing_class": task.tokenizer,
+                "passes": lambda batch: [task.embed(model, batch)],
+            }
+            trainer = fit(place, identity(wanted), checkpoint, model, args, [validation], **parts)
+            result = {**wanted, **about, **hardware(args.device), "parameters": model.num_parameters()}
+            result |= validation.outcome(trainer.state)
+            draft(trainer, place)
+            if main:
+                write_result(place, result)
+                folder.publish(place)
+                folder.write_record(place, identity(wanted), finished=True)
+        if main and not validation_only and ("test" not in result or result["options"] != wanted["options"]):
+            result |= {"options": wanted["options"], "command": about["command"]}
+            _test(task, place, result, args.device)
     PartialState().wait_for_everyone()
     return result if main else None
 
 
-def _arguments(task: Task, run: Run, place: Path) -> Any:
+def _arguments(task: Task, run: Run, place: Path) -> Arguments:
     defaults: dict[str, Any] = dict(predict_with_generate=False, prediction_loss_only=True, remove_unused_columns=False)
     if task.orders_rows:
         defaults["train_sampling_strategy"] = "sequential"
     given = {"output_dir": str(place / folder.CHECKPOINTS), "seed": run.seed, "load_best_model_at_end": True}
-    known = {name: value for name, value in run.arguments.items() if (name, value) != ("optim", MUON)}
-    args = training_arguments(1, False, defaults | known | given)
-    args.metric_for_best_model, args.greater_is_better = CHOICE, True
+    args = training_arguments(1, False, defaults | run.arguments | given)
+    args.metric_for_best_model, args.greater_is_better, args.ponder_warmup_steps = CHOICE, True, run.ponder_warmup_steps
     return args
 
 
-def _rows(args: Any) -> int:
+def _rows(args: Arguments) -> int:
     return args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-
-
-def _train(
-    task: Task, run: Run, config: UniversalTransformerConfig, args: Any, checkpoint: Path | None, place: Path
-) -> dict[str, Any]:
-    set_seed(run.seed)
-    model = task.head(config)
-    task.initialise(model)
-    task.attach(model)
-    logger.info(f"{run.folder}: {model.num_parameters():,} parameters, {args.max_steps:,} updates.")
-    validation = Validation(task)
-    callbacks = [PonderCallback(run.ponder_warmup_steps), validation]
-    rows = task.ordered(args.train_batch_size, _rows(args), run.seed)
-    optimizers = (Muon(model, args) if run.arguments.get("optim") == MUON else None, None)
-    trainer = Trainer(
-        model, args, task.collate, rows, task.validation, task.tokenizer, callbacks=callbacks, optimizers=optimizers
-    )
-    if trainer.pop_callback(ProgressCallback):
-        trainer.add_callback(Progress)
-    fit(trainer, checkpoint)
-
-    model.config.use_cache = True  # Trainer turned it off.
-    trainer.save_model(str(place / folder.DRAFT))
-    (place / folder.DRAFT / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle, with this machine's paths
-    return {"parameters": model.num_parameters(), **validation.outcome(trainer.state)}
 
 
 def _test(task: Task, place: Path, result: Result, device: Any) -> None:
     """Tests the model as it was saved, which is the one that the card describes."""
     model = task.head.from_pretrained(place).to(device)
-    task.attach(model)
     result["test"], result["tested_on"] = task.test(model), hardware(device)  # Speeds depend on it.
-    for name, picture in task.draw_model(model, result).items():
-        picture.save(place / name)
-    (place / _CARD).write_text(model_card(task, result, place.name), encoding="utf-8")
+    pictures, card = task.draw_model(model, result), model_card(task, result, place.name)
+    shutil.rmtree(place / folder.DRAFT, ignore_errors=True)
     write_result(place, result)
+    with folder.writing(place):
+        (place / folder.DRAFT / CARD).write_text(card, encoding="utf-8")
+        for name, picture in pictures.items():
+            picture.save(place / folder.DRAFT / name)
+    folder.publish(place, new_model=False)

@@ -14,7 +14,7 @@ from .. import UniversalTransformerForSeq2SeqLM
 from ..checks import IGNORED
 from ..data import train_tokenizer
 from ..training import ExactMatch, TokenAccuracy
-from ..training.generation import decode
+from ..training.heads.base import decode
 from .task import Row, Task
 
 _BATCH = 100

@@ -54,7 +54,7 @@ class Task:
         raise NotImplementedError
 
     def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        """The model's arguments, labels included."""
+        """A batch, labels included."""
         raise NotImplementedError
 
     def ordered(self, batch: int, rows: int, seed: int) -> Sequence[Row]:
@@ -87,8 +87,15 @@ class Task:
     def initialise(self, model: PreTrainedModel) -> None:
         """Changes a new model's weights before training."""
 
+    def embed(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The model's arguments for what `collate` gave."""
+        return batch
+
     def attach(self, model: PreTrainedModel) -> None:
-        """Prepares a model to take what `collate` gives."""
+        """For tests only: lets a model take what `collate` gives."""
+        model.register_forward_pre_hook(
+            lambda _, args, batch: (args, self.embed(model, batch) if "input_ids" in batch else batch), with_kwargs=True
+        )
 
     def usage(self, name: str) -> str:
         """Python that uses the model, for its card."""
@@ -109,7 +116,7 @@ class Task:
             batch = self.collate([rows[at] for at in range(start, min(start + _BATCH, len(rows)))])
             batch = {name: value.to(model.device) for name, value in batch.items()}
             with torch.no_grad():
-                output = model(**batch)
+                output = model(**self.embed(model, batch))
             yield batch, output
 
     def classify(self, model: PreTrainedModel, rows: Sequence[Row]) -> Tensor:

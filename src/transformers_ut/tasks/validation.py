@@ -1,6 +1,5 @@
 """Scores a model on validation data while it trains, so that Trainer keeps the best checkpoint."""
 
-import math
 import time
 from typing import Any
 
@@ -32,8 +31,6 @@ class Validation(TrainerCallback):
         self, args: Any, state: TrainerState, control: TrainerControl, model: Any, metrics: dict[str, float], **_: Any
     ) -> None:
         score = state.log_history[-1]["validation"] = self.task.validate(model.eval())
-        if not (math.isfinite(score) and math.isfinite(metrics["eval_loss"])):
-            raise ValueError(f"Training has diverged by update {state.global_step:,}. Lower `learning_rate`.")
         control.should_save = True
         # Of equal scores the later wins: it has trained for longer.
         metrics["eval_score"], metrics[CHOICE] = score, score + 1e-12 * state.global_step

@@ -1,7 +1,6 @@
 """Training, generating and scoring with the stock Trainer and pipeline."""
 
-from .evaluation import evaluate, sweep_threshold
-from .generation import generate
+from .evaluation import evaluate, generate, sweep_threshold
 from .loading import load_model
 from .metrics import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
 from .ponder import PonderCallback

@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+_SHOWN = ("loss", "exact_match", "chrf", "accuracy", "f1", "entity_f1", "perplexity", "score")
+
 
 class Progress(ProgressCallback):
     """The stock bar with the loss beside it, and a line for each validation in place of one for each log."""
@@ -27,7 +29,7 @@ class Progress(ProgressCallback):
     ) -> None:
         super().on_evaluate(args, state, control)
         if self.training_bar is not None:
-            names = [name for name in ("loss", "exact_match", "chrf", "score") if f"eval_{name}" in metrics]
+            names = [name for name in _SHOWN if f"eval_{name}" in metrics]
             scores = ", ".join(f"{name} {metrics[f'eval_{name}']:.3f}" for name in names)
             self.training_bar.write(f"Validation at step {state.global_step:,}: {scores}", file=sys.stderr)
 

@@ -1,16 +1,37 @@
-"""Scores a model's outputs, and what they cost in steps."""
+"""Runs a model of any head on texts: its outputs, their scores, and what they cost in steps."""
 
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from datasets import Dataset
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration_universal_transformer import check_threshold
-from .generation import results
-from .metrics import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
+from .heads import Head, head_of
+
+
+def generate(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    texts: Iterable[str],
+    *,
+    batch_size: int = 32,
+    **generate_kwargs: Any,
+) -> Iterator[str]:
+    """Yield an output for each text, in order, holding only a few batches in memory.
+
+    That is a text, a label, the words' tags with spaces between them, or the text with its continuation. An empty text
+    gives an empty output, except from a causal model. Further keywords go to `model.generate` or, for labels and tags,
+    to the model. Inputs and outputs that were cut are counted in a logged warning.
+    """
+    if isinstance(texts, str):
+        raise TypeError("Pass a list of texts, not one text.")
+    return _texts(head_of(model)(model, tokenizer, batch_size, **generate_kwargs), texts)
+
+
+def _texts(head: Head, texts: Iterable[str]) -> Iterator[str]:
+    yield from (output.text for output in head.outputs(texts))
+    head.warn()
 
 
 def evaluate(
@@ -21,24 +42,17 @@ def evaluate(
     batch_size: int = 32,
     **generate_kwargs: Any,
 ) -> dict[str, Any]:
-    """Generate an output for each `source` and score it against the `target`. Keywords go to `model.generate`.
+    """Score a model on data of the kind that its head is trained on. Keywords are as for `generate`.
 
     Returns:
-        `rows`, `exact_match`, `token_accuracy`, `bleu`, `chrf`, the signatures of the last two, and the mean steps of
-        a token: `encoder_ponder_steps`, `decoder_ponder_steps`, and `mean_steps` over both.
+        `rows`, the head's scores, and `mean_steps`, the mean steps of a token. A text-to-text model adds sacreBLEU's
+        signatures, `encoder_ponder_steps` and `decoder_ponder_steps`.
     """
-    check_pairs(pairs)
-    made = results(model, tokenizer, pairs["source"], batch_size, return_ponder_steps=True, **generate_kwargs)
-    outputs = []
-    steps: dict[str, list[list[int]]] = {"encoder_ponder_steps": [], "decoder_ponder_steps": []}
-    for result in tqdm(made, "Scoring", len(pairs), leave=False, disable=None):
-        outputs.append(result["generated_text"])
-        for name, rows in steps.items():
-            rows.append(result.get(name, []))
-    steps = {"mean_steps": [row for rows in steps.values() for row in rows], **steps}
-    mean = MeanSteps(keep_in_memory=True)
-    means = {name: mean.compute(ponder_steps=rows)["mean_steps"] for name, rows in steps.items()}
-    return {"rows": len(pairs), **score(tokenizer, outputs, pairs["target"][:]), **means}
+    head = head_of(model)(model, tokenizer, batch_size, **generate_kwargs)
+    head.check(pairs)
+    results = {"rows": len(pairs), **head.evaluate(pairs)}
+    head.warn()
+    return results
 
 
 def sweep_threshold(
@@ -58,23 +72,3 @@ def sweep_threshold(
         {"halting_threshold": threshold, **evaluate(model, tokenizer, pairs, halting_threshold=threshold, **options)}
         for threshold in thresholds
     ]
-
-
-def score(tokenizer: PreTrainedTokenizerBase, outputs: list[str], targets: list[str]) -> dict[str, Any]:
-    # Trimmed and composed as the readers do it, so that what looks the same counts as the same.
-    texts = {
-        name: [unicodedata.normalize("NFC", text.strip()) for text in column]
-        for name, column in (("predictions", outputs), ("references", targets))
-    }
-    ids = {name: tokenizer(column, add_special_tokens=False, verbose=False).input_ids for name, column in texts.items()}
-    return {
-        **ExactMatch(keep_in_memory=True).compute(**texts),
-        **TokenAccuracy(keep_in_memory=True).compute(**ids),
-        **Bleu(keep_in_memory=True).compute(**texts),
-        **Chrf(keep_in_memory=True).compute(**texts),
-    }
-
-
-def check_pairs(pairs: Dataset) -> None:
-    if not {"source", "target"} <= set(getattr(pairs, "column_names", ())) or not len(pairs):
-        raise ValueError("Pass a data set with rows in the columns 'source' and 'target', as `read_pairs` gives it.")

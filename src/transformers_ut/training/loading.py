@@ -6,20 +6,22 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, logging
 
-from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
+from .. import UniversalTransformerConfig
+from .. import modeling_universal_transformer as models
 from ..data import load_tokenizer
 from ..data.configs import read_config
-from ..data.report import gist
+from ..errors import gist
+from .heads import Head, saved_head
 from .output import is_unfinished
 
 
 def load_model(
     name: str | os.PathLike[str], *, device: str | torch.device | None = None, **config: Any
-) -> tuple[UniversalTransformerForSeq2SeqLM, PreTrainedTokenizerBase]:
-    """Open a text-to-text model and its tokenizer, from a folder or by its name on the Hub.
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Open a text-to-text model, classifier, tagger or causal model with its tokenizer, from a folder or the Hub.
 
     Args:
         device: Where to put the model. By default it goes to the accelerator, if there is one.
@@ -28,12 +30,28 @@ def load_model(
     Raises:
         ValueError: There is no such model, or it is damaged or of another kind.
     """
-    name, device = os.path.expanduser(name), _usable(device)
+    device = _usable(device)
+    head_in(name)
+    model, tokenizer = open_model(name, config)
+    return model.to(device), tokenizer
+
+
+def head_in(name: str | os.PathLike[str]) -> type[Head]:
+    if head := saved_head(_read_config(os.path.expanduser(name))):
+        return head
+    raise ValueError(f"{name} has no head that gives texts, labels or tags. Fine-tune it, and choose a `head`.")
+
+
+def open_model(name: str | os.PathLike[str], config: dict[str, Any]) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The model as it was saved, whatever its head."""
+    name = os.path.expanduser(name)
     settings = _read_config(name)
+    saved = (settings.get("architectures") or [""])[0]
+    kind = head.kind if (head := saved_head(settings)) else getattr(models, saved, models.UniversalTransformerModel)
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # Transformers' table of unfit weights says at length what is raised below
     try:
-        model, found = UniversalTransformerForSeq2SeqLM.from_pretrained(
+        model, found = kind.from_pretrained(
             name,
             config=UniversalTransformerConfig.from_dict(settings | config),
             output_loading_info=True,
@@ -48,15 +66,15 @@ def load_model(
 
     # Another halting rule may have no use for the halting unit, or need a new one. Every other weight must fit.
     unused = [key for key in found["unexpected_keys"] if "halting" not in key]
-    had_unit = UniversalTransformerConfig(halting=settings.get("halting", "act")).learns_to_halt
-    missing = [key for key in found["missing_keys"] if had_unit or "halting" not in key]
+    same_rule = settings.get("halting", "act") == config.get("halting", settings.get("halting", "act"))
+    missing = [key for key in found["missing_keys"] if same_rule or "halting" not in key]
     if unfit := sorted([*missing, *(key for key, *_ in found["mismatched_keys"]), *unused]):
         changes = " with the given " + ", ".join(f"`{field}`" for field in config) if config else ""
         raise ValueError(f"The weights in {name} do not fit its config{changes}, such as {unfit[0]}.")
     tokenizer = load_tokenizer(name)
     if len(tokenizer) > (size := model.config.vocab_size):
         raise ValueError(f"The tokenizer in {name} has {len(tokenizer):,} tokens, but the model only {size:,}.")
-    return model.to(device), tokenizer
+    return model, tokenizer
 
 
 def _read_config(name: str) -> dict[str, Any]:
@@ -68,8 +86,6 @@ def _read_config(name: str) -> dict[str, Any]:
     settings = read_config(name)
     if (kind := settings.get("model_type")) != UniversalTransformerConfig.model_type:
         raise ValueError(f"{name} is not a Universal Transformer: its model type is {kind!r}.")
-    if not settings.get("is_encoder_decoder", True):
-        raise ValueError(f"{name} has a single stack. Give a text-to-text model, with an encoder and a decoder.")
     return settings
 
 

@@ -1,12 +1,15 @@
-"""Metrics for the `evaluate` library. They are classes here because `evaluate.load` needs the network."""
+"""The scores. Those for the `evaluate` library are classes here, because `evaluate.load` needs the network."""
 
 from typing import Any
 
 import evaluate
+import jiwer
 import sacrebleu
 from datasets import Features, List, Value
 
 _TEXTS = {"predictions": Value("string"), "references": Value("string")}
+_BILOU = {"L-": "E-", "U-": "S-"}  # seqeval knows the same scheme as IOBES
+LOWER_IS_BETTER = ("loss", "cer", "wer", "perplexity", "bits_per_character")
 _INTEGERS = List(Value("int64"))
 
 
@@ -63,3 +66,29 @@ class MeanSteps(_Metric):
 def _corpus_score(name: str, metric: Any, predictions: list[str], references: list[str]) -> dict[str, Any]:
     score = metric.corpus_score(predictions, [references]).score
     return {name: score, f"{name}_signature": str(metric.get_signature())}
+
+
+def error_rates(outputs: list[str], targets: list[str]) -> dict[str, float]:
+    """Edits over the length of all targets, in characters and in words."""
+    return {"cer": float(jiwer.cer(targets, outputs)), "wer": float(jiwer.wer(targets, outputs))}
+
+
+def label_scores(outputs: list[str], targets: list[str]) -> dict[str, float]:
+    """F1 is the mean over the labels that occur, so that a rare one counts as much as a common one."""
+    from sklearn.metrics import accuracy_score, f1_score  # takes a second
+
+    f1 = f1_score(targets, outputs, average="macro", zero_division=0)
+    return {"accuracy": float(accuracy_score(targets, outputs)), "f1": float(f1)}
+
+
+def marks_entities(tags: set[str]) -> bool:
+    return all(tag == "O" or tag.partition("-")[0] in ("B", "I", "E", "S", "L", "U") for tag in tags)
+
+
+def entity_scores(outputs: list[list[str]], targets: list[list[str]]) -> dict[str, float]:
+    """As CoNLL scores: an entity is right if its kind and both its ends are."""
+    from seqeval.metrics.sequence_labeling import precision_recall_fscore_support
+
+    sides = [[[_BILOU.get(tag[:2], tag[:2]) + tag[2:] for tag in tags] for tags in side] for side in (targets, outputs)]
+    precision, recall, f1, _ = precision_recall_fscore_support(*sides, average="micro", zero_division=0)
+    return {"entity_f1": float(f1), "entity_precision": float(precision), "entity_recall": float(recall)}

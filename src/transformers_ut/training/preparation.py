@@ -1,9 +1,9 @@
-"""From pairs to what Trainer takes: a validation split, a model with its tokenizer, and token ids."""
+"""From rows to what Trainer takes: a validation split, a model with its tokenizer, and token ids."""
 
-import copy
 import hashlib
 import logging
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,87 +11,129 @@ import pyarrow.compute as pc
 from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
-from ..data import load_tokenizer, tokenize_pairs, train_tokenizer
-from ..data.report import count
-from .loading import load_model
-from .settings import default_config, default_tokenizer
+from .. import UniversalTransformerConfig
+from ..configuration_universal_transformer import check_count
+from ..data import check_lengths, load_tokenizer, train_tokenizer
+from ..data.token_ids import MAX_ROW_TOKENS
+from ..errors import count
+from .heads import Head
+from .heads.base import Lengths, within_positions
+from .loading import open_model
+from .settings import default_config
+from .transfer import with_head
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 1000
+_SHORT_TEXT = 40  # characters
+CUT = 512  # tokens
 
 logger = logging.getLogger(__name__)
 
 
-def hold_out(pairs: Dataset) -> tuple[Dataset, Dataset]:
+def _texts(rows: Dataset, *columns: str) -> Iterator[str]:
+    for batch in rows.iter(1000):
+        for column in filter(batch.__contains__, columns or ("source", "target", "words")):
+            yield from map(" ".join, batch[column]) if column == "words" else batch[column]
+
+
+def hold_out(rows: Dataset) -> tuple[Dataset, Dataset]:
     """Training and validation rows. A hash of the source decides, so repeats of one text stay on the same side."""
-    sources = (text for batch in pairs.iter(1000) for text in batch["source"])
+    sources = _texts(rows, "source", "words")
     hashes = np.fromiter((hashlib.blake2s(text.encode(), digest_size=8).digest() for text in sources), "S8").view(">u8")
-    last = min(max(round(_HELD_OUT_SHARE * len(pairs)), 1), _MAX_HELD_OUT) - 1
+    last = min(max(round(_HELD_OUT_SHARE * len(rows)), 1), _MAX_HELD_OUT) - 1
     limit = np.partition(hashes, last)[last]
     held = hashes <= limit if limit < hashes.max() else hashes < limit
     if not held.any():
         raise ValueError("All rows have the same source, so none can be held out. Add rows, or give `validation` data.")
-    return pairs.select(np.flatnonzero(~held)), pairs.select(np.flatnonzero(held))
+    return rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))
+
+
+def default_tokenizer(rows: Dataset) -> str:
+    """Characters for short texts, such as dates, names and sums, where a subword would hide what is to be learnt."""
+    texts = list(_texts(rows.select(range(0, len(rows), max(1, len(rows) // 1000)))))
+    return "characters" if sum(map(len, texts)) <= _SHORT_TEXT * len(texts) else "subwords"
 
 
 def new_model(
-    pairs: Dataset, tokenizer: Any, config: dict[str, Any]
-) -> tuple[UniversalTransformerForSeq2SeqLM, PreTrainedTokenizerBase]:
+    head: type[Head], data: list[Dataset], tokenizer: Any, config: dict[str, Any]
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """An untrained model. `vocab_size` is the most tokens to learn, and the model takes as many as there are."""
-    tokenizer = default_tokenizer(pairs) if tokenizer is None else tokenizer
-    config = default_config(len(pairs), config)
+    tokenizer = default_tokenizer(data[0]) if tokenizer is None else tokenizer
+    config = default_config(len(data[0]), config)
     UniversalTransformerConfig(**config)  # a wrong value should not wait for the tokenizer
     size = config.pop("vocab_size", None)
     if tokenizer in ("characters", "words", "subwords"):
-        tokenizer = train_tokenizer(pairs, tokenizer, size)
+        tokenizer = train_tokenizer(data[0], tokenizer, size)
     elif size is not None:
         raise ValueError("A pretrained tokenizer has its own size. Leave out `vocab_size`.")
     elif isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(tokenizer)
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = {"vocab_size": len(tokenizer), "decoder_start_token_id": tokenizer.pad_token_id, **ids, **config}
-    return UniversalTransformerForSeq2SeqLM(UniversalTransformerConfig(**config)), tokenizer
+    return head.kind(UniversalTransformerConfig(**config, **head.configure(data, None))), tokenizer
 
 
 def trained_model(
-    name: str | os.PathLike[str], tokenizer: Any, config: dict[str, Any]
-) -> tuple[UniversalTransformerForSeq2SeqLM, PreTrainedTokenizerBase]:
+    head: type[Head], data: list[Dataset], name: str | os.PathLike[str], tokenizer: Any, config: dict[str, Any]
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     if tokenizer is not None:
         raise ValueError("A trained model keeps its own tokenizer. Leave out `tokenizer`.")
-    model, tokenizer = load_model(name, device="cpu", **config)
+    model, tokenizer = open_model(name, config)
     # Loaded weights are mapped from a file that the run may replace, and at its offsets sums round differently.
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
-    return model, tokenizer
+    return with_head(head, data, model, tokenizer, config), tokenizer
 
 
-def tokenize(role: str, pairs: Dataset, tokenizer: PreTrainedTokenizerBase, lengths: dict[str, int]) -> Dataset:
+def check_settings(head: type[Head], lengths: Lengths, settings: dict[str, Any]) -> None:
+    """Refuses what this head would ignore, or could not do."""
+    given = {name: length for name, length in lengths.items() if length is not None}
+    if unused := [name for name in given if name not in head.lengths] + [n for n in head.unused if n in settings]:
+        name = "max_new_tokens" if unused[0] == "generation_max_length" else unused[0]
+        raise ValueError(f"`{name}` does not apply to a {head.title}.")
+    for name, length in given.items():
+        check_count(name, length)
+    scores = ("loss", *head.scores)
+    if (best := settings.get("metric_for_best_model")) and best.removeprefix("eval_") not in scores:
+        raise ValueError(f"`metric_for_best_model` must be one of {', '.join(scores)}, got {best!r}.")
+
+
+def tokenize(
+    head: type[Head], whole: list[Dataset], data: list[Dataset], tokenizer: Any, config: Any, given: Lengths
+) -> tuple[PreTrainedTokenizerBase, list[Dataset]]:
+    """The head's tokenizer, and the ids of the training and validation `data`. `whole` is it before any split."""
+    lengths: Lengths = {name: within_positions(config, length or CUT) for name, length in given.items()}
+    tokenizer = head.adapt(tokenizer, lengths)
+    # A row past the limit is more likely a mistake than a text to cut, unless the caller has said where to cut.
+    limit = MAX_ROW_TOKENS if head.lengths else within_positions(config, MAX_ROW_TOKENS)
+    for rows in whole:
+        if any(4 * len(text) + 2 > limit for text in _texts(rows)):  # no character takes over 4 tokens
+            check_lengths(head.encode(rows, tokenizer, config, given)[0], tokenizer, limit)
+    roles = zip(("training", "validation"), data, strict=True)
+    return tokenizer, [_encode(head, role, rows, tokenizer, config, lengths) for role, rows in roles]
+
+
+def _encode(head: type[Head], role: str, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> Dataset:
     """The token ids, with a warning for each kind of row that lost something on the way."""
-    encoded, cut = tokenize_pairs(pairs, tokenizer, **lengths)
+    encoded, cut = head.encode(rows, tokenizer, config, lengths)
     if cut:
-        limits = " or ".join(f"`{name}` ({limit:,} tokens)" for name, limit in lengths.items())
+        limits = " or ".join(f"`{name}` ({lengths[name]:,} tokens)" for name in head.lengths)
         logger.warning(f"Cut {count(cut, role + ' row')} to {limits}.")
+    columns = ["input_ids", "labels"] if "target" in head.columns else ["input_ids"]
     unknown = sum(
-        tokenizer.unk_token_id in source or tokenizer.unk_token_id in target
-        for batch in encoded.select_columns(["input_ids", "labels"]).iter(1000)
-        for source, target in zip(batch["input_ids"], batch["labels"], strict=True)
+        any(tokenizer.unk_token_id in ids for ids in row)
+        for batch in encoded.select_columns(columns).iter(1000)
+        for row in zip(*batch.values(), strict=True)
     )
-    if unknown:
+    if unknown and tokenizer.unk_token_id != tokenizer.eos_token_id:
         logger.warning(f"{count(unknown, role + ' row')} had characters or words that the tokenizer does not know.")
     return encoded
 
 
-def prepare_generation(model: PreTrainedModel, encoded: Dataset, length: int | None, beams: int | None) -> Any:
-    """Set how the model generates in training, and return the generation config to save with it.
-
-    They are two because Seq2SeqTrainer writes defaults into its own, and `generate` warns if it finds both kinds of
-    limit. By default an output may be twice as long as the longest target.
-    """
+def prepare_generation(model: PreTrainedModel, encoded: Dataset, length: int | None, beams: int | None) -> None:
+    """By default an output may be twice as long as the longest target, or as long as a causal model's longest row."""
     generation = model.generation_config
     longest = pc.max(pc.list_value_length(encoded.data.column("labels"))).as_py()
     earlier = generation.max_new_tokens + 1 if generation.max_new_tokens else generation.max_length or 0
-    generation.max_length, generation.max_new_tokens = length or max(2 * longest + 1, earlier), None
-    generation.num_beams = beams or generation.num_beams
-    saved = copy.deepcopy(generation)
-    saved.max_length, saved.max_new_tokens = None, max(generation.max_length - 1, 1)
-    return saved
+    length = length or within_positions(model.config, max((1 + model.config.is_encoder_decoder) * longest + 1, earlier))
+    generation.max_length, generation.max_new_tokens = None, max(length - 1, 1)
+    generation.num_beams, generation.use_cache = beams or generation.num_beams, model.config.use_cache

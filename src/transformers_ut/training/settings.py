@@ -2,16 +2,16 @@
 
 import json
 import math
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any, get_args, get_origin
 
 import torch
-from datasets import Dataset
 from transformers import PreTrainedConfig, Seq2SeqTrainingArguments
 
 from .. import UniversalTransformerConfig
 from ..configuration_universal_transformer import check_count
+from .metrics import LOWER_IS_BETTER
 
 _CONFIG = {field.name: field.type for field in fields(UniversalTransformerConfig)}
 _CONFIG = {name: _CONFIG[name] for name in _CONFIG.keys() - {field.name for field in fields(PreTrainedConfig)}}
@@ -40,11 +40,20 @@ _KINDS = {
     str: "text",
 }
 
-_SCORES = ("loss", "exact_match", "token_accuracy", "bleu", "chrf")
-
-_SHORT_TEXT = 40  # characters
 _MANY_ROWS = 10_000
 _EPOCHS, _MIN_STEPS, _MAX_STEPS = 20, 1_500, 100_000
+
+
+@dataclass
+class Arguments(Seq2SeqTrainingArguments):
+    """Trainer's arguments, with `optim="muon"` and the warm-up of the ponder weight."""
+
+    ponder_warmup_steps: int = 0
+
+    def __post_init__(self) -> None:
+        self.muon: bool = self.optim == "muon"
+        self.optim: str = "adamw_torch" if self.muon else self.optim
+        super().__post_init__()
 
 
 def sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -101,13 +110,6 @@ def _number(text: str) -> float | str:
         return text
 
 
-def default_tokenizer(pairs: Dataset) -> str:
-    """Characters for short texts, such as dates, names and sums, where a subword would hide what is to be learnt."""
-    sample = pairs[:: max(1, len(pairs) // 1000)]
-    texts = sample["source"] + sample["target"]
-    return "characters" if sum(map(len, texts)) <= _SHORT_TEXT * len(texts) else "subwords"
-
-
 def default_config(rows: int, given: dict[str, Any]) -> dict[str, Any]:
     """A model small enough to train on a CPU, or a wider one if there is data for it."""
     width = given.get("hidden_size", 128 if rows < _MANY_ROWS else 256)
@@ -115,7 +117,7 @@ def default_config(rows: int, given: dict[str, Any]) -> dict[str, Any]:
     return {**shape, "num_encoder_steps": 4, "num_decoder_steps": 4, **given}
 
 
-def training_arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> Seq2SeqTrainingArguments:
+def training_arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> Arguments:
     """The given arguments, over defaults that suit a small model. The schedule follows the number of rows."""
     batch_size = given.get("per_device_train_batch_size", 32)
     defaults = {
@@ -131,11 +133,11 @@ def training_arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> S
         "hub_strategy": "end",
         "use_cpu": not torch.accelerator.is_available(),  # without it, launched CPU processes each train alone
     }
+    if best := given.get("metric_for_best_model"):
+        defaults["greater_is_better"] = best.removeprefix("eval_") not in LOWER_IS_BETTER
     # Saving follows validating, and to keep the best model Trainer needs the two in step.
     interval = given.get("eval_steps") or (given.get("load_best_model_at_end") and given.get("save_steps"))
-    args = Seq2SeqTrainingArguments(**defaults | dict.fromkeys(("eval_steps", "save_steps"), interval or 1) | given)
-    if (best := args.metric_for_best_model) and best.removeprefix("eval_") not in _SCORES:
-        raise ValueError(f"`metric_for_best_model` must be one of {', '.join(_SCORES)}, got {best!r}.")
+    args = Arguments(**defaults | dict.fromkeys(("eval_steps", "save_steps"), interval or 1) | given)
     # Only now is the number of processes known.
     epoch = math.ceil(rows / (args.train_batch_size * args.gradient_accumulation_steps * args.world_size))
     if args.max_steps < 0 and "num_train_epochs" not in given:

@@ -1,41 +1,30 @@
-"""From pairs of texts to a saved, scored model, on the stock `Seq2SeqTrainer`."""
+"""From a user's rows to a saved and scored model, with its card."""
 
 import logging
 import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 from huggingface_hub import HfApi
-from transformers import (
-    DataCollatorForSeq2Seq,
-    EvalPrediction,
-    PreTrainedTokenizerBase,
-    ProgressCallback,
-    Seq2SeqTrainer,
-    Trainer,
-    TrainerCallback,
-    TrainerState,
-    set_seed,
-)
-from transformers.integrations import get_reporting_integration_callbacks
-from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers import Trainer, TrainerCallback, set_seed
 
-from ..data.report import count, gist
+from ..errors import count, gist
 from . import output as folder
-from .callbacks import Progress, SaveOnSignal
-from .card import CURVES, model_card
-from .evaluation import check_pairs, evaluate, score
-from .generation import MAX_INPUT_TOKENS, decode
+from . import preparation
+from .batches import without_gross_padding
+from .card import model_card
+from .driver import draft, fit
+from .evaluation import evaluate
+from .heads import Head, head_for
 from .loading import load_model
-from .ponder import PonderCallback
-from .preparation import hold_out, new_model, prepare_generation, tokenize, trained_model
-from .settings import sort_settings, training_arguments
+from .ownership import CARD, CURVES
+from .settings import Arguments, sort_settings, training_arguments
 
 _CARD_CONFIG = ("hidden_size", "num_encoder_steps", "num_decoder_steps", "halting", "ponder_weight")
 _CARD_ARGUMENTS = ("per_device_train_batch_size", "learning_rate", "seed")
+_HARDLY_HALTING = 0.95  # of the most steps
 
 logger = logging.getLogger(__name__)
 
@@ -47,152 +36,146 @@ def train(
     validation: Dataset | None = None,
     start_from: str | os.PathLike[str] | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
-    max_source_length: int = 512,
-    max_target_length: int = 512,
+    max_source_length: int | None = None,
+    max_target_length: int | None = None,
     ponder_warmup_steps: int = 0,
     overwrite: bool = False,
+    curves: bool = False,
     callbacks: Sequence[TrainerCallback] = (),
     **settings: Any,
 ) -> dict[str, Any] | None:
-    """Train a text-to-text model, and save it with its tokenizer and model card. The same call resumes a stopped run.
+    """Train a model, and save it with its tokenizer and model card. The same call resumes a stopped run.
 
     Args:
-        pairs: The columns `source` and `target`, as `read_pairs` gives them.
+        pairs: The data, whose columns choose the head: `read_pairs` gives those for a text-to-text model,
+            `read_labelled` for a classifier, `read_tagged` for a tagger and `read_texts` for a causal model.
         output: A new or empty folder.
-        validation: Pairs to score on. By default 5% of `pairs`, up to 1,000, are held out.
-        start_from: A model to fine-tune, as a folder or a name on the Hub.
+        validation: Rows to score on. By default 5% of `pairs`, up to 1,000, are held out.
+        start_from: A model of any head to fine-tune, as a folder or a name on the Hub.
         tokenizer: "characters", "words" or "subwords" to learn one, or the name of a pretrained one.
-        max_source_length, max_target_length: Longer texts are cut to this many tokens.
+        max_source_length, max_target_length: Longer texts are cut to this many tokens, by default 512. A causal
+            model's go on in a further row. Unless they are given, a text of over 8,192 tokens is refused.
         ponder_warmup_steps: The number of updates over which the ponder weight rises from 0.
-        overwrite: Whether to replace what `output` holds. A model there stays until the new one is whole.
+        overwrite: Whether to replace the model in `output`. It stays until the new one is whole.
+        curves: Whether to draw the learning curves for the card.
         callbacks: Further callbacks for Trainer.
-        settings: Fields of `UniversalTransformerConfig` and of `Seq2SeqTrainingArguments`.
+        settings: Fields of `UniversalTransformerConfig` and of `Seq2SeqTrainingArguments`; `optim` may be "muon".
 
     Returns:
-        What `evaluate` gives for the validation pairs. Among several processes, all but the main one get None.
+        What `evaluate` gives for the validation rows. Among several processes, all but the main one get None.
     """
-    output = Path(output).expanduser()
+    output, head = Path(output).expanduser(), head_for(pairs)
     config, arguments = sort_settings(settings)
     lengths = {"max_source_length": max_source_length, "max_target_length": max_target_length}
-    held_out = validation is None
-    check_pairs(pairs)
-    pairs, validation = hold_out(pairs) if validation is None else (pairs, validation)
-    check_pairs(validation)
+    preparation.check_settings(head, lengths, config | arguments)
+    whole = [pairs] if validation is None else [pairs, validation]
+    data = list(preparation.hold_out(pairs)) if validation is None else whole
+    head.check(data[1])
 
+    chosen = {name: lengths[name] or preparation.CUT for name in head.lengths}
+    chosen = folder.describe(**config, **arguments, **chosen, ponder_warmup_steps=ponder_warmup_steps)
     places = {"output_dir": str(output / folder.CHECKPOINTS), "hub_model_id": output.resolve().name}
-    args = training_arguments(len(pairs), start_from is not None, places | arguments)
-    chosen = folder.describe(**config, **arguments, **lengths, ponder_warmup_steps=ponder_warmup_steps)
+    arguments = {**places, **arguments, "ponder_warmup_steps": ponder_warmup_steps}
+    args = training_arguments(len(data[0]), start_from is not None, arguments)
     origins = folder.describe(start_from=start_from, tokenizer=tokenizer)
-    data = {"the training data": pairs._fingerprint, "the validation data": validation._fingerprint}
-    run = {**data, "the number of processes": args.world_size, **origins, **chosen}
-    checkpoint = folder.find_checkpoint(output, run, overwrite)
+    prints = {"the training data": data[0]._fingerprint, "the validation data": data[1]._fingerprint}
+    run = {**prints, "the number of processes": args.world_size, **origins, **chosen}
 
-    set_seed(args.seed)
-    if checkpoint:  # not `start_from`, which may be the folder that this run has begun to replace
-        model, vocabulary = trained_model(checkpoint, None, {})
-    elif start_from is not None:
-        model, vocabulary = trained_model(start_from, tokenizer, config)
-    else:
-        model, vocabulary = new_model(pairs, tokenizer, config)
-    vocabulary.model_max_length = max(max_source_length, MAX_INPUT_TOKENS)
-    with args.main_process_first(desc="tokenizing"):
-        encoded = (
-            tokenize("training", pairs, vocabulary, lengths),
-            tokenize("validation", validation, vocabulary, lengths),
+    with folder.claim(output):
+        checkpoint = folder.find_checkpoint(output, run, overwrite, *[CURVES] * curves)
+        set_seed(args.seed)
+        if checkpoint:  # not `start_from`, which may be the folder that this run has replaced
+            model, vocabulary = preparation.trained_model(head, data, checkpoint, None, {})
+        elif start_from is not None:
+            model, vocabulary = preparation.trained_model(head, data, start_from, tokenizer, config)
+        else:
+            model, vocabulary = preparation.new_model(head, data, tokenizer, config)
+        model.config.use_cache = config.get("use_cache", True)  # a checkpoint has it turned off
+        with args.main_process_first(desc="tokenizing"):
+            vocabulary, encoded = preparation.tokenize(head, whole, data, vocabulary, model.config, lengths)
+        if len(encoded[0]) != len(data[0]):  # long texts have become several rows
+            args = training_arguments(len(encoded[0]), start_from is not None, arguments)
+        if model.can_generate():
+            preparation.prepare_generation(model, encoded[0], args.generation_max_length, args.generation_num_beams)
+
+        logger.info(
+            f"Training {model.num_parameters():,} parameters on {count(len(data[0]), 'row')}, with {len(vocabulary):,} "
+            f"tokens. {'Held out' if validation is None else 'Validating on'} {count(len(data[1]), 'row')}."
         )
-    generation = prepare_generation(model, encoded[0], args.generation_max_length, args.generation_num_beams)
+        parts = _parts(head, model, vocabulary, encoded, data[1], args)
+        trainer, push = fit(output, run, checkpoint, model, args, callbacks, **parts), args.push_to_hub
+        drafted = draft(trainer, output)
+        if not trainer.is_world_process_zero():
+            return None
+        model, vocabulary = load_model(drafted, device=args.device)  # the card reports the model as it was saved
+        results = evaluate(model, vocabulary, data[1], batch_size=args.per_device_eval_batch_size)
 
-    ponder = PonderCallback(ponder_warmup_steps)
-    folder.begin(output, run, checkpoint)
-    try:
-        trainer = _trainer(model, vocabulary, args, *encoded, [ponder, *callbacks])
-    except Exception as error:  # a missing integration, a refused token or no network, with no base class in common
-        raise ValueError(f"Training cannot start: {gist(error)}.") from error
-    logger.info(
-        f"Training {model.num_parameters():,} parameters on {count(len(pairs), 'row')}, with {len(vocabulary):,} "
-        f"tokens. {'Held out' if held_out else 'Validating on'} {count(len(validation), 'row')}."
-    )
-    fit(trainer, checkpoint)
-
-    push, args.push_to_hub = args.push_to_hub, False  # Trainer's last push would send a card of its own
-    model.generation_config = generation
-    model.config.use_cache = generation.use_cache = config.get("use_cache", True)  # Trainer turned it off
-    draft = output / folder.DRAFT
-    trainer.save_model(str(draft))
-    if not trainer.is_world_process_zero():
-        return None
-    (draft / TRAINING_ARGS_NAME).unlink()  # a pickle, with this machine's paths
-    model, vocabulary = load_model(draft, device=args.device)  # the card reports the model as it was saved
-    results = evaluate(model, vocabulary, validation, batch_size=args.per_device_eval_batch_size)
-
-    shown = {name: getattr(model.config, name) for name in _CARD_CONFIG}
-    shown |= {name: getattr(args, name) for name in _CARD_ARGUMENTS}
-    curves = [CURVES] if (output / CURVES).exists() else []
-    card = model_card(
-        trainer.hub_model_id or output.resolve().name,
-        model,
-        results,
-        rows=len(pairs),
-        steps=trainer.state.global_step,
-        held_out=held_out,
-        start_from=origins["start_from"],
-        settings=shown | chosen,
-        curves=bool(curves),
-    )
-    (draft / "README.md").write_text(card, encoding="utf-8")
-    files = folder.publish(output)
-    logger.info(f"Saved the model in {output}.")
-    if push:
-        _push(trainer, output, files + curves)
-    folder.finish(output, run)  # last, so that the same call tries a failed push again
+        shown = {name: getattr(model.config, name) for name in _CARD_CONFIG if name not in head.unused}
+        shown |= {name: getattr(args, name) for name in _CARD_ARGUMENTS}
+        about = {"rows": len(data[0]), "steps": trainer.state.global_step, "held_out": validation is None}
+        about |= {"start_from": origins["start_from"], "settings": shown | chosen}
+        with folder.writing(output):
+            drawn = curves and _draw(trainer, drafted / CURVES)
+            card = model_card(trainer.hub_model_id or output.resolve().name, model, results, curves=drawn, **about)
+            (drafted / CARD).write_text(card, encoding="utf-8")
+        files = folder.publish(output)
+        logger.info(f"Saved the model in {output}.")
+        _advise_on_halting(model.config, results)
+        if push:
+            _push(trainer, output, files)
+        folder.write_record(output, run, finished=True)  # last, so that the same call tries a failed push again
     return results
 
 
-def _trainer(
-    model: Any, tokenizer: Any, args: Any, training: Dataset, validation: Dataset, callbacks: list[TrainerCallback]
-) -> Seq2SeqTrainer:
-    trainer = Seq2SeqTrainer(
-        model,
-        args,
-        data_collator=DataCollatorForSeq2Seq(tokenizer),
-        train_dataset=training,
-        eval_dataset=validation,
-        processing_class=tokenizer,
-        compute_metrics=partial(_metrics, tokenizer) if args.predict_with_generate else None,
-        callbacks=callbacks,
-    )
-    for integration in get_reporting_integration_callbacks(args.report_to):
-        trainer.add_callback(trainer.pop_callback(integration))  # behind the ponder callback, to see its values
-    if trainer.pop_callback(ProgressCallback):
-        trainer.add_callback(Progress)
-    return trainer
+def _parts(
+    head: type[Head], model: Any, tokenizer: Any, encoded: list[Dataset], validation: Dataset, args: Arguments
+) -> dict[str, Any]:
+    def score() -> dict[str, Any]:
+        if model.config.is_encoder_decoder and not args.predict_with_generate:
+            return {}
+        results = head(model, tokenizer, args.per_device_eval_batch_size).evaluate(validation)
+        return {name: results[name] for name in head.scores if name in results}
+
+    return {
+        "train_dataset": encoded[0],
+        "eval_dataset": encoded[1],
+        "data_collator": head.collator(tokenizer, model),
+        "processing_class": tokenizer,
+        "score": score,
+        # Processes wait for each other at every pass, so all must make the same number.
+        "passes": without_gross_padding if args.world_size == 1 else lambda batch: [batch],
+    }
 
 
-def fit(trainer: Trainer, checkpoint: Path | None) -> None:
-    """Train, from the checkpoint if there is one, and save on Ctrl-C."""
-    if checkpoint:
-        state = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME)
-        logger.info(f"Resuming from step {state.global_step:,} of {state.max_steps:,}.")
-        if state.global_step >= state.max_steps:  # Trainer would take one step more
-            trainer.state = state
-            if trainer.args.load_best_model_at_end and state.best_model_checkpoint:
-                best = type(trainer.model).from_pretrained(state.best_model_checkpoint)
-                trainer.model.load_state_dict(best.state_dict())
-            return
-    with SaveOnSignal(trainer.args) as saver:
-        trainer.add_callback(saver)
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+def _draw(trainer: Trainer, path: Path) -> bool:
+    from ..plots import plot_learning_curves  # matplotlib takes a second to load
+
+    try:
+        picture = plot_learning_curves(trainer.state.log_history)
+    except ValueError as error:  # as when nothing was logged, which must not cost the model
+        logger.warning(f"Drew no learning curves: {error}")
+        return False
+    picture.save(path)
+    return True
 
 
-def _metrics(tokenizer: PreTrainedTokenizerBase, prediction: EvalPrediction) -> dict[str, float]:
-    outputs, targets = (
-        [decode(tokenizer, row[row >= 0].tolist()) for row in rows]
-        for rows in (prediction.predictions[:, 1:], prediction.label_ids)
-    )
-    return {name: value for name, value in score(tokenizer, outputs, targets).items() if not isinstance(value, str)}
+def _advise_on_halting(config: Any, results: dict[str, Any]) -> None:
+    stacks = ("encoder", "decoder") if config.is_encoder_decoder else ("decoder" if config.is_decoder else "encoder",)
+    slow = [
+        f"{steps:.2f} of at most {most} steps in the {stack}"
+        for stack in stacks
+        if (most := getattr(config, f"num_{stack}_steps")) > 1
+        and (steps := results.get(f"{stack}_ponder_steps", results["mean_steps"])) >= _HARDLY_HALTING * most
+    ]
+    if slow and config.learns_to_halt:
+        change, name = ("lower", "halting_threshold") if config.halting == "confidence" else ("raise", "ponder_weight")
+        logger.warning(
+            f"Tokens hardly halt: they take {' and '.join(slow)}. "
+            f"For fewer, {change} `{name}`, which is {getattr(config, name):g}."
+        )
 
 
-def _push(trainer: Seq2SeqTrainer, output: Path, files: list[str]) -> None:
+def _push(trainer: Trainer, output: Path, files: list[str]) -> None:
     """Upload the model's own files, and nothing else that the folder may hold."""
     try:
         commit = HfApi().upload_folder(

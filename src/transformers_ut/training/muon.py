@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainingArguments
 
-MUON = "muon"  # as a value of `optim`
 _MOMENTUM = 0.95
 
 

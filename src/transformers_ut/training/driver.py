@@ -1,0 +1,119 @@
+"""The one way to run Trainer, for `train` and `reproduce` alike: from a model and its rows to a drafted checkpoint."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, ProgressCallback, Seq2SeqTrainer, TrainerCallback, TrainerState
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+
+from ..errors import gist
+from . import output as folder
+from .callbacks import Progress, SaveOnSignal
+from .muon import Muon
+from .ponder import PonderCallback
+from .settings import Arguments
+
+Passes = Callable[[Any], Iterable[Any]]
+
+logger = logging.getLogger(__name__)
+
+
+class _Trainer(Seq2SeqTrainer):
+    """Stops at the first number that is not finite, which the stock one leaves out of its log and trains on."""
+
+    passes: Passes
+    score: Callable[[], dict[str, Any]]
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
+        total = 0
+        for part in self.passes(inputs):  # each is divided by the whole batch's number of labels
+            total = total + super().compute_loss(model, part, **kwargs)
+        return (total, {}) if return_outputs else total
+
+    def check(self, what: str, value: Tensor | float) -> None:
+        if not math.isfinite(value):
+            raise ValueError(
+                f"Training has diverged: after update {self.state.global_step:,}, {what} is {float(value)}. "
+                f"No model was saved. Lower `learning_rate`, which is {self.args.learning_rate:g}."
+            )
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        self.check("the loss", loss := super().training_step(*args, **kwargs))
+        return loss
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)
+        self.check("the validation loss", output.metrics["eval_loss"])
+        output.metrics.update({f"eval_{name}": value for name, value in self.score().items()})
+        return output
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self.check("the weights' norm", torch.nn.utils.get_total_norm(self.model.parameters()))
+        with folder.writing(Path(self.args.output_dir).parent):
+            super()._save_checkpoint(*args, **kwargs)
+
+
+def fit(
+    output: Path,
+    run: dict[str, Any],
+    checkpoint: Path | None,
+    model: PreTrainedModel,
+    args: Arguments,
+    callbacks: Sequence[TrainerCallback],
+    passes: Passes,
+    score: Callable[[], dict[str, Any]] = dict,
+    **parts: Any,
+) -> Seq2SeqTrainer:
+    """Train in a claimed folder, from the checkpoint if there is one. `parts` are Trainer's data.
+
+    `passes` turns a batch into the model's arguments, for one pass or several. `score` gives the validation's metrics.
+    """
+    folder.begin(output, run, checkpoint)
+    callbacks = [PonderCallback(args.ponder_warmup_steps), *callbacks]
+    use_cache, optimizer = model.config.use_cache, Muon(model, args) if args.muon else None
+    try:
+        trainer = _Trainer(model, args, callbacks=callbacks, optimizers=(optimizer, None), **parts)
+    except Exception as error:  # a missing integration, a refused token or no network, with no base class in common
+        raise ValueError(f"Training cannot start: {gist(error)}.") from error
+    trainer.passes, trainer.score = passes, score
+    for integration in get_reporting_integration_callbacks(args.report_to):
+        trainer.add_callback(trainer.pop_callback(integration))  # behind the ponder callback, to see its values
+    if trainer.pop_callback(ProgressCallback):
+        trainer.add_callback(Progress)
+
+    _train(trainer, checkpoint)
+    # No training step has met the weights of the last update.
+    batch = next(iter(trainer.get_eval_dataloader()))
+    trainer.model.eval()
+    trainer.check("the validation loss", trainer.prediction_step(trainer.model, batch, prediction_loss_only=True)[0])
+    model.config.use_cache = use_cache  # Trainer turned it off
+    return trainer
+
+
+def draft(trainer: Seq2SeqTrainer, output: Path) -> Path:
+    """Save the trained model where `publish` finds it."""
+    trainer.args.push_to_hub = False  # Trainer's last push would send a card of its own
+    with folder.writing(output):
+        trainer.save_model(str(output / folder.DRAFT))
+    (output / folder.DRAFT / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle, with this machine's paths
+    return output / folder.DRAFT
+
+
+def _train(trainer: _Trainer, checkpoint: Path | None) -> None:
+    if checkpoint:
+        state = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME)
+        logger.info(f"Resuming from step {state.global_step:,} of {state.max_steps:,}.")
+        if state.global_step >= state.max_steps:  # Trainer would take one step more
+            trainer.state = state
+            best = trainer.args.load_best_model_at_end and state.best_model_checkpoint
+            trainer.model.load_state_dict(type(trainer.model).from_pretrained(best or checkpoint).state_dict())
+            return
+    with SaveOnSignal(trainer.args) as saver:
+        trainer.add_callback(saver)
+        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)

@@ -1,0 +1,38 @@
+"""The kinds of model that can be trained on a file. Each is one class, which the rest of `training` asks."""
+
+from typing import Any
+
+from datasets import Dataset
+
+from .base import Head
+from .causal import Causal
+from .labels import Classifier, Tagger
+from .seq2seq import Seq2Seq
+
+HEADS: dict[str, type[Head]] = {head.name: head for head in (Seq2Seq, Classifier, Tagger, Causal)}
+
+
+def head_for(rows: Dataset) -> type[Head]:
+    """The head that learns from these columns."""
+    columns = set(getattr(rows, "column_names", ()))
+    fitting = (head for head in HEADS.values() if columns >= set(head.columns))
+    head = next(fitting, Seq2Seq)
+    head = Seq2Seq if head is Causal and len(columns) > 1 else head  # more likely pairs with a misnamed target
+    head.check(rows)
+    return head
+
+
+def saved_head(config: dict[str, Any]) -> type[Head] | None:
+    """The head of a model with these config fields, if it is one of ours."""
+    if config.get("is_encoder_decoder", True):
+        return Seq2Seq
+    if config.get("is_decoder"):
+        return Causal
+    return next((head for head in HEADS.values() if head.kind.__name__ in (config.get("architectures") or ())), None)
+
+
+def head_of(model: Any) -> type[Head]:
+    fields = {name: getattr(model.config, name, False) for name in ("is_encoder_decoder", "is_decoder")}
+    if head := saved_head({**fields, "architectures": [kind.__name__ for kind in type(model).__mro__]}):
+        return head
+    raise ValueError(f"{type(model).__name__} has no head that gives texts, labels or tags.")

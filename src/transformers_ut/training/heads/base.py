@@ -1,0 +1,169 @@
+"""What a head tells training, and the loop in which all heads run on texts."""
+
+import copy
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
+
+import datasets
+import torch
+from datasets import Dataset
+from tqdm.auto import tqdm
+from transformers import DataCollatorForSeq2Seq, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.tokenization_utils_base import LARGE_INTEGER
+
+from ...configuration_universal_transformer import check_count
+from ...errors import count
+from ..batches import by_length
+
+MAX_INPUT_TOKENS = 4096  # unless the tokenizer has a limit: attention over a stray huge row would never end
+_SORTED_BATCHES = 32
+_NOTES = {
+    "cut": ("input", "Cut {} to {limit:,} tokens."),
+    "unknown": ("input", "{} had characters or words that the tokenizer does not know."),
+    "unfinished": ("output", "{} reached the length limit. To allow more, set `max_new_tokens`."),
+    "new labels": ("label", "The data has {} that the model does not know, and so never gets right."),
+}
+
+Lengths = dict[str, int | None]  # `max_source_length` and `max_target_length`
+
+logger = logging.getLogger(__name__)
+
+
+class Output(NamedTuple):
+    text: str
+    steps: dict[str, list[int]]  # of each token, for each stack
+    tags: Sequence[str] = ()
+
+
+class Head:
+    """The class says how to train one kind of model. An instance runs a model of that kind, with fixed options."""
+
+    name: ClassVar[str]
+    kind: ClassVar[type[PreTrainedModel]]
+    columns: ClassVar[tuple[str, ...]]  # of its data, the input's first
+    reader: ClassVar[str]
+    scores: ClassVar[tuple[str, ...]]  # the chief one first
+    lengths: ClassVar[tuple[str, ...]] = ("max_source_length",)
+    unused: ClassVar[tuple[str, ...]] = ()  # settings that it would ignore
+    # For the model card:
+    pipeline: ClassVar[str]
+    title: ClassVar[str]
+    row: ClassVar[str]
+    call: ClassVar[str] = '"your text"'
+
+    @classmethod
+    def check(cls, rows: Dataset) -> None:
+        if not set(cls.columns) <= set(getattr(rows, "column_names", ())) or not len(rows):
+            names = ("column " if len(cls.columns) == 1 else "columns ") + " and ".join(map(repr, cls.columns))
+            raise ValueError(f"Pass a data set with rows in the {names}, as `{cls.reader}` gives it.")
+
+    @classmethod
+    def adapt(cls, tokenizer: PreTrainedTokenizerBase, lengths: Lengths) -> PreTrainedTokenizerBase:
+        """The tokenizer to train with and to save."""
+        tokenizer.model_max_length = max(lengths["max_source_length"] or 0, MAX_INPUT_TOKENS)
+        return tokenizer
+
+    @classmethod
+    def configure(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
+        """The config fields that follow from the data. `earlier` is the config of a start with this very head."""
+        return {}
+
+    @classmethod
+    def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
+        """Token ids and labels, and the number of rows that were cut."""
+        raise NotImplementedError
+
+    @classmethod
+    def collator(cls, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> Any:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.padding_side = "right"
+        return DataCollatorForSeq2Seq(tokenizer, model)
+
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int, **options: Any
+    ) -> None:
+        check_count("batch_size", batch_size)
+        if options.get("num_return_sequences", 1) != 1:
+            raise ValueError("Each text gets one output here. For `num_return_sequences`, use the pipeline.")
+        self.model, self.batch_size, self.options = model.eval(), batch_size, options
+        self.tokenizer = copy.deepcopy(tokenizer)  # truncating is a setting that sticks
+        if tokenizer.model_max_length > LARGE_INTEGER:
+            self.tokenizer.model_max_length = MAX_INPUT_TOKENS
+        self.tokenizer.model_max_length = within_positions(model.config, self.tokenizer.model_max_length)
+        self.notes: Counter[str] = Counter()
+
+    def read(self, texts: list[Any]) -> list[dict[str, Any] | None]:
+        """For each text, its `input_ids` and whatever else `run` needs; or None if it is to get no output."""
+        rows = self.tokenizer(texts, verbose=False).input_ids
+        for row, text in enumerate(texts):
+            if len(rows[row]) > self.tokenizer.model_max_length:
+                rows[row] = self.tokenizer(text, truncation=True).input_ids
+                self.notes["cut"] += 1
+        return [{"input_ids": ids, "text": text} if text else None for text, ids in zip(texts, rows, strict=True)]
+
+    def run(self, batch: list[dict[str, Any]]) -> list[Output]:
+        raise NotImplementedError
+
+    def evaluate(self, rows: Dataset) -> dict[str, Any]:
+        """The `scores`, and the mean steps of a token."""
+        raise NotImplementedError
+
+    def outputs(self, texts: Iterable[Any]) -> Iterator[Output]:
+        """An output for each text, in order, with only a few batches in memory."""
+        stream = iter(texts)
+        while chunk := list(islice(stream, self.batch_size * _SORTED_BATCHES)):
+            rows = [(number, row) for number, row in enumerate(self.read(chunk)) if row]
+            self.notes["unknown"] += sum(self.tokenizer.unk_token_id in row["input_ids"] for _, row in rows)
+            made: dict[int, Output] = {}
+            for batch in by_length([len(row["input_ids"]) for _, row in rows], self.batch_size):
+                made.update(zip((rows[at][0] for at in batch), self.run([rows[at][1] for at in batch]), strict=True))
+            yield from (made.get(number, Output("", {})) for number in range(len(chunk)))
+
+    def answers(self, rows: Dataset) -> list[Output]:
+        return list(tqdm(self.outputs(rows[self.columns[0]]), "Scoring", len(rows), leave=False, disable=None))
+
+    def padded(self, batch: list[dict[str, Any]], side: str = "right") -> dict[str, torch.Tensor]:
+        ids = {"input_ids": [row["input_ids"] for row in batch]}
+        inputs = self.tokenizer.pad(ids, padding_side=side, return_attention_mask=True, return_tensors="pt")
+        return dict(inputs.to(self.model.device))
+
+    def refuse(self, names: Iterable[str]) -> None:
+        for name in names:
+            if self.options.get(name) is not None:
+                raise ValueError(f"`{name}` does not apply to a {self.title}.")
+
+    def warn(self) -> None:
+        """Logs what was lost on the way."""
+        for note, (noun, message) in _NOTES.items():
+            if self.notes[note]:
+                logger.warning(message.format(count(self.notes[note], noun), limit=self.tokenizer.model_max_length))
+
+
+def within_positions(config: Any, length: int) -> int:
+    learned = getattr(config, "position_embedding", None) == "learned"
+    return min(length, config.max_position_embeddings) if learned else length
+
+
+def mean_steps(outputs: list[Output], *stacks: str) -> float:
+    real = [steps for output in outputs for stack in stacks for steps in output.steps.get(stack, ()) if steps]
+    return sum(real) / max(len(real), 1)
+
+
+def decode(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+@contextmanager
+def no_bars() -> Iterator[None]:
+    """For tokenizing a few rows at a time, where each would leave a finished bar behind."""
+    shown = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            datasets.enable_progress_bars()

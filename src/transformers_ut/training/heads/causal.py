@@ -1,0 +1,105 @@
+"""A language model, which continues a text."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from datasets import Dataset
+from tokenizers import Regex, decoders, normalizers
+from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
+
+from ... import UniversalTransformerForCausalLM
+from ...data import causal_tokenizer, tokenize_texts
+from ..batches import by_length
+from .base import Head, Lengths, Output, decode, no_bars
+
+_NEW_TOKENS = 128  # if the model has no limit of its own
+
+
+def _decode_first_space(tokenizer: PreTrainedTokenizerBase, keep: bool) -> None:
+    """Words and subwords from `train_tokenizer` put a space before a text, and strip it when they decode."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and isinstance(backend.normalizer, normalizers.Prepend) and backend.normalizer.prepend == " ":
+        strip = [] if keep else [decoders.Replace(Regex(r"\A "), "")]
+        backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *strip])
+
+
+class Causal(Head):
+    name, kind, columns, reader = "causal", UniversalTransformerForCausalLM, ("source",), "read_texts"
+    scores = ("perplexity", "bits_per_character", "token_accuracy")
+    unused = ("num_encoder_steps",)
+    pipeline, title, row = "text-generation", "causal language model", "text"
+
+    @classmethod
+    def adapt(cls, tokenizer: PreTrainedTokenizerBase, lengths: Lengths) -> PreTrainedTokenizerBase:
+        tokenizer = causal_tokenizer(tokenizer)
+        tokenizer.model_max_length, tokenizer.padding_side = lengths["max_source_length"], "left"
+        _decode_first_space(tokenizer, True)  # the stock pipeline decodes a continuation on its own
+        return tokenizer
+
+    @staticmethod
+    def undo(tokenizer: PreTrainedTokenizerBase) -> None:
+        """Makes a tokenizer that `adapt` gave fit for another head."""
+        if tokenizer.bos_token_id == tokenizer.eos_token_id:
+            tokenizer.add_bos_token, tokenizer.add_eos_token = False, True
+        _decode_first_space(tokenizer, False)
+
+    @classmethod
+    def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
+        return tokenize_texts(rows, tokenizer, max_length=tokenizer.model_max_length), 0
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.refuse(self.unused)
+
+    def read(self, texts: list[Any]) -> list[dict[str, Any] | None]:
+        """A long prompt keeps its end. An empty one is the start token, from which the model writes a whole text."""
+        rows: list[dict[str, Any] | None] = []
+        for text, ids in zip(texts, self.tokenizer(texts, verbose=False).input_ids, strict=True):
+            end = self.tokenizer.eos_token_id
+            ids = (ids[:-1] if ids[-1:] == [end] else ids) or [end]  # a tokenizer may have ended the prompt
+            self.notes["cut"] += len(ids) > self.tokenizer.model_max_length
+            rows.append({"input_ids": ids[-self.tokenizer.model_max_length :], "text": text})
+        return rows
+
+    def run(self, batch: list[dict[str, Any]]) -> list[Output]:
+        """The prompt and its continuation, as the stock pipeline gives them."""
+        saved, inputs = self.model.generation_config, self.padded(batch, side="left")
+        limited = saved.max_new_tokens or saved.max_length or "max_length" in self.options
+        made = self.model.generate(**inputs, **({} if limited else {"max_new_tokens": _NEW_TOKENS}) | self.options)
+        outputs = []
+        for row, new in zip(batch, made[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+            self.notes["unfinished"] += self.tokenizer.eos_token_id not in new
+            # Decoded on its own, the continuation might lose its first space.
+            before, after = (decode(self.tokenizer, ids) for ids in (row["input_ids"], row["input_ids"] + new))
+            outputs.append(Output((row["text"] + after[len(before) :]) if row["text"] else after.lstrip(), {}))
+        return outputs
+
+    @torch.no_grad()
+    def evaluate(self, rows: Dataset) -> dict[str, Any]:
+        """Every token and each text's end is predicted once, from at most the context that the tokenizer allows."""
+        if unused := self.options.keys() - {"num_decoder_steps", "halting_threshold"}:
+            raise ValueError(f"`{min(unused)}` does not apply: a {self.title} is scored without generating.")
+        with no_bars():
+            encoded, _ = self.encode(rows, causal_tokenizer(self.tokenizer), self.model.config, {})
+        lengths = [len(ids) for batch in encoded.iter(1000) for ids in batch["input_ids"]]
+        loss = right = steps = 0.0
+        for batch in tqdm(list(by_length(lengths, self.batch_size)), "Scoring", leave=False, disable=None):
+            windows = [{"input_ids": ids} for ids in encoded[batch]["input_ids"]]
+            self.notes["unknown"] += sum(self.tokenizer.unk_token_id in row["input_ids"][1:-1] for row in windows)
+            inputs = self.padded(windows)
+            output = self.model(**inputs, use_cache=False, **self.options)
+            real = inputs["attention_mask"][:, 1:].bool()
+            logits, wanted = output.logits[:, :-1][real].float(), inputs["input_ids"][:, 1:][real]
+            loss += float(F.cross_entropy(logits, wanted, reduction="sum"))
+            right += int((logits.argmax(-1) == wanted).sum())
+            steps += int(output.ponder_steps[:, :-1][real].sum())
+        tokens, characters = sum(lengths) - len(lengths), sum(len(text) + 1 for text in rows["source"])
+        return {
+            "perplexity": math.exp(min(loss / tokens, 700)),  # more would overflow
+            "bits_per_character": loss / math.log(2) / characters,
+            "token_accuracy": right / tokens,
+            "mean_steps": steps / tokens,
+        }

@@ -1,0 +1,64 @@
+"""Text to text."""
+
+import unicodedata
+from functools import cached_property
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import pipeline
+
+from ... import UniversalTransformerForSeq2SeqLM
+from ...data import tokenize_pairs
+from ..metrics import Bleu, Chrf, ExactMatch, TokenAccuracy, error_rates
+from .base import Head, Lengths, Output, decode, mean_steps
+
+_STACKS = ("encoder_ponder_steps", "decoder_ponder_steps")
+
+
+class Seq2Seq(Head):
+    name, kind, columns, reader = "seq2seq", UniversalTransformerForSeq2SeqLM, ("source", "target"), "read_pairs"
+    scores = ("exact_match", "token_accuracy", "bleu", "chrf", "cer", "wer")
+    lengths = ("max_source_length", "max_target_length")
+    pipeline, title, row = "text2text-generation", "text-to-text model", "pair"
+
+    @classmethod
+    def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
+        return tokenize_pairs(rows, tokenizer, **lengths)
+
+    @cached_property
+    def _pipeline(self) -> Any:
+        return pipeline("universal-transformer", model=self.model, tokenizer=self.tokenizer, device=self.model.device)
+
+    def run(self, batch: list[dict[str, Any]]) -> list[Output]:
+        self._pipeline.call_count = 0  # or it advises batching, which this is
+        texts = [row["text"] for row in batch]
+        made = self._pipeline(texts, batch_size=len(batch), truncation=True, return_tensors=True, **self.options)
+        end = self.options.get("eos_token_id", self.model.generation_config.eos_token_id or self.tokenizer.eos_token_id)
+        self.notes["unfinished"] += sum(row["generated_token_ids"][-1] not in torch.tensor(end) for row in made)
+        return [
+            Output(decode(self.tokenizer, row["generated_token_ids"].tolist()), {s: row.get(s, []) for s in _STACKS})
+            for row in made
+        ]
+
+    def evaluate(self, rows: Dataset) -> dict[str, Any]:
+        self.options["return_ponder_steps"] = True
+        made = self.answers(rows)
+        # Trimmed and composed as the readers do it, so that what looks the same counts as the same.
+        texts = {
+            name: [unicodedata.normalize("NFC", text.strip()) for text in column]
+            for name, column in (("predictions", [output.text for output in made]), ("references", rows["target"][:]))
+        }
+        ids = {
+            name: self.tokenizer(each, add_special_tokens=False, verbose=False).input_ids
+            for name, each in texts.items()
+        }
+        return {
+            **ExactMatch(keep_in_memory=True).compute(**texts),
+            **TokenAccuracy(keep_in_memory=True).compute(**ids),
+            **Bleu(keep_in_memory=True).compute(**texts),
+            **Chrf(keep_in_memory=True).compute(**texts),
+            **error_rates(*texts.values()),
+            "mean_steps": mean_steps(made, *_STACKS),
+            **{stack: mean_steps(made, stack) for stack in _STACKS},
+        }
