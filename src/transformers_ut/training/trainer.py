@@ -95,6 +95,8 @@ def train(
             vocabulary, encoded = preparation.tokenize(head, whole, data, vocabulary, model.config, lengths)
         if len(encoded[0]) != len(data[0]):  # long texts have become several rows
             args = training_arguments(len(encoded[0]), start_from is not None, arguments)
+        if model.config.is_decoder:  # Trainer would do it, with a warning
+            model.config.bos_token_id = model.generation_config.bos_token_id = vocabulary.bos_token_id
         if model.can_generate():
             preparation.prepare_generation(model, encoded[0], args.generation_max_length, args.generation_num_beams)
 
