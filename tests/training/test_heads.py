@@ -67,6 +67,14 @@ def test_a_tagger(folders):
         list(generate(*loaded, ["to " * 3000]))
 
 
+@pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
+def test_an_entity_of_subwords_keeps_its_spaces_in_the_pipeline(tmp_path):
+    rows = Dataset.from_dict({"words": [["Ann", "Lee"]] * 2, "tags": [["B-PER", "I-PER"]] * 2})
+    train(rows, tmp_path, validation=rows, tokenizer="subwords", hidden_size=16, max_steps=15, learning_rate=0.03)
+    (entity,) = pipeline("token-classification", model=str(tmp_path))("Ann Lee", aggregation_strategy="first")
+    assert entity["word"].strip() == "Ann Lee"
+
+
 def test_a_causal_model(folders):
     model, tokenizer = load_model(folders["causal"])
     prompts, texts = ["six ten", "one"], ["six ten eleven", "one two"]

@@ -76,6 +76,8 @@ def test_the_schedule_follows_the_data(rows, given, steps, interval):
 def test_the_tokenizer_follows_the_length_of_texts():
     assert default_tokenizer(pairs()) == "characters"
     assert default_tokenizer(pairs({"long " * 10: "text " * 10})) == "subwords"
+    for text, kind in (("Okonkwo", "characters"), ("a dull and long film", "subwords")):
+        assert default_tokenizer(Dataset.from_dict({"source": [text], "label": ["x"]})) == kind
 
 
 def test_no_held_out_source_is_trained_on():

@@ -23,7 +23,7 @@ from .settings import default_config
 from .transfer import with_head
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 1000
-_SHORT_TEXT = 40  # characters
+_SHORT_TEXT, _SHORT_IF_LABELLED = 40, 15  # characters; the label of a phrase lies in its words
 CUT = 512  # tokens
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,8 @@ def hold_out(rows: Dataset) -> tuple[Dataset, Dataset]:
 def default_tokenizer(rows: Dataset) -> str:
     """Characters for short texts, such as dates, names and sums, where a subword would hide what is to be learnt."""
     texts = list(_texts(rows.select(range(0, len(rows), max(1, len(rows) // 1000)))))
-    return "characters" if sum(map(len, texts)) <= _SHORT_TEXT * len(texts) else "subwords"
+    short = _SHORT_IF_LABELLED if {"label", "tags"} & set(rows.column_names) else _SHORT_TEXT
+    return "characters" if sum(map(len, texts)) <= short * len(texts) else "subwords"
 
 
 def new_model(

@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import UniversalTransformerConfig
-from .heads import Causal, Head
+from .heads import Head
 
 _OF_A_HEAD = ("architectures", "id2label", "label2id", "problem_type")
 
@@ -28,8 +28,8 @@ def with_head(
         depth = config["num_decoder_steps" if old.config.is_decoder else "num_encoder_steps"]
         config |= {"num_encoder_steps": depth, "num_decoder_steps": depth, **given}
         config |= {"eos_token_id": tokenizer.eos_token_id, "decoder_start_token_id": tokenizer.pad_token_id}
-    if old.config.is_decoder:
-        Causal.undo(tokenizer)
+    if old.config.is_decoder and tokenizer.bos_token_id == tokenizer.eos_token_id:
+        tokenizer.add_bos_token, tokenizer.add_eos_token = False, True  # it was made to leave a prompt open
     new = head.kind(UniversalTransformerConfig.from_dict(config | fields))
 
     known, weights = old.state_dict(), new.state_dict()

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import datasets
 import torch
 from datasets import Dataset
+from tokenizers import Regex, decoders, normalizers
 from tqdm.auto import tqdm
 from transformers import DataCollatorForSeq2Seq, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import LARGE_INTEGER
@@ -49,6 +50,7 @@ class Head:
     scores: ClassVar[tuple[str, ...]]  # the chief one first
     lengths: ClassVar[tuple[str, ...]] = ("max_source_length",)
     unused: ClassVar[tuple[str, ...]] = ()  # settings that it would ignore
+    decodes_in_pieces: ClassVar[bool] = False  # whether its stock pipeline decodes parts of a text, and joins them
     # For the model card:
     pipeline: ClassVar[str]
     title: ClassVar[str]
@@ -65,6 +67,11 @@ class Head:
     def adapt(cls, tokenizer: PreTrainedTokenizerBase, lengths: Lengths) -> PreTrainedTokenizerBase:
         """The tokenizer to train with and to save."""
         tokenizer.model_max_length = max(lengths["max_source_length"] or 0, MAX_INPUT_TOKENS)
+        # Our words and subwords put a space before a text and strip it on decoding, which would glue such parts.
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend and isinstance(backend.normalizer, normalizers.Prepend) and backend.normalizer.prepend == " ":
+            strip = [] if cls.decodes_in_pieces else [decoders.Replace(Regex(r"\A "), "")]
+            backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *strip])
         return tokenizer
 
     @classmethod

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from datasets import Dataset
-from tokenizers import Regex, decoders, normalizers
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
@@ -18,33 +17,17 @@ from .base import Head, Lengths, Output, decode, no_bars
 _NEW_TOKENS = 128  # if the model has no limit of its own
 
 
-def _decode_first_space(tokenizer: PreTrainedTokenizerBase, keep: bool) -> None:
-    """Words and subwords from `train_tokenizer` put a space before a text, and strip it when they decode."""
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend and isinstance(backend.normalizer, normalizers.Prepend) and backend.normalizer.prepend == " ":
-        strip = [] if keep else [decoders.Replace(Regex(r"\A "), "")]
-        backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *strip])
-
-
 class Causal(Head):
     name, kind, columns, reader = "causal", UniversalTransformerForCausalLM, ("source",), "read_texts"
     scores = ("perplexity", "bits_per_character", "token_accuracy")
-    unused = ("num_encoder_steps",)
+    unused, decodes_in_pieces = ("num_encoder_steps",), True
     pipeline, title, row = "text-generation", "causal language model", "text"
 
     @classmethod
     def adapt(cls, tokenizer: PreTrainedTokenizerBase, lengths: Lengths) -> PreTrainedTokenizerBase:
-        tokenizer = causal_tokenizer(tokenizer)
+        tokenizer = causal_tokenizer(super().adapt(tokenizer, lengths))
         tokenizer.model_max_length, tokenizer.padding_side = lengths["max_source_length"], "left"
-        _decode_first_space(tokenizer, True)  # the stock pipeline decodes a continuation on its own
         return tokenizer
-
-    @staticmethod
-    def undo(tokenizer: PreTrainedTokenizerBase) -> None:
-        """Makes a tokenizer that `adapt` gave fit for another head."""
-        if tokenizer.bos_token_id == tokenizer.eos_token_id:
-            tokenizer.add_bos_token, tokenizer.add_eos_token = False, True
-        _decode_first_space(tokenizer, False)
 
     @classmethod
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:

@@ -87,6 +87,7 @@ class Tagger(_Labelling):
     columns, reader, lengths = ("words", "tags"), "read_tagged", ()  # a cut would lose tags
     scores = ("entity_f1", "entity_precision", "entity_recall", "accuracy", "f1")
     pipeline, title, row = "token-classification", "tagger", "sentence"
+    decodes_in_pieces = True
     call = '"your text", aggregation_strategy="first"'
 
     @classmethod
