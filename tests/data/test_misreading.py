@@ -227,7 +227,6 @@ class TestSharedInputs:
     def test_inputs(self, name, header):
         assert inputs(SHARED / name)[0] == [line.split("\t")[0] for line in self.lines(name)[header:]]
 
-    @pytest.mark.xfail(strict=True, reason="charset_normalizer takes these four characters for Windows-1252")
     def test_gbk_is_refused(self):
         with pytest.raises(DataError, match="set encoding"):
             read_pairs(SHARED / "gbk.csv")

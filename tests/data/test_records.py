@@ -70,9 +70,8 @@ text = st.text(min_size=1).map(lambda text: unicodedata.normalize("NFC", text.st
 @given(st.lists(st.tuples(text, text), min_size=1, max_size=4), st.booleans())
 def test_any_text_is_read_back(read, pairs, ensure_ascii):
     lines = [json.dumps({"source": source, "target": target}, ensure_ascii=ensure_ascii) for source, target in pairs]
-    assert read("\n".join(lines), "data.jsonl", encoding="utf-8")[0] == pairs
+    assert read("\n".join(lines), "data.jsonl")[0] == pairs
 
 
-@pytest.mark.xfail(strict=True, reason="charset_normalizer finds a few signs likelier as Windows-1252")
 def test_a_short_file_of_signs_is_read_as_utf_8(read):
     assert read("source,target\n¬p→q,¬p→q\n")[0] == [("¬p→q", "¬p→q")]

@@ -44,7 +44,7 @@ def test_other_code_pages_must_be_named(read, word, encoding):
     assert read(content, encoding=encoding)[0] == [(word, "x")]
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("mały", "cp1250"), ("Bücher", "mac_roman"), ("Привет", "cp1251")])
+@pytest.mark.parametrize(("word", "encoding"), [("mały", "cp1250"), ("Bücher", "mac_roman")])
 def test_a_code_page_that_passes_for_windows_1252_shows_in_the_note(read, word, encoding):
     content = f"source,target\n{word},x\n".encode(encoding)
     shown = word.encode(encoding).decode("cp1252")

@@ -17,7 +17,10 @@ from .request import Request, Rows
 MAX_ROW_CHARACTERS = 1_000_000
 
 _CHUNK = 1 << 20
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # ASCII is a part of UTF-8
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]  # ASCII is a part of UTF-8
+_UNMARKED = ["utf_16_le", "utf_16_be"]  # Any bytes fit these too, but in real text a line's end has a zero byte.
+_RIVALS = ["gb2312"]  # Not read unasked, but a few of its characters would pass for Windows-1252.
+_MAX_CHAOS = 0.2  # The library's own limit. We hold only Windows-1252 to it, which any bytes fit.
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1a]")  # a binary file may well be valid UTF-8
 
 
@@ -54,9 +57,18 @@ class TextFile:
 
 
 def _encoding(path: Path, request: Request) -> str:
-    match = from_bytes(_sample(path), cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    sample = _sample(path)
+    allowed = _ENCODINGS + _RIVALS + (_UNMARKED if 0 in sample else [])
+    matches = from_bytes(sample, threshold=100, cp_isolation=allowed, preemptive_behaviour=False)
+    utf_8 = (match for match in matches if "utf_8" in match.could_be_from_charset and 0 not in sample)
+    match = next(utf_8, matches.best())
     head = str(match)[:4096]
-    if match is None or (not match.bom and len(_CONTROL.findall(head)) > max(len(head) / 20, 3)):
+    if (
+        match is None
+        or match.encoding in _RIVALS
+        or (match.encoding == "cp1252" and match.chaos >= _MAX_CHAOS)
+        or (not match.bom and len(_CONTROL.findall(head)) > max(len(head) / 20, 3))
+    ):
         raise DataError(
             f"{path} does not look like text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8, "
             "or set encoding, such as utf-8, cp1252, cp1251, gbk or shift_jis."
