@@ -49,7 +49,7 @@ def calibrate(model: nn.Module, run: Callable[[], Any], mean: int) -> None:
         return
 
     rules = [stack.halting for stack in _stacks(model)]
-    with _watching(rules, lambda args, _: (args["step"], args["state"].detach())) as notes:
+    with _watching(rules, lambda args, _: (args["step"].number, args["step"].state.detach())) as notes:
         run()
     for unit, seen in zip(units, notes, strict=True):
         states = [torch.cat([state for at, state in seen if at == step]).float() for step in range(1, DEPTH + 1)]

@@ -9,7 +9,7 @@ from torch.ao.quantization import quantize_dynamic
 from transformers import BartConfig, BartForConditionalGeneration, T5Config, T5ForConditionalGeneration
 
 from transformers_ut import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
-from transformers_ut.linear import project
+from transformers_ut.model.linear import project
 
 from .workloads import DEPTH, END, HEADS, PAD, START, VOCABULARY
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from transformers_ut.linear import constant_weights
+from transformers_ut.model.linear import constant_weights
 
 from . import halting, models
 from .workloads import DEPTH, INT8, ONE_THREAD, Workload

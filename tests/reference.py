@@ -38,38 +38,49 @@ class Stack:
         self.weights = {key.split(prefix)[1]: value for key, value in model.named_parameters() if prefix in key}
         self.cap = getattr(self.config, f"num_{name}_steps")
         self.rule = "none" if self.causal and self.config.halting == "input_length" else self.config.halting
+        if self.rule == "confidence":
+            self.rule, self.head = ("confidence", model.lm_head.weight) if self.causal else ("none", None)
 
     def linear(self, name, x):
         biased = self.config.use_bias or name == "halting.unit"
         return x @ self.weights[f"{name}.weight"].T + (self.weights[f"{name}.bias"] if biased else 0)
 
     def norm(self, name, x, position):
-        if self.config.norm_position != position:
+        if position and self.config.norm_position != position:
             return x
         centred = self.config.norm_type == "layer"
         x = x - x.mean(-1, keepdim=True) if centred else x
         x = x / (x.square().mean(-1, keepdim=True) + self.config.norm_eps).sqrt() * self.weights[f"{name}.weight"]
         return x + self.weights[f"{name}.bias"] if centred and self.config.use_bias else x
 
-    def coordinate(self, length, step, offset):
-        signal = torch.zeros(length, self.config.hidden_size)
+    def coordinate(self, step):
+        """Step 0 is the prelude."""
+        signal = self.injected if self.config.input_injection and step > 1 else 0
         if self.config.position_embedding == "sinusoidal":
-            signal = signal + sinusoid(
-                torch.arange(length) + offset, self.config.hidden_size, self.config.sinusoid_base
-            )
-        if self.config.step_embedding == "sinusoidal":
+            signal = signal + sinusoid(self.positions + self.offset, self.config.hidden_size, self.config.sinusoid_base)
+        if step and self.config.step_embedding == "sinusoidal":
             signal = signal + sinusoid(step, self.config.hidden_size, self.config.sinusoid_base)
-        elif self.config.step_embedding == "learned":
+        elif step and self.config.step_embedding == "learned":
             signal = signal + self.weights["coordinates.steps.weight"][step - 1]
         return signal
 
+    def aligned(self, head, own):
+        keys = self.positions if own else self.source_positions
+        if not own and head >= math.ceil(self.config.num_attention_heads / 2):
+            keys = from_the_end(keys)
+        table = self.weights[f"coordinates.position.{'table' if own else 'source_table'}.weight"]
+        ahead = keys - self.positions[:, None]
+        return 10 * table[ahead.clamp(-3, 3) + 3, head] - (ahead.abs() - 3).relu()
+
     def attention(self, name, asking, asked, own):
         heads, length = self.config.num_attention_heads, len(asking)
+        size = self.config.head_size or self.config.hidden_size // heads
         q, k, v = (
-            self.linear(f"{name}.{part}_proj", x).unflatten(1, (heads, -1)).transpose(0, 1)
+            self.linear(f"{name}.{part}_proj", x).unflatten(1, (-1, size)).transpose(0, 1)
             for part, x in zip("qkv", (asking, asked, asked), strict=True)
         )
-        assert q.shape[-1] == (self.config.head_size or self.config.hidden_size // heads)
+        assert (len(q), len(k)) == (heads, self.config.num_key_value_heads or heads)
+        k, v = (x[torch.arange(heads) * len(x) // heads] for x in (k, v))
         if own and self.config.position_embedding == "rotary":
             q, k = rotate(q, self.config.sinusoid_base), rotate(k, self.config.sinusoid_base)
         scores = q @ k.transpose(1, 2) / math.sqrt(q.shape[-1])
@@ -78,7 +89,11 @@ class Stack:
             scores = scores + self.weights["coordinates.relative.table.weight"][buckets].permute(2, 0, 1)
         if own and self.causal:
             scores = scores + torch.full((length, length), -math.inf).triu(1)
-        return self.linear(f"{name}.out_proj", (scores.softmax(-1) @ v).transpose(0, 1).flatten(1))
+        weights = scores.softmax(-1)
+        if self.config.position_embedding == "aligned":
+            scores = scores + torch.stack([self.aligned(head, own) for head in range(heads)])
+            weights = F.pad(scores, (0, 1)).softmax(-1)[..., :-1]
+        return self.linear(f"{name}.out_proj", (weights @ v).transpose(0, 1).flatten(1))
 
     def convolve(self, name, x, running, held):
         if self.config.transition != "sepconv":
@@ -111,14 +126,14 @@ class Stack:
             norm, x + self.linear(f"{name}.fc2", self.convolve(f"{name}.depthwise2", inner, running, held)), "post"
         )
 
-    def transform_all(self, state, source, offset):
+    def transform_all(self, state, source):
         """The `basic` and `accumulated` rules: the block runs on every token at every step, halted or not."""
         length, threshold = len(state), self.config.halting_threshold
         everyone = running = torch.ones(length, 1, dtype=torch.bool)
         total = steps = remainder = torch.zeros(length, 1)
         output, margin = torch.zeros_like(state), math.inf
         for step in range(1, self.cap + 1):
-            state = state + self.coordinate(length, step, offset)
+            state = state + self.coordinate(step)
             p = self.linear("halting.unit", state).sigmoid()
             for number in range(self.config.layers_per_step):
                 state = self.layer(f"layers.{number}", state, state, everyone, source, {})
@@ -130,13 +145,26 @@ class Stack:
             total = total + running * p
         return self.result(output, steps, (steps + remainder).mean(), margin)
 
+    def once(self, name, layers, state):
+        for number in range(layers):
+            state = self.layer(f"{name}.{number}", state, state, torch.tensor(True), self.source, {})
+        return state
+
     def result(self, output, steps, cost, margin):
-        output = self.norm("final_norm", output, "pre")
+        output = self.norm("final_norm", self.once("coda", self.config.num_coda_layers, output), "pre")
         return SimpleNamespace(output=output, steps=steps[:, 0].long(), cost=cost, margin=margin, kink=self.kink)
 
-    def __call__(self, state, source=None, offset=0):
+    def __call__(self, state, positions, offset=0, source=None, source_positions=None):
+        self.positions, self.offset, self.source, self.source_positions = positions, offset, source, source_positions
+        if self.config.position_embedding == "learned":
+            state = state + self.weights["coordinates.position.table.weight"][positions]
+        if self.config.embedding_size:
+            state = self.linear("entry.1", self.norm("entry.0", state, None))
+        if self.config.num_prelude_layers:
+            state = self.once("prelude", self.config.num_prelude_layers, state + self.coordinate(0))
+        self.injected = state
         if self.rule in ("basic", "accumulated"):
-            return self.transform_all(state, source, offset)
+            return self.transform_all(state, source)
         length, threshold = len(state), self.config.halting_threshold
         cap = length if self.rule == "input_length" else self.cap
         running = torch.ones(length, 1, dtype=torch.bool)
@@ -144,10 +172,17 @@ class Stack:
         output = frozen = torch.zeros_like(state)
         held, margin = {}, math.inf
         for step in range(1, cap + 1):
-            x = state + self.coordinate(length, step, offset)
+            x = state + self.coordinate(step)
             for number in range(self.config.layers_per_step):
                 x = self.layer(f"layers.{number}", x, frozen, running, source, held)
             state, steps = torch.where(running, x, state), steps + running
+            if self.rule == "confidence":
+                top = (self.norm("final_norm", state, "pre") @ self.head.T).softmax(-1).amax(-1, keepdim=True)
+                margin = min([margin, *(top - threshold)[running].abs().tolist()])
+                total = torch.where(top > threshold, total + 1, 0)
+                halts = running & (total >= self.config.halting_patience) & (step < cap)
+                frozen = torch.where(halts, state + self.coordinate(min(step + 1, cap)), frozen)
+                running = running & ~halts
             if self.rule != "act":
                 output = state
                 continue
@@ -155,31 +190,44 @@ class Stack:
             halts = running & ((total + p > threshold) | (step == cap))
             if step < cap:
                 margin = min([margin, *(total + p - threshold)[running].abs().tolist()])
-                frozen = torch.where(halts, state + self.coordinate(length, step + 1, offset), frozen)
+                frozen = torch.where(halts, state + self.coordinate(step + 1), frozen)
             remainder = torch.where(halts, 1 - total, remainder)
             output = output + torch.where(halts, 1 - total, p) * running * state
             total, running = total + p, running & ~halts
         return self.result(output, steps, (steps + remainder).mean() if self.rule == "act" else torch.zeros(()), margin)
 
 
-def restarts(source, separator):
-    """How far each token's position is moved back, so that it counts from the latest separator before it."""
-    moves, start = [], 0
+def restarted(source, separator):
+    """Positions that count from the latest separator."""
+    positions, start = [], 0
     for place, token in enumerate(source.tolist()):
-        moves.append(-start)
+        positions.append(place - start)
         if token == separator:
             start = place + 1
-    return torch.tensor(moves)
+    return torch.tensor(positions)
+
+
+def from_the_end(positions):
+    """How many tokens follow each one before the positions restart."""
+    counts = [0] * len(positions)
+    for place in reversed(range(len(positions) - 1)):
+        counts[place] = counts[place + 1] + 1 if positions[place + 1] else 0
+    return torch.tensor(counts)
 
 
 def run(model, source, target, offset=0):
     """A language model on one row of ids. `source` is None for the decoder alone; `target` is the decoder's input."""
-    table = model.get_input_embeddings().weight * math.sqrt(model.config.hidden_size)
-    encoder = None
+    config = model.config
+    table = model.get_input_embeddings().weight * math.sqrt(config.embedding_size or config.hidden_size)
+    kind = next((weight[0] for name, weight in model.named_parameters() if "embed_types" in name), 0)
+    encoder = positions = None
     if source is not None:
-        moves = restarts(source, model.config.position_restart_token_id)
-        encoder = Stack(model, "encoder")(table[source], offset=offset + moves)
-    decoder = Stack(model, "decoder")(table[target], encoder and encoder.output, offset)
+        positions = restarted(source, config.position_restart_token_id)
+        encoder = Stack(model, "encoder")(table[source] + kind, positions, offset)
+    embedded = table[target] + (0 if encoder else kind)
+    decoder = Stack(model, "decoder")(
+        embedded, torch.arange(len(target)), offset, encoder and encoder.output, positions
+    )
     stacks = [stack for stack in (encoder, decoder) if stack]
     return SimpleNamespace(
         logits=decoder.output @ model.lm_head.weight.T,

@@ -1,4 +1,4 @@
-"""Adapters, resizing, half precision, device maps and compilation."""
+"""Adapters, resizing, half precision and device maps."""
 
 import copy
 import pickle
@@ -109,44 +109,3 @@ def test_copying_and_pickling():
     model, batch = tiny.model(), tiny.batch()
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         close(other(**batch).logits, model(**batch).logits, 1e-5)
-
-
-@pytest.fixture
-def compiler():
-    torch.compiler.reset()
-    # The real front end and autograd tracing, without the minutes that generating C++ takes.
-    return lambda model, **settings: torch.compile(model, backend="aot_eager", **settings)
-
-
-@pytest.mark.parametrize("halting", ["act", "none"])
-def test_a_compiled_model_gives_the_same_loss_and_gradients(compiler, halting):
-    model, batch = (
-        tiny.model(halting=halting, transition="sepconv", num_encoder_steps=3, num_decoder_steps=2),
-        tiny.batch(),
-    )
-    output, expected = compiler(model, fullgraph=halting == "none")(**batch), model(**batch)
-    close(dict(output), dict(expected))
-    close(tiny.gradients(model, output.loss), tiny.gradients(model, expected.loss))
-
-
-def test_a_compiled_forward_generates(compiler):
-    model = tiny.model()
-    expected = model.generate(**tiny.inputs(), max_new_tokens=3)
-    model.forward = compiler(model.forward)
-    assert torch.equal(model.generate(**tiny.inputs(), max_new_tokens=3), expected)
-
-
-@pytest.mark.parametrize("separator", [None, tiny.rows(2, seed=3)[0][0].item()])
-def test_fixed_steps_export(separator):
-    settings = {"halting": "none", "num_encoder_steps": 2, "position_restart_token_id": separator}
-    model = tiny.model(ut.UniversalTransformerForSequenceClassification, **settings)
-    exported, other = torch.export.export(model, (), tiny.inputs()).module(), tiny.inputs((2, 7, 7), seed=3)
-    close(exported(**other).logits, model(**other).logits)
-
-
-def test_act_refuses_one_whole_graph(compiler):
-    model = tiny.model(ut.UniversalTransformerEncoderModel)
-    with pytest.raises(ValueError, match="Export needs `halting='none'`"):
-        torch.export.export(model, (), tiny.inputs())
-    with pytest.raises(Exception, match="One whole graph needs `halting='none'`"):
-        compiler(model, fullgraph=True)(**tiny.inputs())

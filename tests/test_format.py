@@ -4,6 +4,7 @@ Never rewrite a folder under `checkpoints`. For a new version, add one with `pyt
 """
 
 import json
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 import transformers_ut as ut
 from tests import tiny
 from transformers_ut.configuration_universal_transformer import FORMAT_VERSION
+from transformers_ut.model.shipping import CODE_FILES
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 MODELS = {
@@ -38,9 +40,9 @@ MODELS = {
 }
 
 
-def results(model, inputs):
+def results(model, inputs, wanted=("logits",)):
     output = model(**{name: torch.tensor(value) for name, value in inputs.items()})
-    return {name: value for name, value in output.items() if name == "logits" or name.endswith("ponder_steps")}
+    return {name: value for name, value in output.items() if name in wanted or name.endswith("ponder_steps")}
 
 
 @pytest.mark.parametrize("folder", sorted(CHECKPOINTS.glob("*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -50,6 +52,23 @@ def test_a_saved_checkpoint_gives_its_outputs(folder):
     model, report = head.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     tiny.close(results(model, saved["inputs"]), {name: torch.tensor(value) for name, value in saved["outputs"].items()})
+
+
+@pytest.mark.parametrize("name", ["model", "encoder", "seq2seq", "causal", "sequence", "tokens"])
+def test_a_checkpoint_with_the_first_releases_code_opens_and_is_saved_over(name, tmp_path):
+    with tarfile.open(CHECKPOINTS / "format-1-with-code.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = next(path.parent for path in tmp_path.rglob("expected.json") if path.parent.name == name)
+    saved = json.loads((folder / "expected.json").read_text())
+    head = getattr(ut, json.loads((folder / "config.json").read_text())["architectures"][0])
+    assert len(list(folder.glob("*.py"))) == 21
+    for _ in range(2):
+        model, report = head.from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())
+        expected = {name: torch.tensor(value) for name, value in saved["outputs"].items()}
+        tiny.close(results(model, saved["inputs"], expected), expected)
+        model.save_pretrained(folder)
+        assert {path.name for path in folder.glob("*.py*")} == set(CODE_FILES)
 
 
 def test_the_current_format_has_its_checkpoints():

@@ -16,7 +16,7 @@ from tests.data.conftest import cache  # noqa: F401  (keeps these tests out of t
 from tests.processes import ROOT
 from transformers_ut import UniversalTransformerConfig
 from transformers_ut.cli.parser import parse
-from transformers_ut.shipping import AUTO_CLASSES
+from transformers_ut.model.shipping import AUTO_CLASSES
 from transformers_ut.tasks.card import model_card
 from transformers_ut.tasks.presets import TASKS, plan
 from transformers_ut.tasks.strings import accuracies

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForSeq2SeqLM, Trainer
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import transformers_ut as ut
 from tests import tiny, trainers
@@ -24,14 +25,17 @@ HEADS = {
 }
 
 
-def head_trainer(kind, folder, config=None, compute_loss_func=None, **settings):
+def head_trainer(kind, folder, config=None, compute_loss_func=None, side="right", **settings):
     head, head_config, label = HEADS[kind]
 
     def collate(rows):
-        ids, mask = tiny.pad([torch.tensor(row["input_ids"]) for row in rows])
+        ids, mask = tiny.pad([torch.tensor(row["input_ids"]) for row in rows], side=side)
         labels = [torch.tensor(label(row["input_ids"], row["labels"])) for row in rows]
-        padded = tiny.pad(labels, -100)[0] if labels[0].dim() else torch.stack(labels)
-        return {"input_ids": ids, "attention_mask": mask, "labels": padded}
+        padded = tiny.pad(labels, -100, side)[0] if labels[0].dim() else torch.stack(labels)
+        batch = {"input_ids": ids, "attention_mask": mask, "labels": padded}
+        if model.config.is_encoder_decoder:
+            batch["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(padded)
+        return batch
 
     model, data = tiny.model(head, **head_config, **config or {}), trainers.pairs()
     return Trainer(
@@ -62,31 +66,77 @@ def test_label_smoothing_keeps_the_ponder_cost():
     close(output.loss, smoothed + 0.1 * output.ponder_loss)
 
 
-def own_loss(outputs, labels, num_items_in_batch):
-    return F.cross_entropy(outputs.logits.transpose(1, 2), labels) + 0.1 * outputs.ponder_loss
+def test_padding_on_the_left_changes_no_update(tmp_path):
+    expected = updated(head_trainer("causal", tmp_path))
+    for split in ({}, {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}):
+        close(updated(head_trainer("causal", tmp_path, side="left", **split)), expected, 1e-5)
+    left, right = (head_trainer("causal", tmp_path, side=side).evaluate()["eval_loss"] for side in ("left", "right"))
+    assert left == pytest.approx(right)
+
+
+def summed_loss(outputs, labels, num_items_in_batch):
+    logits = outputs.logits
+    if isinstance(outputs, CausalLMOutputWithPast):
+        logits, labels = logits[:, :-1], labels[:, 1:]
+    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum") / num_items_in_batch
 
 
 @pytest.mark.parametrize("kind", ["seq2seq", "causal", "tokens", "class"])
-@pytest.mark.parametrize("setting", [{"label_smoothing_factor": 0.1}, {"compute_loss_func": own_loss}])
-@pytest.mark.parametrize("action", ["train", "evaluate"])
-def test_no_setting_drops_the_ponder_cost_silently(kind, setting, action, tmp_path):
-    with pytest.raises(ValueError, match=r"`ponder_weight` has no effect.*set `label_smoothing`"):
-        getattr(head_trainer(kind, tmp_path, **setting), action)()
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("parts", [1, 4])
+def test_a_loss_that_trainer_computes_makes_the_models_own_update(kind, smoothing, parts, tmp_path):
+    loss = {"label_smoothing_factor": smoothing} if smoothing else {"compute_loss_func": summed_loss}
+    split = {"per_device_train_batch_size": 8 // parts, "gradient_accumulation_steps": parts}
+    weights = updated(head_trainer(kind, tmp_path, **loss, **split))
+    close(weights, updated(head_trainer(kind, tmp_path, {"label_smoothing": smoothing})), 1e-5)
+    free = updated(head_trainer(kind, tmp_path, {"label_smoothing": smoothing, "ponder_weight": 0}))
+    assert max((weights[name] - free[name]).abs().max() for name in free) > 1e-3
 
 
-def test_a_loss_of_ones_own_can_add_the_cost(tmp_path):
-    own = head_trainer("tokens", tmp_path, {"ponder_weight": 0}, own_loss)
+def test_trainers_smoothing_shifts_a_causal_models_labels(tmp_path):
+    trainer = head_trainer("causal", tmp_path, label_smoothing_factor=0.1)
+    batch = trainer.data_collator(trainers.pairs())
+    logits = trainer.model(batch["input_ids"], batch["attention_mask"]).logits
+    expected = F.cross_entropy(logits[:, :-1].transpose(1, 2), batch["labels"][:, 1:], label_smoothing=0.1)
+    assert trainer.train().training_loss == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_a_loss_scaler_scales_the_ponder_cost_too(tmp_path):
+    trainer = head_trainer("tokens", tmp_path, compute_loss_func=summed_loss)
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    close(updated(trainer), updated(head_trainer("tokens", tmp_path)), 1e-5)
+
+
+@pytest.mark.parametrize("weight", [0, 0.3])
+def test_a_loss_that_has_the_cost_already_gets_no_more(weight, tmp_path):
+    def own_loss(outputs, labels, num_items_in_batch):
+        return summed_loss(outputs, labels, num_items_in_batch) + 0.1 * outputs.ponder_loss
+
+    own = head_trainer("tokens", tmp_path, {"ponder_weight": weight}, own_loss)
     close(updated(own), updated(head_trainer("tokens", tmp_path)), 1e-5)
 
 
-def test_training_by_hand_without_labels_warns():
-    with pytest.warns(UserWarning, match="`ponder_weight` has no effect"):
-        tiny.model(ut.UniversalTransformerForSequenceClassification).train()(**tiny.inputs())
+@pytest.mark.parametrize("rule", ["act", "basic"])
+@pytest.mark.parametrize("passes_labels", [False, True])
+def test_a_loop_of_ones_own_gets_the_cost_and_a_warning(rule, passes_labels):
+    model = tiny.model(ut.UniversalTransformerForSequenceClassification, halting=rule).train()
+    labels = torch.tensor([0, 1, 1])
+    logits = model(**tiny.inputs(), labels=labels if passes_labels else None).logits
+    with pytest.warns(UserWarning, match="was added to the gradient"):
+        gradients = tiny.gradients(model, F.cross_entropy(logits, labels))
+    close(gradients, tiny.gradients(model, model(**tiny.inputs(), labels=labels).loss))
 
 
-def test_trainers_smoothing_warns_that_it_does_not_shift(tmp_path):
-    with pytest.warns(UserWarning, match="would train this one to copy"):
-        head_trainer("causal", tmp_path, {"halting": "none"}, label_smoothing_factor=0.1).train()
+def test_a_scale_that_cannot_be_known_is_refused():
+    logits = tiny.model(ut.UniversalTransformerForCausalLM).train()(**tiny.inputs(), num_items_in_batch=9).logits
+    with pytest.raises(ValueError, match="cannot be scaled"):
+        logits.sum().backward()
+
+
+@pytest.mark.parametrize("config", [{"loss_at_every_step": True}, {"halting": "confidence"}])
+def test_a_loss_at_every_step_is_not_dropped(config, tmp_path):
+    with pytest.raises(ValueError, match="trains on every step's logits, but the model got no `labels`"):
+        head_trainer("tokens", tmp_path, config, label_smoothing_factor=0.1).train()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

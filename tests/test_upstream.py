@@ -59,6 +59,8 @@ class TestEncoder(Common, unittest.TestCase):
         ut.UniversalTransformerEncoderModel,
         ut.UniversalTransformerForSequenceClassification,
         ut.UniversalTransformerForTokenClassification,
+        ut.UniversalTransformerForMaskedLM,
+        ut.UniversalTransformerForQuestionAnswering,
     )
     model_tester = Shapes(is_encoder_decoder=False)
 

@@ -73,4 +73,10 @@ def close(actual, expected, tolerance=1e-4):
 
 def gradients(model, loss):
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return dict(zip(trained, torch.autograd.grad(loss, list(trained.values()), materialize_grads=True), strict=True))
+    return dict(
+        zip(
+            trained,
+            torch.autograd.grad(loss, list(trained.values()), retain_graph=True, materialize_grads=True),
+            strict=True,
+        )
+    )

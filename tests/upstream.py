@@ -9,7 +9,7 @@ import pytest
 import transformers
 from transformers import PreTrainedConfig
 
-from transformers_ut.shipping import AUTO_CLASSES
+from transformers_ut.model.shipping import AUTO_CLASSES
 
 FOLDER = Path(__file__).parents[1] / ".cache" / f"transformers-{transformers.__version__}"
 if not FOLDER.exists():
@@ -49,6 +49,8 @@ for mapping, auto in {
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES": ("AutoModelForCausalLM",),
     "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES": ("AutoModelForSequenceClassification",),
     "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES": ("AutoModelForTokenClassification",),
+    "MODEL_FOR_MASKED_LM_MAPPING_NAMES": ("AutoModelForMaskedLM",),
+    "MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES": ("AutoModelForQuestionAnswering",),
 }.items():
     ours = {"universal_transformer": tuple(AUTO_CLASSES[name] for name in auto)}
     setattr(modeling, mapping, {**getattr(modeling, mapping), **ours})

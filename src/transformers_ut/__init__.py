@@ -3,24 +3,41 @@
 import transformers
 
 from .configuration_universal_transformer import UniversalTransformerConfig
+from .model.halting import HaltingRule, Step, Verdict, register_halting_rule
+from .model.neighbours import Neighbours
+from .model.positions import PositionEmbedding, register_position_embedding
+from .model.shipping import AUTO_CLASSES
+from .model.transitions import Transition, register_transition
 from .modeling_universal_transformer import (
     UniversalTransformerEncoderModel,
     UniversalTransformerForCausalLM,
+    UniversalTransformerForMaskedLM,
+    UniversalTransformerForQuestionAnswering,
     UniversalTransformerForSeq2SeqLM,
     UniversalTransformerForSequenceClassification,
     UniversalTransformerForTokenClassification,
     UniversalTransformerModel,
 )
-from .shipping import AUTO_CLASSES
 
 __all__ = [
+    "HaltingRule",
+    "Neighbours",
+    "PositionEmbedding",
+    "Step",
+    "Transition",
     "UniversalTransformerConfig",
     "UniversalTransformerEncoderModel",
     "UniversalTransformerForCausalLM",
+    "UniversalTransformerForMaskedLM",
+    "UniversalTransformerForQuestionAnswering",
     "UniversalTransformerForSeq2SeqLM",
     "UniversalTransformerForSequenceClassification",
     "UniversalTransformerForTokenClassification",
     "UniversalTransformerModel",
+    "Verdict",
+    "register_halting_rule",
+    "register_position_embedding",
+    "register_transition",
 ]
 
 transformers.AutoConfig.register(UniversalTransformerConfig.model_type, UniversalTransformerConfig, exist_ok=True)

@@ -2,22 +2,35 @@
 """The model's settings, and what each accepts."""
 
 import math
+import re
 import warnings
 from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any
 
-from transformers import PreTrainedConfig
-from transformers.activations import ACT2CLS
+import torch
+import transformers
+
+# Here, and before anything is taken from them, because both the package and a checkpoint load this file first.
+for _library, _oldest in ((transformers, (5, 17)), (torch, (2, 6))):
+    if tuple(map(int, re.findall(r"\d+", _library.__version__)[:2])) < _oldest:
+        raise ImportError(
+            f"The Universal Transformer needs {_library.__name__} {_oldest[0]}.{_oldest[1]} or later, "
+            f"but {_library.__version__} is installed."
+        )
+
+from transformers import PreTrainedConfig  # noqa: E402
+from transformers.activations import ACT2CLS  # noqa: E402
 
 FORMAT_VERSION = 1
+MAX_STEPS = 100_000
 
+# The classes that these fields can name. `register_halting_rule` and its two siblings fill them.
+PARTS: dict[str, dict[str, Any]] = {"halting": {}, "transition": {}, "position_embedding": {}}
 _CHOICES = {
-    "halting": ("act", "none", "input_length", "basic", "accumulated"),
-    "transition": ("ffn", "gated", "sepconv"),
     "norm_type": ("layer", "rms"),
     "norm_position": ("pre", "post"),
-    "position_embedding": ("sinusoidal", "relative", "rotary"),
+    "pooling": ("mean", "first"),
     "step_embedding": ("sinusoidal", "learned", "none"),
     "hidden_act": tuple(ACT2CLS),
 }
@@ -27,14 +40,23 @@ _COUNTS = (
     "hidden_size",
     "intermediate_size",
     "num_attention_heads",
-    "num_encoder_steps",
-    "num_decoder_steps",
     "layers_per_step",
+    "halting_patience",
 )
+_OPTIONAL_COUNTS = ("head_size", "num_key_value_heads", "embedding_size")
+_WHOLE_NUMBERS = ("max_position_offset", "max_extra_steps", "num_prelude_layers", "num_coda_layers", "type_vocab_size")
 _FRACTIONS = ("dropout", "attention_dropout", "label_smoothing")
-_SWITCHES = ("self_attention", "use_bias", "tie_word_embeddings", "use_cache", "is_decoder")
+_SWITCHES = (
+    "self_attention",
+    "use_bias",
+    "tie_word_embeddings",
+    "input_injection",
+    "loss_at_every_step",
+    "use_cache",
+    "is_decoder",
+)
 _TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id", "position_restart_token_id")
-# What BART and T5 call our fields. Transformers would keep these silently, and build another model than was meant.
+# What other models call our fields. Transformers would keep these silently, and build another model than was meant.
 _FOREIGN_NAMES = {
     "d_model": "hidden_size",
     "d_ff": "intermediate_size",
@@ -50,6 +72,26 @@ _FOREIGN_NAMES = {
     "num_layers": "num_encoder_steps",
     "encoder_layers": "num_encoder_steps",
     "decoder_layers": "num_decoder_steps",
+    "num_decoder_layers": "num_decoder_steps",
+    "n_layer": "num_decoder_steps",
+    "n_layers": "num_encoder_steps",
+    "n_embd": "hidden_size",
+    "dim": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_heads": "num_attention_heads",
+    "n_inner": "intermediate_size",
+    "hidden_dim": "intermediate_size",
+    "activation_function": "hidden_act",
+    "resid_pdrop": "dropout",
+    "embd_pdrop": "dropout",
+    "dropout_rate": "dropout",
+    "hidden_dropout_prob": "dropout",
+    "attn_pdrop": "attention_dropout",
+    "attention_probs_dropout_prob": "attention_dropout",
+    "rms_norm_eps": "norm_eps",
+    "rope_theta": "sinusoid_base",
+    "n_positions": "max_position_embeddings",
+    "n_ctx": "max_position_embeddings",
 }
 
 
@@ -70,6 +112,11 @@ def check_count(name: str, value: Any) -> None:
     _require(_is_integer(value) and value >= 1, name, value, "an integer of at least 1")
 
 
+def check_steps(name: str, value: Any) -> None:
+    check_count(name, value)
+    _require(value <= MAX_STEPS, name, value, f"at most {MAX_STEPS:,}")
+
+
 def check_threshold(value: Any) -> None:
     _require(_is_number(value) and 0 < value <= 1, "halting_threshold", value, "a number above 0 and at most 1")
 
@@ -80,11 +127,17 @@ class UniversalTransformerConfig(PreTrainedConfig):
     model_type = "universal_transformer"
     keys_to_ignore_at_inference = [
         "cache",
+        "past_key_values",
         "ponder_loss",
         "ponder_cost",
         "ponder_steps",
         "encoder_ponder_steps",
         "decoder_ponder_steps",
+        "step_logits",
+        "step_states",
+        "halting_weights",
+        "encoder_halting_weights",
+        "decoder_halting_weights",
     ]
 
     format_version: int = FORMAT_VERSION
@@ -93,6 +146,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
     hidden_size: int = 512
     intermediate_size: int = 2048
     num_attention_heads: int = 8
+    num_key_value_heads: int | None = None
     head_size: int | None = None
     hidden_act: str = "relu"
     transition: str = "ffn"
@@ -102,12 +156,21 @@ class UniversalTransformerConfig(PreTrainedConfig):
     norm_eps: float | int = 1e-5
     use_bias: bool = True
     tie_word_embeddings: bool = True
+    embedding_size: int | None = None
+    type_vocab_size: int = 0
+    pooling: str = "mean"
 
     num_encoder_steps: int = 6
     num_decoder_steps: int = 6
     layers_per_step: int = 1
+    num_prelude_layers: int = 0
+    num_coda_layers: int = 0
+    input_injection: bool = False
+    max_extra_steps: int = 0
+    loss_at_every_step: bool = False
     halting: str = "act"
     halting_threshold: float | int = 0.99
+    halting_patience: int = 2
     halting_bias: float | int = -2.0
     ponder_weight: float | int = 0.001
 
@@ -132,21 +195,38 @@ class UniversalTransformerConfig(PreTrainedConfig):
     is_decoder: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self._check_fields()
+        self.check_fields()
+        for name in kwargs.keys() - self.part_settings().keys():
+            if advice := self._advice_on(name):
+                warnings.warn(f"`{name}` {advice}", stacklevel=4)
+        super().__post_init__(**{**self.part_settings(), **kwargs})
+
+    def _advice_on(self, name: str) -> str | None:
+        """For a keyword that would be kept, to no effect."""
+        for field, parts in PARTS.items():
+            if users := [choice for choice, part in parts.items() if name in part.settings]:
+                return f"has no effect unless `{field}` is {users[0]!r}."
+        if name.endswith("_token_id") or name in ("torch_dtype", "max_position_embeddings"):
+            return None
         known = [field.name for field in fields(self)]
-        for name in kwargs:
-            meant = [_FOREIGN_NAMES[name]] if name in _FOREIGN_NAMES else get_close_matches(name, known, 1, 0.8)
-            if meant and not name.endswith("_token_id") and name != "torch_dtype":
-                warnings.warn(
-                    f"`{name}` is not a config field and has no effect. Did you mean `{meant[0]}`?", stacklevel=4
-                )
-        super().__post_init__(**kwargs)
+        meant = [_FOREIGN_NAMES[name]] if name in _FOREIGN_NAMES else get_close_matches(name, known, 1, 0.8)
+        return f"is not a config field and has no effect. Did you mean `{meant[0]}`?" if meant else None
+
+    def part(self, field: str) -> Any:
+        """The class that `halting`, `transition` or `position_embedding` names; None until the model's code loads."""
+        return PARTS[field].get(getattr(self, field))
+
+    def part_settings(self) -> dict[str, Any]:
+        """The settings that the chosen parts bring along, each with its value here or else its default."""
+        parts = [part for field in PARTS if (part := self.part(field))]
+        return {name: getattr(self, name, default) for part in parts for name, default in part.settings.items()}
 
     @property
     def num_hidden_layers(self) -> int:
         """How many layers a token passes at most, in the last stack. Transformers' tools ask for it."""
         has_decoder = self.is_encoder_decoder or self.is_decoder
-        return self.layers_per_step * (self.num_decoder_steps if has_decoder else self.num_encoder_steps)
+        steps = self.num_decoder_steps if has_decoder else self.num_encoder_steps
+        return self.num_prelude_layers + self.layers_per_step * steps + self.num_coda_layers
 
     @num_hidden_layers.setter
     def num_hidden_layers(self, value: int) -> None:
@@ -160,14 +240,17 @@ class UniversalTransformerConfig(PreTrainedConfig):
 
     @property
     def learns_to_halt(self) -> bool:
-        return self.halting not in ("none", "input_length")
+        """Whether the model's own state decides when a token stops, and so `halting_threshold` matters."""
+        return getattr(self.part("halting"), "adaptive", True)
 
     def validate(self) -> None:
         """Runs on saving and on building a model, since `from_pretrained` sets its overrides after construction."""
-        self._check_fields()
+        self.check_fields()
+        for name, value in self.part_settings().items():
+            setattr(self, name, value)
         super().validate()
 
-    def _check_fields(self) -> None:
+    def check_fields(self) -> None:
         # First, because a newer format may hold values that the checks below don't know.
         if _is_integer(self.format_version) and self.format_version > FORMAT_VERSION:
             raise ValueError(
@@ -176,6 +259,20 @@ class UniversalTransformerConfig(PreTrainedConfig):
             )
         for name in _COUNTS:
             check_count(name, getattr(self, name))
+        for name in ("num_encoder_steps", "num_decoder_steps"):
+            check_steps(name, getattr(self, name))
+        for name in _OPTIONAL_COUNTS:
+            value = getattr(self, name)
+            valid = value is None or (_is_integer(value) and value >= 1)
+            _require(valid, name, value, "None or an integer of at least 1")
+        for name in _WHOLE_NUMBERS:
+            value = getattr(self, name)
+            _require(_is_integer(value) and value >= 0, name, value, "an integer of at least 0")
+        for name, parts in PARTS.items():
+            value, register = getattr(self, name), f"register_{name}" + ("_rule" if name == "halting" else "")
+            accepted = f"one of {', '.join(map(repr, parts))}, or a name given to `{register}` beforehand"
+            # A checkpoint's config loads before its model's code, which checks the names again.
+            _require(isinstance(value, str) and (value in parts or not parts), name, value, accepted)
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
             _require(value in choices, name, value, "one of " + ", ".join(map(repr, choices)))
@@ -193,23 +290,17 @@ class UniversalTransformerConfig(PreTrainedConfig):
 
         check_threshold(self.halting_threshold)
         _require(_is_number(self.halting_bias), "halting_bias", self.halting_bias, "a finite number")
-        weight, offset = self.ponder_weight, self.max_position_offset
+        weight, extra = self.ponder_weight, self.max_extra_steps
         _require(_is_number(weight) and weight >= 0, "ponder_weight", weight, "a number of at least 0")
-        _require(_is_integer(offset) and offset >= 0, "max_position_offset", offset, "an integer of at least 0")
+        _require(extra <= MAX_STEPS, "max_extra_steps", extra, f"at most {MAX_STEPS:,}")
         _require(_is_number(self.norm_eps) and self.norm_eps > 0, "norm_eps", self.norm_eps, "a number above 0")
         base = self.sinusoid_base
         _require(_is_number(base) and base > 1, "sinusoid_base", base, "a number above 1")
 
-        if (restart := self.position_restart_token_id) is not None:
-            accepted = "None unless `position_embedding` is 'sinusoidal'"
-            _require(self.position_embedding == "sinusoidal", "position_restart_token_id", restart, accepted)
-
-        heads, size = self.num_attention_heads, self.head_size
-        if size is None:
-            divides = self.hidden_size % heads == 0
-            _require(divides, "num_attention_heads", heads, f"a divisor of `hidden_size` ({self.hidden_size})")
-        else:
-            _require(_is_integer(size) and size >= 1, "head_size", size, "None or an integer of at least 1")
-        if self.position_embedding == "rotary":
-            name = "hidden_size / num_attention_heads" if size is None else "head_size"
-            _require(self.attention_head_size % 2 == 0, name, self.attention_head_size, "even for rotary positions")
+        heads, shared = self.num_attention_heads, self.num_key_value_heads
+        divides = self.head_size is not None or self.hidden_size % heads == 0
+        _require(divides, "num_attention_heads", heads, f"a divisor of `hidden_size` ({self.hidden_size})")
+        _require(heads % (shared or 1) == 0, "num_key_value_heads", shared, f"a divisor of the {heads} heads")
+        for name in PARTS:
+            if part := self.part(name):
+                part.check(self)

@@ -14,9 +14,9 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHT
 
 from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
 from ..configuration_universal_transformer import check_count
-from ..coordinates import RelativeBias
 from ..data.configs import read_config
 from ..data.report import gist
+from ..model.positions import RelativeBias
 from .folding import DEFAULT_FOLD, FOLDS, fold_layers
 from .rescaling import fit_float16
 from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, build, under

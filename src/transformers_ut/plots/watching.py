@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..configuration_universal_transformer import UniversalTransformerConfig, check_count
-from ..generation import CALL_SETTINGS
+from ..model.call import CALL_SETTINGS
 from .labels import readable, token_labels
 from .trace import MAX_TOKENS, MAX_WEIGHTS, Attention, Side, Trace
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .. import UniversalTransformerForSequenceClassification
-from ..checks import IGNORED
 from ..data import DataError, train_tokenizer
+from ..model.checks import IGNORED
 from ..plots import Picture
 from ..plots.facts import plot_facts
 from . import sources

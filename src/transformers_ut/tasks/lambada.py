@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from .. import UniversalTransformerForCausalLM
-from ..checks import IGNORED
 from ..data import DataError, train_tokenizer
+from ..model.checks import IGNORED
 from . import sources
 from .task import Row, Task
 

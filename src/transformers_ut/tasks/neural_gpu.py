@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from .. import UniversalTransformerForTokenClassification
-from ..checks import IGNORED
+from ..model.checks import IGNORED
 from .strings import character_tokenizer
 from .task import Generated, Row, Task, grown
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import UniversalTransformerForSeq2SeqLM
-from ..checks import IGNORED
 from ..data import train_tokenizer
+from ..model.checks import IGNORED
 from ..training import ExactMatch, TokenAccuracy
 from ..training.heads.base import decode
 from .task import Row, Task

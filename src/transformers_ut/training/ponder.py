@@ -7,7 +7,7 @@ from accelerate.utils import reduce
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..checks import IGNORED
+from ..model.checks import IGNORED
 
 _STEPS = ("encoder_ponder_steps", "decoder_ponder_steps", "ponder_steps")
 _LOGGED = (*_STEPS, "ponder_loss")
@@ -20,8 +20,8 @@ class PonderCallback(TrainerCallback):
     after this one instead: `callbacks=[PonderCallback(), TensorBoardCallback()]`.
 
     Args:
-        warmup_steps: The number of updates over which `config.ponder_weight` rises from 0 to its value. It is lowered
-            only during a training pass, so evaluation and whatever is saved have the full weight.
+        warmup_steps: The number of updates over which the ponder cost's weight rises from 0 to `config.ponder_weight`.
+            Evaluation and whatever is saved have the full weight.
     """
 
     def __init__(self, warmup_steps: int = 0) -> None:
@@ -30,28 +30,28 @@ class PonderCallback(TrainerCallback):
         self.warmup_steps = warmup_steps
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._passes: list[Tensor] = []  # of each, a sum and a count for everything that is logged
-        self._share = 1.0
-        self._lowered: tuple[Any, float] | None = None  # the config, and its full weight
+        self._body: Any = None
         self._threaded = False
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: nn.Module, **kwargs: Any
     ) -> None:
-        if not hasattr(getattr(model, "config", None), "ponder_weight"):
+        body = next((module for module in model.modules() if "ponder_share" in dir(type(module))), None)
+        if body is None:
             raise ValueError(f"PonderCallback needs a Universal Transformer, got {type(model).__name__}.")
         self.on_train_end()  # an interrupted run never got there
-        self._threaded = args.n_gpu > 1
-        # On the outermost module, since PEFT calls the inner model's `forward` past its hooks.
+        self._body, self._threaded = body, args.n_gpu > 1
         self._hooks = [
-            model.register_forward_pre_hook(self._before_pass),
-            model.register_forward_hook(self._after_pass, with_kwargs=True, always_call=True),
+            # On the body too, since TRL runs no head, and on the outermost module, since PEFT passes the head's hooks.
+            body.register_forward_hook(self._count_steps),
+            model.register_forward_hook(self._count_cost, with_kwargs=True),
         ]
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
-        self._share = min(1.0, state.global_step / self.warmup_steps) if self.warmup_steps else 1.0
+        self._body.ponder_share = min(1.0, state.global_step / self.warmup_steps) if self.warmup_steps else 1.0
 
     def on_step_end(self, *_: Any, **kwargs: Any) -> None:
-        self._restore_weight()
+        self._body.ponder_share = 1.0
         self._passes = [torch.stack(self._passes).sum(0)] if self._passes else []
 
     def on_log(
@@ -66,36 +66,29 @@ class PonderCallback(TrainerCallback):
         state.log_history[-1].update(means)  # Trainer has already stored a copy
 
     def on_train_end(self, *_: Any, **kwargs: Any) -> None:
-        self._restore_weight()
+        if self._body is not None:
+            self._body.ponder_share = 1.0
         for hook in self._hooks:
             hook.remove()
-        self._hooks, self._passes = [], []
+        self._hooks, self._passes, self._body = [], [], None
 
     @torch.compiler.disable
-    def _before_pass(self, model: Any, inputs: Any) -> None:
-        if model.training and self._share < 1:
-            config, full = self._lowered = self._lowered or (model.config, model.config.ponder_weight)
-            config.ponder_weight = full * self._share
+    def _count_steps(self, body: Any, args: Any, output: Any) -> None:
+        if body.training and isinstance(output, dict):
+            found = {name: steps for name in _STEPS if (steps := output.get(name)) is not None}
+            self._add({name: (steps.sum(), steps.count_nonzero()) for name, steps in found.items()})
 
     @torch.compiler.disable
-    def _after_pass(self, model: Any, args: Any, inputs: dict[str, Any], output: Any = None) -> None:
-        if not self._threaded:  # DataParallel's replicas share the config, and another may still need the weight
-            self._restore_weight()
+    def _count_cost(self, model: Any, args: Any, inputs: dict[str, Any], output: Any) -> None:
         if not model.training or not isinstance(output, dict) or output.get("ponder_loss") is None:
             return
-        loss = output["ponder_loss"].detach()
-        totals = torch.zeros(len(_LOGGED), 2, device=loss.device)
-        for row, name in enumerate(_STEPS):
-            if (steps := output.get(name)) is not None:
-                totals[row, 0], totals[row, 1] = steps.sum(), steps.count_nonzero()
         count: Tensor | int = 1
         if (labels := inputs.get("labels")) is not None:  # weighted as in the loss, however the batch is split
             count = ((labels[:, 1:] if model.config.is_decoder else labels) != IGNORED).sum()
-        totals[-1, 0], totals[-1, 1] = loss.float() * count, count
-        self._passes.append(totals.cpu() if self._threaded else totals)
+        self._add({"ponder_loss": (output["ponder_loss"].detach().float() * count, count)})
 
-    def _restore_weight(self) -> None:
-        if self._lowered:
-            config, full = self._lowered
-            config.ponder_weight = full
-            self._lowered = None
+    def _add(self, sums: dict[str, tuple[Tensor, Any]]) -> None:
+        totals = torch.zeros(len(_LOGGED), 2, device=next(iter(sums.values()))[0].device)
+        for name, (total, count) in sums.items():
+            totals[_LOGGED.index(name), 0], totals[_LOGGED.index(name), 1] = total, count
+        self._passes.append(totals.cpu() if self._threaded else totals)

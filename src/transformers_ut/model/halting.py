@@ -1,0 +1,208 @@
+"""The rules that say when a token is done, what it puts out, and what that costs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..configuration_universal_transformer import UniversalTransformerConfig
+from .linear import project
+from .parts import Part, register_part
+from .places import Places
+from .tokens import Tokens
+
+Memory = dict[str, Tensor]  # A rule's own state. Each tensor has a row for each running token.
+
+
+class Step(NamedTuple):
+    """What a rule sees after the block has run. Tensors have a row for each running token."""
+
+    number: int  # from 1
+    cap: int
+    extra: int  # How many of the cap's steps were drawn by `max_extra_steps`.
+    threshold: float
+    before: Tensor  # (count, width): the block's input, coordinates included
+    state: Tensor  # (count, width): its output
+    causal: bool  # Whether this is the decoder.
+    cached: bool  # Whether the tokens of a later call will attend to these.
+    head: Callable[[Tensor, Tokens], Tensor] | None  # None in a stack with no head of its own
+    tokens: Tokens
+    places: Places
+
+    @property
+    def last(self) -> bool:
+        return self.number == self.cap
+
+    def logits(self) -> Tensor | None:
+        """(count, classes): what the head makes of the state, or None if this stack has no head of its own."""
+        return None if self.head is None else self.head(self.state, self.tokens)
+
+    def lengths(self) -> Tensor:
+        """(count, 1): how many tokens each one's document has."""
+        return self.tokens.pack(self.places.document_lengths())[:, None]
+
+    def whole_rows(self, holds: Tensor) -> Tensor:
+        """(count, 1): whether `holds` is true for all running tokens of the batch's row."""
+        missing = self.tokens.unpack(~holds).any(1, keepdim=True)
+        return self.tokens.pack(~missing.expand(-1, self.tokens.length, -1))
+
+
+class Verdict(NamedTuple):
+    """A rule's answer for one step. Tensors are (count, 1).
+
+    A token's output becomes `keep * output + weight * state`, or just the state if there is no `weight`.
+    """
+
+    halts: Tensor | bool  # Which tokens stop now. At the cap all do.
+    memory: Memory = {}  # for the next step
+    weight: Tensor | None = None
+    cost: Tensor | None = None  # The token's whole ponder cost, should it stop now.
+    keep: Tensor | None = None  # None is 1.
+    loss_weight: Tensor | None = None  # If given, the labels' loss is the sum over the steps' logits, weighted by this.
+    steps: Tensor | None = None  # What to report as its steps, if not how many it ran.
+
+
+class HaltingRule(Part):
+    """Decides which tokens stop. `forward` must not keep or change anything: it can be asked twice about one step."""
+
+    adaptive = True  # Whether the state decides, and so `halting_threshold` matters.
+    sets_depth = False  # Whether the encoder's cap is its input's length, in place of `num_encoder_steps`.
+    reads_head = False  # Whether it needs `Step.logits`, which some heads cannot give.
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        super().__init__()
+
+    @classmethod
+    def check(cls, config: UniversalTransformerConfig) -> None:
+        if cls.reads_head and config.num_coda_layers:
+            raise ValueError(
+                f"`halting={config.halting!r}` reads the head at each step, so `num_coda_layers` must be 0."
+            )
+
+    def start(self, state: Tensor) -> Memory:
+        """The memory before the first step, from the tokens' embeddings, (count, width)."""
+        return {}
+
+    def forward(self, step: Step, memory: Memory) -> Verdict:
+        raise NotImplementedError
+
+
+class FixedSteps(HaltingRule):
+    """Every token runs to the cap."""
+
+    adaptive = False
+
+    def forward(self, step: Step, memory: Memory) -> Verdict:
+        return Verdict(halts=False)
+
+
+class InputLength(HaltingRule):
+    """Each of the encoder's rows runs as many steps as it has tokens, as in the Neural GPU."""
+
+    adaptive = False
+    sets_depth = True
+
+    def forward(self, step: Step, memory: Memory) -> Verdict:
+        return Verdict(halts=False if step.causal else step.lengths() + step.extra <= step.number)
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    """Half floats cannot add up many small probabilities."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+class AdaptiveComputationTime(HaltingRule):
+    """A token halts once its halting probabilities add up to more than the threshold (Graves 2016)."""
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        super().__init__(config)
+        self.unit = nn.Linear(config.hidden_size, 1)
+        # Read at initialisation: every token starts with nearly the same probability, which the bias sets.
+        self.unit.__dict__.update(init_gain=0.1, init_bias=config.halting_bias)
+
+    def probability(self, x: Tensor) -> Tensor:
+        return project(x, self.unit).to(_wide(x)).sigmoid()
+
+    def start(self, state: Tensor) -> Memory:
+        return {"total": state.new_zeros(state.shape[0], 1, dtype=_wide(state))}
+
+    def forward(self, step: Step, memory: Memory) -> Verdict:
+        p = self.probability(F.layer_norm(step.state, step.state.shape[-1:]))
+        total, remainder = memory["total"] + p, 1 - memory["total"]
+        halts = torch.ones_like(p, dtype=torch.bool) if step.last else total > step.threshold
+        # `where` even when all halt: it keeps the unit in the graph, so every rank reduces the same gradients.
+        return Verdict(halts, {"total": total}, torch.where(halts, remainder, p), cost=remainder + step.number)
+
+
+class Accumulated(AdaptiveComputationTime):
+    """ACT as in the authors' tensor2tensor code. The unit reads the block's input, and the cap forces no halt.
+
+    Halting ends only a token's output. Its state goes on changing, and the others attend to that, so a row runs until
+    its last token has halted. For a cache it runs to the cap, since a later token may get there.
+    """
+
+    def start(self, state: Tensor) -> Memory:
+        zeros = super().start(state)["total"]
+        return {"total": zeros, "remainder": zeros, "steps": zeros.long()}
+
+    def forward(self, step: Step, memory: Memory) -> Verdict:
+        p = self.probability(step.before)
+        counting = memory["total"] <= step.threshold
+        total, steps = memory["total"] + p, memory["steps"] + counting
+        over = total > step.threshold
+        remainder = torch.where(counting & over, 1 - memory["total"], memory["remainder"])
+        return Verdict(
+            halts=False if step.cached else step.whole_rows(over),
+            memory={"total": total, "remainder": remainder, "steps": steps},
+            weight=torch.where(over, remainder, p) * counting,
+            cost=steps + remainder,
+            steps=steps,
+        )
+
+
+class Basic(Accumulated):
+    """The default of that code: each step's weight also takes its share from the earlier steps."""
+
+    def forward(self, step: Step, memory: Memory) -> Verdict:
+        verdict = super().forward(step, memory)
+        assert verdict.weight is not None
+        return verdict._replace(keep=1 - verdict.weight)
+
+
+class Confidence(HaltingRule):
+    """Trains every step to give the answer. Outside training, a token halts once the head has been sure for a while."""
+
+    reads_head = True
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        super().__init__(config)
+        self.config = config
+
+    def start(self, state: Tensor) -> Memory:
+        return {"streak": state.new_zeros(state.shape[0], 1, dtype=torch.int64)}
+
+    def forward(self, step: Step, memory: Memory) -> Verdict:
+        if self.training:
+            return Verdict(
+                False, memory, loss_weight=torch.full_like(memory["streak"], 1 / step.cap, dtype=torch.float)
+            )
+        if step.last or (logits := step.logits()) is None:
+            return Verdict(False, memory)
+        sure = logits.softmax(-1, dtype=_wide(logits)).amax(-1, keepdim=True) > step.threshold
+        streak = (memory["streak"] + 1) * sure
+        return Verdict(streak >= self.config.halting_patience, {"streak": streak})
+
+
+def register_halting_rule(name: str, cls: type[HaltingRule]) -> None:
+    """Makes `halting=name` choose this class."""
+    register_part("halting", HaltingRule, name, cls)
+
+
+register_halting_rule("act", AdaptiveComputationTime)
+register_halting_rule("none", FixedSteps)
+register_halting_rule("input_length", InputLength)
+register_halting_rule("basic", Basic)
+register_halting_rule("accumulated", Accumulated)
+register_halting_rule("confidence", Confidence)

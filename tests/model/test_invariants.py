@@ -1,0 +1,153 @@
+"""The six invariants, on combinations of the options, and on drawn shapes and further settings."""
+
+import itertools
+import random
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from tests import tiny
+from tests.model.invariants import FURTHER, INVARIANTS, Case
+
+GRID = {
+    "halting": ["act", "none", "input_length"],
+    "transition": ["ffn", "sepconv"],
+    "self_attention": [True, False],
+    "norm_position": ["pre", "post"],
+    "position_embedding": ["sinusoidal", "relative", "rotary"],
+    "step_embedding": ["sinusoidal", "learned", "none"],
+    "layers_per_step": [1, 2],
+}
+OPTIONS = GRID | {
+    "halting": [*GRID["halting"], "basic", "accumulated"],
+    "transition": [*GRID["transition"], "gated"],
+    "norm_type": ["layer", "rms"],
+    "use_bias": [True, False],
+    "head_size": [None, 6],
+    "norm_eps": [1e-5, 0.1],
+    "sinusoid_base": [10000, 50],
+}
+
+
+def triples(options):
+    return itertools.combinations(options.items(), 3)
+
+
+def combinations():
+    """The whole grid, then as many more as it takes for any three values of all the options to meet."""
+    defaults = {name: values[0] for name, values in OPTIONS.items()}
+    chosen = [defaults | dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
+    # Without self-attention, rotary and relative positions are one and the same model.
+    chosen = [options for options in chosen if options["self_attention"] or options["position_embedding"] != "rotary"]
+    met, rng = {triple for options in chosen for triple in triples(options)}, random.Random(0)
+    for names in itertools.combinations(OPTIONS, 3):
+        for values in itertools.product(*(OPTIONS[name] for name in names)):
+            if (triple := tuple(zip(names, values, strict=True))) not in met:
+                drawn = [{name: rng.choice(OPTIONS[name]) for name in OPTIONS} | dict(triple) for _ in range(20)]
+                chosen.append(max(drawn, key=lambda options: len(set(triples(options)) - met)))
+                met.update(triples(chosen[-1]))
+    return chosen
+
+
+COMBINATIONS = combinations()
+
+
+@pytest.mark.parametrize("options", COMBINATIONS, ids=lambda options: "-".join(map(str, options.values())))
+def test_a_combination(options):
+    case = Case(options, sources=(5, 2, 4), targets=(6, 3, 5), seed=COMBINATIONS.index(options))
+    assert case.usable
+    for invariant in INVARIANTS:
+        invariant(case)
+
+
+MORE_OPTIONS = {
+    "decoder_only": [False, True],
+    "halting": [*OPTIONS["halting"], "confidence"],
+    "position_embedding": [*OPTIONS["position_embedding"], "aligned", "learned"],
+    "transition": OPTIONS["transition"],
+    "norm_position": OPTIONS["norm_position"],
+    "step_embedding": OPTIONS["step_embedding"],
+    "layers_per_step": [1, 2],
+    "input_injection": [False, True],
+    "num_prelude_layers": [0, 2],
+    "num_coda_layers": [0, 1],
+    "num_key_value_heads": [None, 2, 1],
+    "embedding_size": [None, 6],
+    "type_vocab_size": [0, 2],
+    "max_extra_steps": [0, 2],
+    "attn_implementation": ["sdpa", "eager"],
+}
+REFUSED = [{"halting": "input_length", "decoder_only": True}, {"halting": "confidence", "num_coda_layers": 1}]
+
+
+def pairwise():
+    """Enough combinations for any two values to meet."""
+    rng, chosen, met = random.Random(0), [], set()
+
+    def allowed(options):
+        return not any(refused.items() <= options.items() for refused in REFUSED)
+
+    def pairs(options):
+        return set(itertools.combinations(options.items(), 2))
+
+    for names in itertools.combinations(MORE_OPTIONS, 2):
+        for values in itertools.product(*(MORE_OPTIONS[name] for name in names)):
+            if (pair := tuple(zip(names, values, strict=True))) not in met and allowed(dict(pair)):
+                drawn = [
+                    {name: rng.choice(all_) for name, all_ in MORE_OPTIONS.items()} | dict(pair) for _ in range(60)
+                ]
+                chosen.append(max(filter(allowed, drawn), key=lambda options: len(pairs(options) - met)))
+                met |= pairs(chosen[-1])
+    return chosen
+
+
+@pytest.mark.parametrize("options", pairwise(), ids=lambda options: "-".join(map(str, options.values())))
+def test_a_combination_in_every_layout(options):
+    options = {**options, "num_attention_heads": 4, "tie_word_embeddings": options["embedding_size"] is None}
+    if options["halting"] == "confidence":
+        options["halting_threshold"] = 0.17  # Random weights are never sure.
+    case = Case(options, None if options.pop("decoder_only") else (5, 2, 4), targets=(6, 3, 5), seed=0)
+    assert case.usable
+    for invariant in FURTHER + INVARIANTS:
+        invariant(case)
+
+
+@pytest.mark.parametrize(
+    ("halting", "positions"), [*((rule, "sinusoidal") for rule in OPTIONS["halting"]), ("act", "aligned")]
+)
+def test_restarted_positions(halting, positions):
+    separator = tiny.rows(5, seed=0)[0][1].item()
+    options = {"halting": halting, "position_embedding": positions, "position_restart_token_id": separator}
+    case = Case(options, (5, 2, 4), (6, 3, 5), seed=0)
+    assert case.usable and separator in case.sources[0][:-1]
+    for invariant in FURTHER + INVARIANTS:
+        invariant(case)
+
+
+@st.composite
+def cases(draw):
+    options = {name: draw(st.sampled_from(values)) for name, values in OPTIONS.items()}
+    options |= {
+        "halting": draw(st.sampled_from(["act", "act", options["halting"]])),
+        "halting_threshold": draw(st.sampled_from([0.99, 0.7])),
+        "hidden_act": draw(st.sampled_from(["gelu", "silu"])),
+        "num_attention_heads": draw(st.sampled_from([1, 2, 4])),
+        "num_decoder_steps": draw(st.integers(4, 7)),
+        "tie_word_embeddings": draw(st.booleans()),
+        "attn_implementation": draw(st.sampled_from(["sdpa", "eager"])),
+        "max_position_offset": draw(st.sampled_from([0, 50])),
+    }
+    others = draw(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 12)), max_size=6))
+    sources, targets = zip(draw(st.tuples(st.integers(4, 5), st.integers(5, 40))), *others, strict=True)
+    decoder_only = options["halting"] != "input_length" and draw(st.booleans())
+    return options, None if decoder_only else sources, targets, draw(st.integers(0, 2**16))
+
+
+@settings(max_examples=30)
+@given(cases())
+def test_drawn_shapes_and_settings(drawn):
+    case = Case(*drawn)
+    assume(case.usable)
+    for invariant in INVARIANTS:
+        invariant(case)
