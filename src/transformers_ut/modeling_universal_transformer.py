@@ -286,7 +286,7 @@ class UniversalTransformerForTokenClassification(_Classifier):
             logits = self.logits_of(states, None)
             return logits, cross_entropy(logits, targets, self.config.label_smoothing)
 
-        return Reading(read, (targets != IGNORED).sum(1))
+        return Reading(read, (targets != IGNORED).sum(1), targets != IGNORED)
 
 
 class UniversalTransformerForSequenceClassification(_Classifier):

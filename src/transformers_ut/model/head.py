@@ -10,12 +10,12 @@ from ..configuration_universal_transformer import UniversalTransformerConfig
 from .body import UniversalTransformerModel
 from .call import Call
 from .checks import IGNORED, check_shape
-from .losses import cross_entropy, total_loss
+from .losses import cost_by_labels, cross_entropy, total_loss
 from .outputs import with_ponder_loss
 from .pretrained import UniversalTransformerPreTrainedModel
 from .tokens import Dense, Packed, Tokens, lay_out
 
-_NOT_FOR_CALLERS = ("last_hidden_state", "ponder_cost", "step_states", "loss_weights")
+_NOT_FOR_CALLERS = ("last_hidden_state", "ponder_cost", "step_states", "loss_weights", "document_excess")
 # More logits than this are made in pieces, so that they are held once. In training, pieces slow the backward pass.
 _MAX_LOGITS = {False: 2**23, True: 2**26}
 _PIECES = 8
@@ -26,6 +26,7 @@ class Reading(NamedTuple):
 
     read: Callable[[Tensor], tuple[Tensor, Tensor | None]]
     counts: Tensor | None = None  # None without labels
+    labelled: Tensor | None = None  # Which tokens have one, if labels belong to tokens.
 
 
 class Head(UniversalTransformerPreTrainedModel):
@@ -50,7 +51,8 @@ class Head(UniversalTransformerPreTrainedModel):
             return Reading(lambda states: self._read_tokens(states, tokens, None, classes))
         check_shape("labels", labels, *states.shape[:2])
         targets = labels.to(states.device) if real is None else labels.to(states.device).masked_fill(~real, IGNORED)
-        return Reading(lambda states: self._read_tokens(states, tokens, targets, classes), (targets != IGNORED).sum(1))
+        labelled = targets != IGNORED
+        return Reading(lambda states: self._read_tokens(states, tokens, targets, classes), labelled.sum(1), labelled)
 
     def _read_tokens(
         self, states: Tensor, tokens: Tokens, labels: Tensor | None, classes: int
@@ -87,8 +89,8 @@ class Head(UniversalTransformerPreTrainedModel):
                 losses = self._over_steps(torch.stack([each for _, each in steps], dim=-1), body, call)  # type: ignore[misc]
         if losses is None or reading.counts is None:
             return fields, body.ponder_loss
-        weight = self.model.ponder_weight()
-        fields["loss"], ponder_loss = total_loss(losses.sum(), reading.counts, body.ponder_cost, weight, items)
+        weight, cost = self.model.ponder_weight(), cost_by_labels(body, reading.labelled)
+        fields["loss"], ponder_loss = total_loss(losses.sum(), reading.counts, cost, weight, items)
         return fields, ponder_loss
 
     def _over_steps(self, losses: Tensor, body: Any, call: Call) -> Tensor:

@@ -1,5 +1,7 @@
 """The loss that every head shares: the labels' loss plus the ponder cost, both divided by the number of labels."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -55,6 +57,14 @@ def predicted_items(items: Tensor | int, counts: Tensor, given: Tensor) -> Tenso
     if update is None or not update.batches:
         return items * counts.sum() / given.clamp(min=1) + items * (given == 0)
     return items - update.after_padding(counts.device)
+
+
+def cost_by_labels(body: Any, labelled: Tensor | None) -> Tensor:
+    """Each row's ponder cost. A document in a packed row counts once for each label, as in a row of its own."""
+    if labelled is None or (excess := body.get("document_excess")) is None:
+        return body.ponder_cost
+    labelled = labelled.to(excess.device)
+    return body.ponder_cost + (excess * labelled).sum(1) / labelled.sum(1).clamp(min=1)
 
 
 def total_loss(

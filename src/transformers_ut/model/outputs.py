@@ -34,6 +34,7 @@ class StackOutput(stock.BaseModelOutputWithPastAndCrossAttentions, HasCache):
     halting_weights: Tensor | None = None
     loss_weights: Tensor | None = None
     token_costs: Tensor | None = None  # from a decoder that reads a source, in training
+    document_excess: Tensor | None = None  # In packed rows: the mean cost of a token's document, less its row's.
     # What a decoder needs to know of its source, where the attention mask does not tell it:
     positions: Tensor | None = None
     documents: Tensor | None = None

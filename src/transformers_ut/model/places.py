@@ -85,6 +85,13 @@ class Places(NamedTuple):
             return real.sum(1, keepdim=True).expand(-1, self.length)
         return self.new(_sizes(self.documents, real).gather(1, self.documents))
 
+    def document_means(self, values: Tensor) -> Tensor:
+        """For each new place, the mean of its document's `values`, which are 0 at padding."""
+        assert self.documents is not None
+        documents = self.new(self.documents)
+        sums = values.new_zeros(self.documents.shape).scatter_add(1, documents, values)
+        return sums.gather(1, documents) / self.document_lengths().clamp(min=1)
+
     def remaining(self) -> Tensor:
         """How many tokens follow each one, until the row ends or its positions restart."""
         real = self._real(self.positions)

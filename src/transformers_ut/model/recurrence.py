@@ -111,6 +111,9 @@ class Recurrence(nn.Module):
         fields = {"last_hidden_state": output, "ponder_steps": steps, "ponder_cost": cost, "step_states": step_states}
         if self.training and source is not None:
             fields["token_costs"] = costs
+        packed = places.documents is not None and not self.config.is_encoder_decoder
+        if packed and costs is not None and (self.training or call.scored):
+            fields["document_excess"] = places.document_means(costs) - cost[:, None]
         return {**fields, **trace.fields(cap)}
 
 

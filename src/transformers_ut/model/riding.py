@@ -20,16 +20,16 @@ class _Ride(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.settings, ctx.devices = settings, [None if cost is None else cost.device for cost in inputs[:3]]
+        ctx.settings, ctx.devices = settings, [None if cost is None else cost.device for cost in inputs[:4]]
         # Not views, which a caller could not change in place.
-        return tuple(given.clone() for given in inputs[2:])
+        return tuple(given.clone() for given in inputs[3:])
 
     @staticmethod
     def backward(ctx: Any, for_cost: Tensor | None, *for_states: Tensor | None) -> tuple[Tensor | None, ...]:
         weight, by_row, update, counted = ctx.settings
         reached = [(gradient != 0).any(-1) for gradient in for_states if gradient is not None]
         if for_cost is not None or not reached:
-            return None, None, None, for_cost, *for_states
+            return None, None, None, None, for_cost, *for_states
         # A token has a label if the loss depends on it. As in the model's own loss, a row counts once for each.
         labelled = torch.stack(reached).any(0)
         counts = labelled.any(1) * by_row if by_row else labelled.sum(1)
@@ -48,12 +48,13 @@ class _Ride(torch.autograd.Function):
                 stacklevel=1,
             )
         for_rows = weight * factor * counts
-        source, target, whole = ctx.devices
+        source, target, excess, whole = ctx.devices
         if target is None:
-            return None, None, None, for_rows.to(whole), *for_states
+            for_excess = excess and (weight * factor * labelled).to(excess)
+            return None, None, None, for_excess, for_rows.to(whole), *for_states
         real = labelled.flip(1).cumsum(1).flip(1) > 0
         for_target = real * (for_rows / real.sum(1).clamp(min=1))[:, None]
-        return None, source and for_rows.to(source), for_target.to(target), None, *for_states
+        return None, source and for_rows.to(source), for_target.to(target), None, None, *for_states
 
 
 @outside_graphs("Without `labels`, the ponder cost joins the gradient outside the graph. Or set `ponder_weight=0`.")
@@ -65,7 +66,8 @@ def ride(output: Any, weight: float, by_row: int, counted: bool, source: Any = N
     """
     states = {id(state): state for state in (output.last_hidden_state, *(output.step_states or ()))}
     settings = (weight, by_row, Update.running(), counted)
-    output.ponder_cost, *ridden = _Ride.apply(settings, source, target, output.ponder_cost, *states.values())
+    costs = (source, target, output.get("document_excess"), output.ponder_cost)
+    output.ponder_cost, *ridden = _Ride.apply(settings, *costs, *states.values())
     replaced = dict(zip(states, ridden, strict=True))
     output.last_hidden_state = ridden[0]
     if output.step_states is not None:
