@@ -3,6 +3,8 @@
 import json
 import socket
 
+import pytest
+import torch
 from transformers import AutoModelForSeq2SeqLM
 
 from tests import tiny, trainers
@@ -11,11 +13,13 @@ from tests.processes import python
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 
+@pytest.mark.slow
 def test_two_processes_make_the_update_of_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
     worker = ["-m", "tests.trainers", "ranks", tmp_path]
-    python("-m", "torch.distributed.run", "--nproc-per-node", 2, *address, *worker, GLOO_SOCKET_IFNAME=LOOPBACK)
+    variables = {"GLOO_SOCKET_IFNAME": LOOPBACK, "HF_HUB_OFFLINE": 1}
+    python("-m", "torch.distributed.run", "--nproc-per-node", 2, *address, *worker, **variables)
     first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2))
 
     for name, wrapper, model, data in [
@@ -28,6 +32,11 @@ def test_two_processes_make_the_update_of_one(tmp_path):
             assert first[name]["depths"] != second[name]["depths"] == [1] * 4
         trainers.trainer(model, tmp_path / "one", data, per_device_train_batch_size=8).train()
         tiny.close(AutoModelForSeq2SeqLM.from_pretrained(tmp_path / name).state_dict(), model.state_dict(), 1e-5)
+
+    for name, (_, alone) in trainers.further_runs(tmp_path / "one").items():
+        weights = {f"{name}-{rank}": torch.load(tmp_path / f"{name}-{rank}.pt") for rank in range(2)}
+        tiny.close(weights, dict.fromkeys(weights, trainers.updated(alone())), 1e-5)
+    assert first["extra-steps"] == second["extra-steps"] and len(set(first["extra-steps"])) > 1
 
     assert first["fsdp"]["units"].count("FSDPRecurrence") == 2
     alone = trainers.trainer(model, tmp_path / "one", predict_with_generate=True, generation_max_length=6)

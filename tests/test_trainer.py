@@ -5,13 +5,13 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForSeq2SeqLM, Trainer
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers import AutoModelForSeq2SeqLM, DataCollatorWithFlattening, Trainer
 
 import transformers_ut as ut
 from tests import tiny, trainers
 from tests.processes import python
 from tests.tiny import close
+from tests.trainers import summed_loss, updated
 
 # For each head: its settings, and a row's labels from its input and target.
 HEADS = {
@@ -19,6 +19,7 @@ HEADS = {
     "smoothed": (ut.UniversalTransformerForSeq2SeqLM, {"label_smoothing": 0.1}, lambda ids, target: target),
     "causal": (ut.UniversalTransformerForCausalLM, {}, lambda ids, target: ids),
     "tokens": (ut.UniversalTransformerForTokenClassification, {}, lambda ids, target: [i % 2 for i in ids]),
+    "masked": (ut.UniversalTransformerForMaskedLM, {}, lambda ids, target: [i if i % 2 else -100 for i in ids]),
     "class": (ut.UniversalTransformerForSequenceClassification, {}, lambda ids, target: ids[0] % 2),
     "multi": (ut.UniversalTransformerForSequenceClassification, {}, lambda ids, target: [ids[0] % 2 * 1.0, 1.0]),
     "regression": (ut.UniversalTransformerForSequenceClassification, {"num_labels": 1}, lambda ids, target: ids[0] / 9),
@@ -41,11 +42,6 @@ def head_trainer(kind, folder, config=None, compute_loss_func=None, side="right"
     return Trainer(
         model, trainers.arguments(folder, **settings), collate, data, data, compute_loss_func=compute_loss_func
     )
-
-
-def updated(trainer):
-    trainer.train()
-    return trainer.model.state_dict()
 
 
 @pytest.mark.parametrize("kind", HEADS)
@@ -74,14 +70,7 @@ def test_padding_on_the_left_changes_no_update(tmp_path):
     assert left == pytest.approx(right)
 
 
-def summed_loss(outputs, labels, num_items_in_batch):
-    logits = outputs.logits
-    if isinstance(outputs, CausalLMOutputWithPast):
-        logits, labels = logits[:, :-1], labels[:, 1:]
-    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum") / num_items_in_batch
-
-
-@pytest.mark.parametrize("kind", ["seq2seq", "causal", "tokens", "class"])
+@pytest.mark.parametrize("kind", ["seq2seq", "causal", "tokens", "masked", "class"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("parts", [1, 4])
 def test_a_loss_that_trainer_computes_makes_the_models_own_update(kind, smoothing, parts, tmp_path):
@@ -91,6 +80,33 @@ def test_a_loss_that_trainer_computes_makes_the_models_own_update(kind, smoothin
     close(weights, updated(head_trainer(kind, tmp_path, {"label_smoothing": smoothing})), 1e-5)
     free = updated(head_trainer(kind, tmp_path, {"label_smoothing": smoothing, "ponder_weight": 0}))
     assert max((weights[name] - free[name]).abs().max() for name in free) > 1e-3
+
+
+@pytest.mark.parametrize("loss", [{"label_smoothing_factor": 0.1}, {"loss": summed_loss}])
+def test_seq2seq_trainer_with_a_loss_of_its_own(loss, tmp_path):
+    config = {"label_smoothing": loss.get("label_smoothing_factor", 0)}
+    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "predict_with_generate": True}
+    trainer = trainers.trainer(tiny.model(), tmp_path, generation_max_length=4, **loss, **split)
+    weights = updated(trainer)
+    close(weights, updated(trainers.trainer(tiny.model(**config), tmp_path)), 1e-5)
+    free = updated(trainers.trainer(tiny.model(ponder_weight=0), tmp_path, **loss, **split))
+    assert max((weights[name] - free[name]).abs().max() for name in free) > 1e-3
+    if config["label_smoothing"]:  # Seq2SeqTrainer evaluates with no count of labels, which `summed_loss` needs.
+        assert trainer.evaluate()["eval_loss"] > 0
+
+
+@pytest.mark.parametrize("boundaries", [False, True])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_flattened_batch_makes_the_update_of_a_padded_one(boundaries, smoothing, tmp_path):
+    collator = DataCollatorWithFlattening(return_flash_attn_kwargs=boundaries, return_seq_idx=boundaries)
+    split = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    flat = trainers.causal_trainer(tmp_path, collator=collator, label_smoothing_factor=smoothing, **split)
+    close(updated(flat), updated(trainers.causal_trainer(tmp_path, config={"label_smoothing": smoothing})), 1e-5)
+
+
+def test_reentrant_checkpointing_is_replaced_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="`use_reentrant=False` is used"):
+        head_trainer("seq2seq", tmp_path, **trainers.checkpointing(use_reentrant=True)).train()
 
 
 def test_trainers_smoothing_shifts_a_causal_models_labels(tmp_path):
@@ -145,10 +161,9 @@ def test_a_loss_at_every_step_is_not_dropped(config, tmp_path):
 )
 def test_activation_checkpointing_changes_no_update(reentrant, config, tmp_path):
     config, calls = {**config, "dropout": 0.2, "attention_dropout": 0.1}, {True: 0, False: 0}
-    settings = {"activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
     results = []
     for on in (True, False):
-        trainer = head_trainer("seq2seq", tmp_path, config, activation_checkpointing=on, **settings)
+        trainer = head_trainer("seq2seq", tmp_path, config, **trainers.checkpointing(on, use_reentrant=reentrant))
         attention = trainer.model.model.decoder.recurrence.layers[0].self_attn
         attention.register_forward_hook(lambda *_, on=on: calls.update({on: calls[on] + 1}))
         results.append(updated(trainer))
@@ -207,6 +222,7 @@ def test_generation_metrics_choose_the_best_model(tmp_path):
     assert output.cache is not None
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     python("-m", "tests.trainers", "killed", tmp_path / "broken", status=-signal.SIGKILL)
     assert [path.name for path in (tmp_path / "broken").glob("checkpoint-*")] == ["checkpoint-3"]

@@ -7,10 +7,21 @@ import sys
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
-from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainerCallback, set_seed
+from datasets import Dataset
+from transformers import (
+    DataCollatorForSeq2Seq,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    Trainer,
+    TrainerCallback,
+    set_seed,
+)
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from tests import tiny
+from transformers_ut import UniversalTransformerForCausalLM
 
 
 def pairs(count=8):
@@ -19,14 +30,21 @@ def pairs(count=8):
     return [{"input_ids": s.tolist(), "labels": t.tolist()} for s, t in zip(sources, targets, strict=True)]
 
 
-def arguments(folder, **settings):
+def checkpointing(on=True, **options):
+    """The arguments for it, which older releases of Transformers name otherwise."""
+    new = "activation_checkpointing" in Seq2SeqTrainingArguments.__dataclass_fields__
+    name = "activation_checkpointing" if new else "gradient_checkpointing"
+    return {name: on, f"{name}_kwargs": options or None}
+
+
+def arguments(folder, kind=Seq2SeqTrainingArguments, **settings):
     """One step of plain gradient descent: Adam and clipping would hide a gradient of the wrong size."""
     plain = {"max_steps": 1, "optim": "sgd", "learning_rate": 0.5, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     quiet = {"use_cpu": True, "save_strategy": "no", "disable_tqdm": True, "report_to": []}
-    return Seq2SeqTrainingArguments(str(folder), **{**plain, **quiet, **settings})
+    return kind(str(folder), **{**plain, **quiet, **settings})
 
 
-def trainer(model, folder, data=None, callbacks=None, compute_metrics=None, shard=False, **settings):
+def trainer(model, folder, data=None, callbacks=None, compute_metrics=None, shard=False, loss=None, **settings):
     tokenizer, data, args = tiny.tokenizer(), data or pairs(), arguments(folder, **settings)
     if shard:
         # Accelerate chooses FSDP for accelerators only. This makes the choice for it; the rest is its usual path.
@@ -44,7 +62,44 @@ def trainer(model, folder, data=None, callbacks=None, compute_metrics=None, shar
         processing_class=tokenizer,
         callbacks=callbacks,
         compute_metrics=compute_metrics,
+        compute_loss_func=loss,
     )
+
+
+def summed_loss(outputs, labels, num_items_in_batch):
+    logits = outputs.logits
+    if isinstance(outputs, CausalLMOutputWithPast):
+        logits, labels = logits[:, :-1], labels[:, 1:]
+    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum") / num_items_in_batch
+
+
+def documents():
+    return [row.tolist() for row in tiny.rows(7, 3, 5, 2, 8, 4, 6, 5)]
+
+
+def causal_trainer(folder, side="right", config=None, collator=None, **settings):
+    model = tiny.model(UniversalTransformerForCausalLM, **config or {})
+    data = [{"input_ids": ids, "labels": ids} for ids in documents()]
+    collator = collator or DataCollatorForSeq2Seq(tiny.tokenizer(padding_side=side))
+    return Trainer(model, arguments(folder, **settings), collator, data)
+
+
+def sft_trainer(folder, config=None, callbacks=None, peft_config=None, **settings):
+    from trl import SFTConfig, SFTTrainer  # Here, as it takes a while.
+
+    return SFTTrainer(
+        tiny.model(UniversalTransformerForCausalLM, **config or {}),
+        arguments(folder, SFTConfig, **{"bf16": False, **settings}),
+        train_dataset=Dataset.from_dict({"input_ids": documents()}),
+        processing_class=tiny.tokenizer(),
+        callbacks=callbacks,
+        peft_config=peft_config,
+    )
+
+
+def updated(trainer):
+    trainer.train()
+    return trainer.model.state_dict()
 
 
 class Kill(TrainerCallback):
@@ -76,8 +131,41 @@ def uneven_pairs():
     return [{**pair, "input_ids": [2, 3] if number % 2 else pair["input_ids"]} for number, pair in enumerate(pairs())]
 
 
+def further_runs(folder, **split):
+    """Pairs of a run under DDP and the run in one process, by the model's own loss, that makes the same update."""
+    smoothed, packed = tiny.model(label_smoothing=0.1), {"packing": True, "max_length": 10}
+    return {
+        "smoothing": (
+            lambda: trainer(tiny.model(), folder, label_smoothing_factor=0.1, **split),
+            lambda: trainer(smoothed, folder),
+        ),
+        "own-loss": (
+            lambda: trainer(tiny.model(), folder, loss=summed_loss, **split),
+            lambda: trainer(tiny.model(), folder),
+        ),
+        "reentrant": (
+            lambda: trainer(tiny.model(), folder, **checkpointing(use_reentrant=True), **split),
+            lambda: trainer(tiny.model(), folder),
+        ),
+        "left-padded": (lambda: causal_trainer(folder, "left", **split), lambda: causal_trainer(folder)),
+        "sft": (lambda: sft_trainer(folder, **split), lambda: causal_trainer(folder)),
+        "sft-packed": (
+            lambda: sft_trainer(folder, **packed, **split | {"per_device_train_batch_size": 1}),
+            lambda: causal_trainer(folder),
+        ),
+    }
+
+
+def extra_steps(folder, rank):
+    """The depth of each pass, on a rank with a seed of its own."""
+    model, depths = tiny.model(halting="none", num_encoder_steps=1, num_decoder_steps=1, max_extra_steps=3), []
+    model.model.encoder.register_forward_hook(lambda _, args, output: depths.append(int(output.ponder_steps.max())))
+    trainer(model, folder, max_steps=8, learning_rate=0.01, seed=rank, data_seed=0, ddp_backend="gloo").train()
+    return depths
+
+
 def on_two_ranks(folder):
-    report = {}
+    rank, report = int(os.environ["RANK"]), {}
 
     def run(name, model, data=None, **settings):
         depths = []
@@ -99,7 +187,12 @@ def on_two_ranks(folder):
     }
     run("ddp", tiny.model(), per_device_train_batch_size=4)
     # Checkpointing turns off DDP's search for unused parameters.
-    run("ddp-uneven", uneven_model(), uneven_pairs(), activation_checkpointing=True, **uneven)
+    run("ddp-uneven", uneven_model(), uneven_pairs(), **checkpointing(), **uneven)
+    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
+    for name, (build, _) in further_runs(folder, **split).items():
+        torch.save(updated(further := build()), folder / f"{name}-{rank}.pt")
+        assert isinstance(further.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    report["extra-steps"] = extra_steps(folder, rank)
 
     sharded = run(
         "fsdp",
@@ -112,7 +205,7 @@ def on_two_ranks(folder):
     )
     report["fsdp"]["units"] = [type(unit).__name__ for unit in sharded.model.modules() if "FSDP" in type(unit).__name__]
     report["fsdp"]["predictions"] = sharded.predict(uneven_pairs() * 2).predictions.tolist()
-    (folder / f"rank-{sharded.args.process_index}.json").write_text(json.dumps(report))
+    (folder / f"rank-{rank}.json").write_text(json.dumps(report))
     torch.distributed.barrier()
     os._exit(0)  # Gloo can deadlock with the interpreter's lock while a process group is freed.
 

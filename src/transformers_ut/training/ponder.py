@@ -1,13 +1,16 @@
 """A Trainer callback that logs how long tokens think, and warms the ponder cost up."""
 
+import threading
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from accelerate.utils import reduce
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..model.checks import IGNORED
+from ..model.losses import cost_by_labels, weighted_mean
 
 _STEPS = ("encoder_ponder_steps", "decoder_ponder_steps", "ponder_steps")
 _LOGGED = (*_STEPS, "ponder_loss")
@@ -30,6 +33,7 @@ class PonderCallback(TrainerCallback):
         self.warmup_steps = warmup_steps
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._passes: list[Tensor] = []  # of each, a sum and a count for everything that is logged
+        self._current: dict[int, dict[str, Any]] = {}  # what is known of each thread's running pass
         self._body: Any = None
         self._threaded = False
 
@@ -44,7 +48,8 @@ class PonderCallback(TrainerCallback):
         self._hooks = [
             # On the body too, since TRL runs no head, and on the outermost module, since PEFT passes the head's hooks.
             body.register_forward_hook(self._count_steps),
-            model.register_forward_hook(self._count_cost, with_kwargs=True),
+            model.register_forward_pre_hook(self._note_labels, with_kwargs=True),
+            model.register_forward_hook(self._count_cost),
         ]
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
@@ -73,19 +78,33 @@ class PonderCallback(TrainerCallback):
         self._hooks, self._passes, self._body = [], [], None
 
     @torch.compiler.disable
-    def _count_steps(self, body: Any, args: Any, output: Any) -> None:
-        if body.training and isinstance(output, dict):
-            found = {name: steps for name in _STEPS if (steps := output.get(name)) is not None}
-            self._add({name: (steps.sum(), steps.count_nonzero()) for name, steps in found.items()})
+    def _note_labels(self, model: Any, args: Any, inputs: dict[str, Any]) -> None:
+        labelled = None if (labels := inputs.get("labels")) is None else labels != IGNORED
+        if labelled is not None and self._body.config.is_decoder:
+            labelled = F.pad(labelled[:, 1:], (0, 1))
+        self._current[threading.get_ident()] = {"labelled": labelled}
 
     @torch.compiler.disable
-    def _count_cost(self, model: Any, args: Any, inputs: dict[str, Any], output: Any) -> None:
-        if not model.training or not isinstance(output, dict) or output.get("ponder_loss") is None:
+    def _count_steps(self, body: Any, args: Any, output: Any) -> None:
+        if not body.training or not isinstance(output, dict):
             return
-        count: Tensor | int = 1
-        if (labels := inputs.get("labels")) is not None:  # weighted as in the loss, however the batch is split
-            count = ((labels[:, 1:] if model.config.is_decoder else labels) != IGNORED).sum()
-        self._add({"ponder_loss": (output["ponder_loss"].detach().float() * count, count)})
+        found = {name: steps for name in _STEPS if (steps := output.get(name)) is not None}
+        current = self._current.get(threading.get_ident(), {})
+        if body.config.is_decoder and (labelled := current.get("labelled")) is not None:
+            labelled = labelled.to(found["ponder_steps"].device)
+            current["cost"] = weighted_mean(cost_by_labels(output, labelled).detach(), labelled.sum(1))
+            if output.get("document_excess") is not None:  # TRL's padding has no mask: it follows the last label
+                found["ponder_steps"] = found["ponder_steps"] * (labelled.roll(1, 1).flip(1).cumsum(1).flip(1) > 0)
+        self._add({name: (steps.sum(), steps.count_nonzero()) for name, steps in found.items()})
+
+    @torch.compiler.disable
+    def _count_cost(self, model: Any, args: Any, output: Any) -> None:
+        current = self._current.pop(threading.get_ident())
+        cost = output.get("ponder_loss", current.get("cost")) if isinstance(output, dict) else current.get("cost")
+        if model.training and cost is not None:
+            # weighted as in the loss, however the batch is split
+            count = 1 if current["labelled"] is None else current["labelled"].sum()
+            self._add({"ponder_loss": (cost.detach().float() * count, count)})
 
     def _add(self, sums: dict[str, tuple[Tensor, Any]]) -> None:
         totals = torch.zeros(len(_LOGGED), 2, device=next(iter(sums.values()))[0].device)

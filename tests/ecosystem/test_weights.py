@@ -1,10 +1,11 @@
-"""Adapters, resizing, half precision and device maps."""
+"""Adapters, other heads, resizing, half precision and device maps."""
 
 import copy
 import pickle
 
 import pytest
 import torch
+import transformers
 from peft import AutoPeftModelForSeq2SeqLM, LoraConfig, get_peft_model
 from transformers import AutoModelForSeq2SeqLM
 
@@ -15,18 +16,16 @@ from tests.tiny import close
 GENERATION = {"max_new_tokens": 6, "min_new_tokens": 6, "no_repeat_ngram_size": 2, "num_beams": 2}
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], "all-linear", ["embed_tokens", "fc1"]])
+@pytest.mark.parametrize("targets", [None, "all-linear", ["embed_tokens", "fc1"]])
 def test_lora_trains_saves_loads_and_merges(targets, tmp_path):
     # Merging into a tied table would change the output layer too.
-    tiny.model(tie_word_embeddings="embed_tokens" not in targets).save_pretrained(tmp_path / "base")
+    tiny.model(tie_word_embeddings="embed_tokens" not in (targets or ())).save_pretrained(tmp_path / "base")
     base, batch = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "base"), tiny.batch()
     before = base(**batch).logits
     model = get_peft_model(
         base, LoraConfig(task_type="SEQ_2_SEQ_LM", r=2, target_modules=targets, modules_to_save=["halting"])
     )
-    trainer = trainers.trainer(
-        model, tmp_path / "adapter", max_steps=3, learning_rate=0.1, activation_checkpointing=True
-    )
+    trainer = trainers.trainer(model, tmp_path / "adapter", max_steps=3, learning_rate=0.1, **trainers.checkpointing())
     trainer.train()
     trainer.save_model()
     after, ids = model.eval()(**batch).logits, model.generate(**tiny.inputs(), **GENERATION)
@@ -48,12 +47,48 @@ def test_lora_trains_saves_loads_and_merges(targets, tmp_path):
         (ut.UniversalTransformerForCausalLM, "CAUSAL_LM", (3, 7)),
         (ut.UniversalTransformerForSequenceClassification, "SEQ_CLS", (3,)),
         (ut.UniversalTransformerForTokenClassification, "TOKEN_CLS", (3, 7)),
+        (ut.UniversalTransformerForMaskedLM, None, (3, 7)),
+        (ut.UniversalTransformerForQuestionAnswering, "QUESTION_ANS", (3,)),
     ],
 )
 def test_lora_on_the_other_heads(head, task, labels):
-    model = get_peft_model(tiny.model(head), LoraConfig(task_type=task, target_modules=["v_proj"]))
-    gradients = tiny.gradients(model, model(**tiny.inputs(), labels=torch.ones(labels, dtype=torch.long)).loss)
-    assert [bool(value.any()) for name, value in gradients.items() if "lora_B" in name] == [True]
+    model = get_peft_model(tiny.model(head), LoraConfig(task_type=task))
+    names = ("start_positions", "end_positions") if task == "QUESTION_ANS" else ("labels",)
+    targets = dict.fromkeys(names, torch.ones(labels, dtype=torch.long))
+    gradients = tiny.gradients(model, model(**tiny.inputs(), **targets).loss)
+    assert [bool(value.any()) for name, value in gradients.items() if "lora_B" in name] == [True, True]
+
+
+def test_lora_on_the_encoder_alone():
+    model = get_peft_model(tiny.model(ut.UniversalTransformerEncoderModel), LoraConfig(task_type="FEATURE_EXTRACTION"))
+    gradients = tiny.gradients(model, model(**tiny.inputs()).last_hidden_state[..., 0].sum())
+    assert [bool(value.any()) for name, value in gradients.items() if "lora_B" in name] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("saved", "auto", "advice"),
+    [
+        (ut.UniversalTransformerForSeq2SeqLM, "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"),
+        (ut.UniversalTransformerForCausalLM, "AutoModelForSeq2SeqLM", "AutoModelForCausalLM"),
+        (ut.UniversalTransformerForCausalLM, "AutoModelForSequenceClassification", "AutoModelForCausalLM"),
+        (ut.UniversalTransformerForCausalLM, "AutoModelForMaskedLM", "AutoModelForCausalLM"),
+        (ut.UniversalTransformerForMaskedLM, "AutoModelForCausalLM", "UniversalTransformerForMaskedLM"),
+        (ut.UniversalTransformerForTokenClassification, "AutoModelForSeq2SeqLM", "ForTokenClassification"),
+    ],
+)
+def test_a_head_whose_stack_is_missing_names_the_right_class(saved, auto, advice, tmp_path):
+    tiny.model(saved).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"cannot open this checkpoint.*{advice}"):
+        getattr(transformers, auto).from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("saved", [ut.UniversalTransformerForSeq2SeqLM, ut.UniversalTransformerForMaskedLM])
+def test_a_new_head_opens_on_a_saved_encoder(saved, tmp_path):
+    model = tiny.model(saved)
+    model.save_pretrained(tmp_path)
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=5)
+    close(classifier.model.encoder.state_dict(), model.model.encoder.state_dict(), 0)
+    assert classifier(**tiny.inputs()).logits.shape == (3, 5)
 
 
 @pytest.mark.parametrize("tied", [True, False])
