@@ -75,6 +75,12 @@ def test_an_entity_of_subwords_keeps_its_spaces_in_the_pipeline(tmp_path):
     assert entity["word"].strip() == "Ann Lee"
 
 
+def test_plain_tags_have_no_entities_to_choose_the_best_model_by(tmp_path):
+    rows = Dataset.from_dict({"words": [["a", "b"]], "tags": [["DET", "NOUN"]]})
+    with pytest.raises(ValueError, match="does not score entity_f1"):
+        train(rows, tmp_path, validation=rows, hidden_size=8, max_steps=1, metric_for_best_model="entity_f1")
+
+
 def test_a_causal_model(folders):
     model, tokenizer = load_model(folders["causal"])
     prompts, texts = ["six ten", "one"], ["six ten eleven", "one two"]

@@ -133,9 +133,11 @@ def _parts(
     head: type[Head], model: Any, tokenizer: Any, encoded: list[Dataset], validation: Dataset, args: Arguments
 ) -> dict[str, Any]:
     def score() -> dict[str, Any]:
-        if model.config.is_encoder_decoder and not args.predict_with_generate:
-            return {}
-        results = head(model, tokenizer, args.per_device_eval_batch_size).evaluate(validation)
+        results = {}
+        if args.predict_with_generate or not model.config.is_encoder_decoder:
+            results = head(model, tokenizer, args.per_device_eval_batch_size).evaluate(validation)
+        if (best := (args.metric_for_best_model or "loss").removeprefix("eval_")) not in ("loss", *results):
+            raise ValueError(f"This run does not score {best}. Choose another `metric_for_best_model`.")
         return {name: results[name] for name in head.scores if name in results}
 
     return {
