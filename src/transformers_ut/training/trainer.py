@@ -157,7 +157,7 @@ def _draw(trainer: Trainer, path: Path) -> bool:
     try:
         picture = plot_learning_curves(trainer.state.log_history)
     except ValueError as error:  # as when nothing was logged, which must not cost the model
-        logger.warning(f"Drew no learning curves: {error}")
+        logger.warning(f"Drew no learning curves: {str(error).replace('`log_history`', 'the log')}")
         return False
     picture.save(path)
     return True
