@@ -8,7 +8,7 @@ import pytest
 import torch
 from datasets import Dataset
 from huggingface_hub import ModelCard
-from transformers import pipeline
+from transformers import AutoTokenizer, BertTokenizer, pipeline
 
 from transformers_ut.training import evaluate, generate, load_model, train
 from transformers_ut.training.heads import HEADS
@@ -79,6 +79,17 @@ def test_plain_tags_have_no_entities_to_choose_the_best_model_by(tmp_path):
     rows = Dataset.from_dict({"words": [["a", "b"]], "tags": [["DET", "NOUN"]]})
     with pytest.raises(ValueError, match="does not score entity_f1"):
         train(rows, tmp_path, validation=rows, hidden_size=8, max_steps=1, metric_for_best_model="entity_f1")
+
+
+def test_a_pretrained_tokenizer_leaves_a_prompt_open_when_it_is_loaded_again(tmp_path):
+    bert = BertTokenizer(
+        vocab={token: at for at, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a"])}
+    )
+    bert.save_pretrained(tmp_path / "bert")
+    rows, folder = Dataset.from_dict({"source": ["a", "a a"]}), tmp_path / "model"
+    train(rows, folder, tokenizer=tmp_path / "bert", hidden_size=8, max_steps=1)
+    assert AutoTokenizer.from_pretrained(folder)("A").input_ids == load_model(folder)[1]("A").input_ids == [2, 5]
+    assert trained_model(HEADS["classifier"], [DATA["classifier"]], folder, None, {})[1]("A").input_ids == [2, 5, 3]
 
 
 def test_a_causal_model(folders):

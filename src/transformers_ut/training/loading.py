@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, logging
 
 from .. import UniversalTransformerConfig
 from .. import modeling_universal_transformer as models
-from ..data import load_tokenizer
+from ..data import causal_tokenizer, load_tokenizer
 from ..data.configs import read_config
 from ..errors import gist
 from .heads import Head, saved_head
@@ -71,7 +71,11 @@ def open_model(name: str | os.PathLike[str], config: dict[str, Any]) -> tuple[Pr
     if unfit := sorted([*missing, *(key for key, *_ in found["mismatched_keys"]), *unused]):
         changes = " with the given " + ", ".join(f"`{field}`" for field in config) if config else ""
         raise ValueError(f"The weights in {name} do not fit its config{changes}, such as {unfit[0]}.")
-    tokenizer = load_tokenizer(name)
+    tokenizer = load_tokenizer(name)  # which sees to an end token, even where a causal model was saved with none
+    if model.config.is_decoder and AutoTokenizer.from_pretrained(name, trust_remote_code=False)("").input_ids == [
+        tokenizer.bos_token_id
+    ]:
+        tokenizer = causal_tokenizer(tokenizer)
     if len(tokenizer) > (size := model.config.vocab_size):
         raise ValueError(f"The tokenizer in {name} has {len(tokenizer):,} tokens, but the model only {size:,}.")
     return model, tokenizer

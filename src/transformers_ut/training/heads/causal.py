@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from datasets import Dataset
 from tqdm.auto import tqdm
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ... import UniversalTransformerForCausalLM
 from ...data import causal_tokenizer, tokenize_texts
 from ..batches import by_length
 from .base import Head, Lengths, Output, decode, no_bars
 
+_KEPT = ("split_special_tokens", "clean_up_tokenization_spaces", "model_input_names")
 _NEW_TOKENS = 128  # if the model has no limit of its own
 
 
@@ -26,8 +27,14 @@ class Causal(Head):
     @classmethod
     def adapt(cls, tokenizer: PreTrainedTokenizerBase, lengths: Lengths) -> PreTrainedTokenizerBase:
         tokenizer = causal_tokenizer(super().adapt(tokenizer, lengths))
-        tokenizer.model_max_length, tokenizer.padding_side = lengths["max_source_length"], "left"
-        return tokenizer
+        # Of the plain class, since BERT's or T5's would put its end token back on loading.
+        return PreTrainedTokenizerFast(
+            tokenizer_object=tokenizer.backend_tokenizer,
+            **tokenizer.special_tokens_map,
+            **{name: getattr(tokenizer, name) for name in _KEPT},
+            model_max_length=lengths["max_source_length"],
+            padding_side="left",
+        )
 
     @classmethod
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
