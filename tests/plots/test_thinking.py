@@ -83,6 +83,12 @@ def test_encoder_heads(head, settings):
     np.testing.assert_allclose(first, output.attentions[0][0, 0].detach(), atol=1e-5)
 
 
+def test_the_attention_of_a_prelude_is_not_taken_for_a_step():
+    model = tiny.model(ut.UniversalTransformerEncoderModel, num_prelude_layers=1, halting="none")
+    first, *_ = heat_maps(plot_thinking(model, TOKENIZER, TEXT, kind="attention"))
+    np.testing.assert_allclose(first, model(IDS, output_attentions=True).attentions[1][0, 0].detach(), atol=1e-5)
+
+
 def test_a_classifier_names_its_class(tmp_path):
     model = tiny.model(ut.UniversalTransformerForSequenceClassification, id2label={0: "no", 1: "yes", 2: "maybe"})
     data = page_data(saved(plot_thinking(model, TOKENIZER, TEXT), tmp_path / "page.html"))

@@ -83,13 +83,23 @@ def test_plain_tags_have_no_entities_to_choose_the_best_model_by(tmp_path):
 
 def test_a_pretrained_tokenizer_leaves_a_prompt_open_when_it_is_loaded_again(tmp_path):
     bert = BertTokenizer(
-        vocab={token: at for at, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a"])}
+        vocab={token: at for at, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"])}
     )
     bert.save_pretrained(tmp_path / "bert")
     rows, folder = Dataset.from_dict({"source": ["a", "a a"]}), tmp_path / "model"
     train(rows, folder, tokenizer=tmp_path / "bert", hidden_size=8, max_steps=1)
     assert AutoTokenizer.from_pretrained(folder)("A").input_ids == load_model(folder)[1]("A").input_ids == [2, 5]
     assert trained_model(HEADS["classifier"], [DATA["classifier"]], folder, None, {})[1]("A").input_ids == [2, 5, 3]
+
+
+@pytest.mark.filterwarnings("ignore:`max_position_embeddings` has no effect")
+def test_learned_positions_bound_the_rows_and_the_outputs(tmp_path):
+    settings = {"hidden_size": 8, "max_steps": 1, "max_position_embeddings": "6", "validation": DATA["causal"]}
+    with pytest.raises(ValueError, match="applies only if `position_embedding` is 'learned'"):
+        train(DATA["causal"], tmp_path, **settings)
+    train(DATA["causal"], tmp_path, position_embedding="learned", **settings)
+    (text,) = generate(*load_model(tmp_path), ["one"], suppress_tokens=[0, 1, 2])
+    assert len(text) == 5  # and the start token
 
 
 def test_a_causal_model(folders):

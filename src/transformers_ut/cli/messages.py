@@ -9,6 +9,11 @@ from contextlib import contextmanager
 logger = logging.getLogger("transformers_ut")
 
 
+def _flag(name: str) -> str:
+    is_function = name.startswith("register_")
+    return f"`{name}`" if is_function else "--" + name.removeprefix("start_").replace("_", "-")
+
+
 class _Formatter(logging.Formatter):
     """Messages put a setting's name in backticks, and leave its spelling to whoever shows them."""
 
@@ -17,7 +22,7 @@ class _Formatter(logging.Formatter):
         names = parts[1::2]
         if len(parts) % 2 == 0 or not all(map(str.isidentifier, names)):  # the backticks are in the user's own text
             return message
-        parts[1::2] = ["--" + name.removeprefix("start_").replace("_", "-") for name in names]
+        parts[1::2] = map(_flag, names)
         return "".join(parts)
 
 

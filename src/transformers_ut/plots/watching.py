@@ -121,7 +121,8 @@ class _Run:
         if entries is None:
             return []
         layers = self.config.layers_per_step
-        weights = torch.cat(entries[: max(queries.steps) * layers]).unflatten(0, (-1, layers))
+        looped = entries[getattr(self.config, "num_prelude_layers", 0) :]  # a released checkpoint's code has none
+        weights = torch.cat(looped[: max(queries.steps) * layers]).unflatten(0, (-1, layers))
         return [Attention(title, summary, queries, keys, weights.float().cpu().numpy())]
 
     def _class(self, logits: Tensor | None) -> str | None:

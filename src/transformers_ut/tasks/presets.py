@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from .. import UniversalTransformerConfig
-from ..training.settings import convert, sort_settings
+from ..training.settings import check_parts, convert, sort_settings
 from .agreement import Agreement
 from .algorithmic import Algorithmic
 from .babi import Babi
@@ -129,5 +129,5 @@ def _run(task: str, part: str, model: str, seed: int, settings: dict[str, Any]) 
         raise ValueError("`vocab_size` cannot be set: this task's data decides it.")
     if arguments.get("max_steps", 0) < 1:
         raise ValueError("A task's budget is a number of updates. Set `max_steps`.")
-    UniversalTransformerConfig(**config)
+    check_parts(UniversalTransformerConfig(**config), config)
     return Run(task, part, str(model), seed, options, config, arguments, warmup)

@@ -19,7 +19,7 @@ from ..errors import count
 from .heads import Head
 from .heads.base import Lengths, within_positions
 from .loading import open_model
-from .settings import default_config
+from .settings import check_parts, default_config
 from .transfer import with_head
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 1000
@@ -60,7 +60,7 @@ def new_model(
     """An untrained model. `vocab_size` is the most tokens to learn, and the model takes as many as there are."""
     tokenizer = default_tokenizer(data[0]) if tokenizer is None else tokenizer
     config = default_config(len(data[0]), config)
-    UniversalTransformerConfig(**config)  # a wrong value should not wait for the tokenizer
+    check_parts(UniversalTransformerConfig(**config), config)  # a wrong value should not wait for the tokenizer
     size = config.pop("vocab_size", None)
     if tokenizer in ("characters", "words", "subwords"):
         tokenizer = train_tokenizer(data[0], tokenizer, size)
@@ -79,6 +79,7 @@ def trained_model(
     if tokenizer is not None:
         raise ValueError("A trained model keeps its own tokenizer. Leave out `tokenizer`.")
     model, tokenizer = open_model(name, config)
+    check_parts(model.config, config)
     # Loaded weights are mapped from a file that the run may replace, and at its offsets sums round differently.
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()

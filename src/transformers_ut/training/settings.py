@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig, Seq2SeqTrainingArguments
 
 from .. import UniversalTransformerConfig
-from ..configuration_universal_transformer import check_count
+from ..configuration_universal_transformer import PARTS, check_count
 from .metrics import LOWER_IS_BETTER
 
 _CONFIG = {field.name: field.type for field in fields(UniversalTransformerConfig)}
@@ -60,13 +60,16 @@ def sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     """The config fields and the training arguments. A value may be given as text, as it is on a command line."""
     config: dict[str, Any] = {}
     arguments: dict[str, Any] = {}
+    parts = [part for registered in PARTS.values() for part in registered.values()]
+    known = {name: Any if value is None else type(value) for part in parts for name, value in part.settings.items()}
+    known |= _CONFIG
     for name, value in settings.items():
         if name == "label_smoothing_factor":  # Trainer's own would drop the ponder cost
             name = "label_smoothing"
         if name in _REFUSED:
             raise ValueError(f"`{name}` cannot be set: {_REFUSED[name]}.")
-        if name in _CONFIG:
-            config[name] = convert(name, value, _CONFIG[name])
+        if name in known:
+            config[name] = value if known[name] is Any else convert(name, value, known[name])
         elif name == "max_new_tokens":  # its name in `generate`; Trainer's counts the start token too
             check_count(name, value := convert(name, value, int))
             arguments["generation_max_length"] = value + 1
@@ -75,11 +78,18 @@ def sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
             if value is not None and ((name in _POSITIVE and value <= 0) or (name == "max_steps" and value == 0)):
                 raise ValueError(f"`{name}` must be above 0, got {value}.")
         else:
-            near = get_close_matches(name, (_CONFIG | _ARGUMENTS).keys() - _REFUSED, 1, 0.5)
+            near = get_close_matches(name, (known | _ARGUMENTS).keys() - _REFUSED, 1, 0.5)
             near = ["per_device_train_batch_size"] if name == "batch_size" else near
             hint = f" Did you mean `{near[0]}`?" if near else ""
             raise ValueError(f"`{name}` is neither a config field nor a training argument.{hint}")
     return config, arguments
+
+
+def check_parts(config: UniversalTransformerConfig, given: dict[str, Any]) -> None:
+    """Refuses the setting of a part that was not chosen."""
+    for name in given.keys() - _CONFIG.keys() - config.part_settings().keys():
+        field, choice = next((f, c) for f in PARTS for c, part in PARTS[f].items() if name in part.settings)
+        raise ValueError(f"`{name}` applies only if `{field}` is {choice!r}.")
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:

@@ -165,14 +165,15 @@ def _draw(trainer: Trainer, path: Path) -> bool:
 
 def _advise_on_halting(config: Any, results: dict[str, Any]) -> None:
     stacks = ("encoder", "decoder") if config.is_encoder_decoder else ("decoder" if config.is_decoder else "encoder",)
+    by_confidence = config.halting == "confidence"  # which an encoder with no head of its own does not have
     slow = [
         f"{steps:.2f} of at most {most} steps in the {stack}"
-        for stack in stacks
+        for stack in (stacks[-1:] if by_confidence else stacks)
         if (most := getattr(config, f"num_{stack}_steps")) > 1
         and (steps := results.get(f"{stack}_ponder_steps", results["mean_steps"])) >= _HARDLY_HALTING * most
     ]
     if slow and config.learns_to_halt:
-        change, name = ("lower", "halting_threshold") if config.halting == "confidence" else ("raise", "ponder_weight")
+        change, name = ("lower", "halting_threshold") if by_confidence else ("raise", "ponder_weight")
         logger.warning(
             f"Tokens hardly halt: they take {' and '.join(slow)}. "
             f"For fewer, {change} `{name}`, which is {getattr(config, name):g}."

@@ -30,6 +30,11 @@ def with_head(
         config |= {"eos_token_id": tokenizer.eos_token_id, "decoder_start_token_id": tokenizer.pad_token_id}
     if old.config.is_decoder and tokenizer("").input_ids == [tokenizer.bos_token_id]:  # made to leave a prompt open
         tokenizer.add_bos_token, tokenizer.add_eos_token = tokenizer.bos_token != tokenizer.eos_token, True
+    if config.get("embedding_size") not in (
+        None,
+        config["hidden_size"],
+    ):  # as in ALBERT: too narrow for an output layer
+        config["tie_word_embeddings"] = False
     new = head.kind(UniversalTransformerConfig.from_dict(config | fields))
 
     known, weights = old.state_dict(), new.state_dict()

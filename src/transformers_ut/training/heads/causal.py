@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from ... import UniversalTransformerForCausalLM
 from ...data import causal_tokenizer, tokenize_texts
 from ..batches import by_length
-from .base import Head, Lengths, Output, decode, no_bars
+from .base import Head, Lengths, Output, decode, no_bars, within_positions
 
 _KEPT = ("split_special_tokens", "clean_up_tokenization_spaces", "model_input_names")
 _NEW_TOKENS = 128  # if the model has no limit of its own
@@ -57,10 +57,13 @@ class Causal(Head):
     def run(self, batch: list[dict[str, Any]]) -> list[Output]:
         """The prompt and its continuation, as the stock pipeline gives them."""
         saved, inputs = self.model.generation_config, self.padded(batch, side="left")
-        limited = saved.max_new_tokens or saved.max_length or "max_length" in self.options
-        made = self.model.generate(**inputs, **({} if limited else {"max_new_tokens": _NEW_TOKENS}) | self.options)
+        width = inputs["input_ids"].shape[1]
+        most = saved.max_new_tokens or (saved.max_length or 0) - width
+        most = within_positions(self.model.config, width + (most if most > 0 else _NEW_TOKENS)) - width
+        limit = {} if "max_length" in self.options else {"max_new_tokens": max(most, 1)}
+        made = self.model.generate(**inputs, **limit | self.options)
         outputs = []
-        for row, new in zip(batch, made[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+        for row, new in zip(batch, made[:, width:].tolist(), strict=True):
             self.notes["unfinished"] += self.tokenizer.eos_token_id not in new
             # Decoded on its own, the continuation might lose its first space.
             before, after = (decode(self.tokenizer, ids) for ids in (row["input_ids"], row["input_ids"] + new))

@@ -9,7 +9,7 @@ from transformers import DataCollatorWithPadding, PreTrainedModel, PreTrainedTok
 from ... import UniversalTransformerForSequenceClassification, UniversalTransformerForTokenClassification
 from ...data import label_names, tokenize_labelled, tokenize_tagged
 from ...data.token_ids import MAX_ROW_TOKENS
-from ..batches import IGNORED
+from ...model.checks import IGNORED
 from ..metrics import entity_scores, label_scores, marks_entities
 from .base import Head, Lengths, Output, mean_steps, no_bars, within_positions
 
