@@ -61,7 +61,9 @@ def sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     config: dict[str, Any] = {}
     arguments: dict[str, Any] = {}
     parts = [part for registered in PARTS.values() for part in registered.values()]
-    known = {name: Any if value is None else type(value) for part in parts for name, value in part.settings.items()}
+    known: dict[str, Any] = {
+        name: Any if value is None else type(value) for part in parts for name, value in part.settings.items()
+    }
     known |= _CONFIG
     for name, value in settings.items():
         if name == "label_smoothing_factor":  # Trainer's own would drop the ponder cost
