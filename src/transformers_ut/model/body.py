@@ -93,6 +93,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         )
         refuse_unknown(kwargs, position_ids)
         self.check_config()
+        self._first_stack().blueprint.check(config)
         offset = None
         if self.training and (config.max_position_offset or config.max_extra_steps):
             continued = cache is not None or bool(use_cache) or encoder_outputs is not None

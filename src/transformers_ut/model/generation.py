@@ -153,6 +153,7 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         return F.pad(attention_mask, (0, max(cache.layers[0].max_cache_len - attention_mask.shape[1], 0)))
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        kwargs.pop("tokenizer", None)  # It is for `stop_strings`, but the stock loop passes it on.
         inputs = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)
         if progress := current_progress.get():
             progress.offered = input_ids.shape[1]

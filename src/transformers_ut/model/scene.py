@@ -98,7 +98,7 @@ class Scene:
         if seen.documents is not None:
             # Each document reads the source's document of the same number, or else its last.
             own = torch.zeros_like(places.positions) if places.documents is None else places.documents
-            last = seen.documents[:, -1:].repeat_interleave(source.copies if len(seen.documents) > 1 else 1, dim=0)
+            last = seen.documents[:, -1:].repeat_interleave(source.copies if seen.documents.shape[0] > 1 else 1, dim=0)
             queries = Marks(documents=torch.minimum(places.new(own), last))
         if bias is not None:
             queries = queries._replace(positions=places.new(places.positions))

@@ -203,7 +203,7 @@ class Decoder(Stack):
         source_mask = None
         if states is not None:
             check_grid("encoder_outputs", states, self.config.hidden_size)
-            if len(states) != batch:
+            if states.shape[0] != batch:
                 raise ValueError(f"The encoder's input has {len(states)} rows, but the decoder's has {batch}.")
             source_mask = mask_of("attention_mask", encoder_attention_mask, batch, 0, states.shape[1])
         others = (source_mask, ids, self._types(token_type_ids, batch, length))
@@ -240,7 +240,7 @@ class Decoder(Stack):
             padding, other, *_ = inspect_inputs(mask_of(name, mask, batch, past, length), *others)
             return Places.counted(padding, past + length, length, past, device), other
         keys, held = first.max_cache_len, first.length.clone()
-        if mask is not None and (mask.dim() != 2 or len(mask) != batch or mask.shape[1] > keys):
+        if mask is not None and (mask.dim() != 2 or mask.shape[0] != batch or mask.shape[1] > keys):
             raise ValueError(f"`{name}` must have {batch} rows of at most {keys} entries, got {tuple(mask.shape)}.")
         room = Room(name, held, length, keys, keys if mask is None else mask.shape[1])
         padding, other, *_ = inspect_inputs(None if mask is None else Mask(name, mask, length), *others, room)
@@ -281,7 +281,7 @@ def _source_copies(states: Tensor, places: Places, cache: Cache | None) -> int:
         return 1
     if (kept := cache.cross_attention_cache.layers[0]).is_initialized:
         return kept.copies
-    if len(states) == 1 or torch.is_grad_enabled() or not can_read(states):
+    if not can_read(states) or torch.is_grad_enabled() or len(states) == 1:
         return 1
     differs = (states[1:] != states[:-1]).flatten(1).any(1)
     for marks in (places.padding.real, places.positions, places.documents):

@@ -1,0 +1,116 @@
+"""A field that is changed on a built model takes effect, or raises when the model next runs or saves."""
+
+import copy
+from dataclasses import fields
+
+import pytest
+import torch
+from transformers import PreTrainedConfig
+
+import transformers_ut as ut
+from tests import tiny
+from tests.tiny import close
+
+REFUSED = {
+    "vocab_size": 30,
+    "hidden_size": 32,
+    "intermediate_size": 8,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_size": 4,
+    "hidden_act": "gelu",
+    "transition": "gated",
+    "self_attention": False,
+    "norm_position": "post",
+    "norm_type": "rms",
+    "norm_eps": 0.1,
+    "use_bias": False,
+    "tie_word_embeddings": False,
+    "embedding_size": 16,
+    "type_vocab_size": 2,
+    "pooling": "first",
+    "layers_per_step": 2,
+    "num_prelude_layers": 1,
+    "num_coda_layers": 1,
+    "halting": "none",
+    "halting_bias": 1.0,
+    "position_embedding": "rotary",
+    "step_embedding": "none",
+    "sinusoid_base": 50,
+    "is_encoder_decoder": False,
+    "is_decoder": True,
+    "format_version": 99,
+}
+LIVE = {
+    "num_encoder_steps": 2,
+    "num_decoder_steps": 2,
+    "input_injection": True,
+    "max_extra_steps": 9,
+    "loss_at_every_step": True,
+    "halting_threshold": 0.5,
+    "ponder_weight": 0.7,
+    "max_position_offset": 30,
+    "position_restart_token_id": tiny.rows(7)[0][2].item(),
+    "dropout": 0.3,
+    "attention_dropout": 0.3,
+    "label_smoothing": 0.2,
+    "decoder_start_token_id": 3,
+}
+ELSEWHERE = {"halting_patience", "pad_token_id", "bos_token_id", "eos_token_id", "use_cache"}
+
+
+def loss(model):
+    torch.manual_seed(0)
+    return model.train()(**tiny.batch()).loss
+
+
+def test_every_field_is_accounted_for():
+    own = {field.name for field in fields(ut.UniversalTransformerConfig)} - {f.name for f in fields(PreTrainedConfig)}
+    assert own | {"is_encoder_decoder"} == REFUSED.keys() | LIVE.keys() | ELSEWHERE
+
+
+@pytest.mark.parametrize("name", LIVE)
+def test_a_change_takes_effect(name):
+    model = tiny.model()
+    before = loss(model)
+    setattr(model.config, name, LIVE[name])
+    close(loss(model), loss(tiny.model(**{name: LIVE[name]})), 0)
+    assert loss(model) != before
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_change_that_cannot_take_effect_is_refused(name, tmp_path):
+    model = tiny.model()
+    setattr(model.config, name, REFUSED[name])
+    with pytest.raises(ValueError, match=name):
+        model.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+    if name not in ("vocab_size", "tie_word_embeddings"):  # Resizing and tying change these while the model runs.
+        with pytest.raises(ValueError, match=name):
+            loss(model)
+
+
+def test_changes_that_only_some_models_notice(tmp_path):
+    model = tiny.model(step_embedding="learned")
+    model.config.num_decoder_steps = 3
+    with pytest.raises(ValueError, match=r"`config\.num_decoder_steps` is 3, but the model was built with 5"):
+        model.save_pretrained(tmp_path)
+    model = tiny.model(ut.UniversalTransformerForTokenClassification, position_embedding="learned")
+    model.config.num_labels = 7
+    with pytest.raises(ValueError, match="num_labels"):
+        model.save_pretrained(tmp_path)
+    model.config.max_position_embeddings = 9
+    with pytest.raises(ValueError, match="max_position_embeddings"):
+        model(**tiny.inputs())
+
+
+def test_another_config_in_its_place_and_a_wrong_value_are_refused():
+    model = tiny.model()
+    model.config.halting_threshold = 7
+    with pytest.raises(ValueError, match="`halting_threshold` must be"):
+        loss(model)
+    model.config.halting_threshold = 0.9
+    model.config = copy.deepcopy(model.config)
+    model.config.num_encoder_steps = 2
+    with pytest.raises(ValueError, match="num_encoder_steps"):
+        loss(model)

@@ -1,0 +1,176 @@
+"""Static caches, whole graphs, export, and how often the host waits for the device."""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import BartConfig, BartForConditionalGeneration, StaticCache
+
+import transformers_ut as ut
+from tests import tiny
+from tests.model.invariants import dense_layout
+from tests.model.test_generation import HEADS, VARIED, prompts
+from tests.tiny import close
+
+SHALLOW = {"num_encoder_steps": 3, "num_decoder_steps": 3, "halting_threshold": 0.6}
+
+
+@HEADS
+@pytest.mark.parametrize("settings", [{"halting": "none"}, {}, {"transition": "sepconv", "num_prelude_layers": 1}])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_static_cache_changes_no_token(head, settings, beams):
+    model = tiny.model(head, seed=3, **settings)
+    for inputs in (prompts(), tiny.inputs([4, 4])):
+        options = {**inputs, **VARIED, "num_beams": beams}
+        assert torch.equal(model.generate(**options, cache_implementation="static"), model.generate(**options))
+
+
+@torch.no_grad()
+def test_a_static_cache_names_its_limit_and_can_be_reset():
+    model, ids = tiny.model(ut.UniversalTransformerForCausalLM), tiny.rows(4)[0][None]
+    cache = StaticCache(model.config, max_cache_len=6)
+    logits = model(ids, cache=cache).logits
+    with pytest.raises(ValueError, match="`max_cache_len` is 6, but the call needs 8"):
+        model(ids, cache=cache)
+    with pytest.raises(ValueError, match="`attention_mask` has 1 entries for 5 tokens"):
+        model(ids[:, :1], torch.ones(1, 1), cache=cache)
+    cache.reset()
+    close(model(ids, cache=cache).logits, logits)
+
+
+@pytest.fixture
+def graphs():
+    """The real front end, without the minutes that generating C++ takes. Lists the graphs that it makes."""
+    torch.compiler.reset()
+    made = []
+    return made, lambda function: torch.compile(function, fullgraph=True, backend=lambda g, _: made.append(g) or g)
+
+
+@pytest.mark.slow
+def test_one_graph_gives_the_same_loss_and_gradients():
+    torch.compiler.reset()
+    model = tiny.model(num_encoder_steps=1, num_decoder_steps=2, halting_threshold=0.4, transition="sepconv").train()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for batch in (tiny.batch(), tiny.batch((2, 7, 7), (6, 6, 1), seed=5)):
+        output, expected = compiled(**batch), model(**batch)
+        close(dict(output), dict(expected))
+        close(tiny.gradients(model, output.loss), tiny.gradients(model, expected.loss))
+
+
+@pytest.mark.slow
+@HEADS
+def test_a_compiled_forward_generates_with_two_graphs(head, graphs):
+    model, (made, compiler) = tiny.model(head, num_encoder_steps=1, num_decoder_steps=2, halting_threshold=0.4), graphs
+    options = {**VARIED, "return_dict_in_generate": True, "return_ponder_steps": True}
+    batches = [prompts(), tiny.inputs((2, 7, 4), seed=9, side="left")]
+    expected = [model.generate(**inputs, **options) for inputs in batches]
+    model.forward = compiler(model.forward)
+    for inputs, wanted in zip(batches, expected, strict=True):
+        output = model.generate(**inputs, **options, cache_implementation="static")
+        close(*({name: value for name, value in each.items() if torch.is_tensor(value)} for each in (output, wanted)))
+    assert len(wanted.get("ponder_steps", wanted.get("decoder_ponder_steps")).unique()) > 1
+    assert len(made) == 2  # the prompt's, and one for all further tokens
+
+
+@pytest.mark.slow
+def test_a_compiled_forward_generates_with_the_default_cache():
+    torch.compiler.reset()
+    model = tiny.model(ut.UniversalTransformerForCausalLM, num_decoder_steps=2, halting_threshold=0.4)
+    expected = model.generate(**prompts(), max_new_tokens=3)
+    model.forward = torch.compile(model.forward, backend="eager")
+    assert torch.equal(model.generate(**prompts(), max_new_tokens=3), expected)
+
+
+def other_inputs(model, lengths, seed):
+    inputs = tiny.inputs(lengths, seed)
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = tiny.inputs(lengths, seed + 1)["input_ids"]
+    return inputs
+
+
+@pytest.mark.parametrize(
+    ("head", "settings"),
+    [
+        (ut.UniversalTransformerForSeq2SeqLM, {"position_embedding": "aligned", "position_restart_token_id": 5}),
+        (ut.UniversalTransformerForCausalLM, {"position_embedding": "rotary"}),
+        (ut.UniversalTransformerForSequenceClassification, {"halting": "none", "transition": "sepconv"}),
+    ],
+)
+def test_an_export_serves_other_inputs_and_shapes(head, settings):
+    model = tiny.model(head, **SHALLOW, **settings)
+    inputs, free = other_inputs(model, (7, 3, 5), 0), torch.export.Dim.AUTO
+    exported = torch.export.export(model, (), inputs, dynamic_shapes=dict.fromkeys(inputs, (free, free)), strict=False)
+    other = other_inputs(model, (2, 9, 9, 4), 3)
+    close(
+        dict(exported.module()(**other)), dict(model(**other, **({"use_cache": False} if model.can_generate() else {})))
+    )
+
+
+@pytest.mark.slow
+def test_onnx_runtime_matches(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model = tiny.model(num_encoder_steps=1, num_decoder_steps=2, halting_threshold=0.4)
+    inputs, free = other_inputs(model, (7, 3, 5), 0), torch.export.Dim.AUTO
+    shapes = dict.fromkeys(inputs, (free, free))
+    torch.onnx.export(model, (), tmp_path / "model.onnx", kwargs=inputs, dynamic_shapes=shapes, dynamo=True)
+    other = other_inputs(model, (2, 9, 9, 4), 3)
+    found = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {name: x.numpy() for name, x in other.items()})
+    expected = model(**other, use_cache=False)
+    close(tuple(map(torch.from_numpy, found)), expected.to_tuple())
+    assert len(expected.decoder_ponder_steps.unique()) > 1
+
+
+def waits(run):
+    """Counts what reads a tensor's values on the host, or lets them decide a shape."""
+    found = []
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            shaping = torch.Tag.dynamic_output_shape in operator.tags
+            if operator is torch.ops.aten.index.Tensor:
+                shaping = any(index is not None and index.dtype == torch.bool for index in args[1])
+            if shaping or torch.Tag.data_dependent_output in operator.tags:
+                found.append(operator)
+            return operator(*args, **kwargs or {})
+
+    class Lists(TorchFunctionMode):  # On a CPU, `tolist` reaches no operator.
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            found.extend([function] if function is torch.Tensor.tolist else [])
+            return function(*args, **kwargs or {})
+
+    with Operators(), Lists():
+        run()
+    return len(found)
+
+
+def waits_for_a_token(model, inputs, **options):
+    def generate(count):
+        return waits(lambda: model.generate(**inputs, min_new_tokens=count, max_new_tokens=count, **options))
+
+    return (generate(9) - generate(3)) / 6
+
+
+@pytest.mark.parametrize("layout", [torch.enable_grad, dense_layout])
+@pytest.mark.parametrize("lengths", [(6,), (7, 3, 5)])
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}])
+def test_a_token_waits_no_more_than_barts_and_once_for_each_step(layout, lengths, options):
+    sizes = {
+        f"{stack}_{name}": 2 for stack in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    bart, inputs = (
+        BartForConditionalGeneration(BartConfig(vocab_size=24, d_model=8, **sizes)).eval(),
+        tiny.inputs(lengths),
+    )
+    allowed = waits_for_a_token(bart, inputs, **options)
+    with layout():
+        assert 0 < waits_for_a_token(tiny.model(halting="none"), inputs, **options) <= allowed
+        assert waits_for_a_token(tiny.model(), inputs, **options) <= allowed + 5
+
+
+@pytest.mark.parametrize("layout", [torch.enable_grad, dense_layout])
+@pytest.mark.parametrize("settings", [{}, {"position_embedding": "relative", "transition": "sepconv"}])
+def test_an_update_waits_five_times_at_most_and_once_for_each_step(layout, settings):
+    fixed, halting, batch = tiny.model(halting="none", **settings), tiny.model(**settings), tiny.batch()
+    with layout():
+        assert 0 < waits(lambda: fixed.train()(**batch).loss.backward()) <= 5
+        assert waits(lambda: halting.train()(**batch).loss.backward()) <= 5 + 10

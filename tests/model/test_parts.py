@@ -1,0 +1,172 @@
+"""A halting rule, a transition, a position embedding and an attention function of a user's own."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+import transformers_ut as ut
+from tests import tiny, trainers
+from tests.model import invariants
+from tests.tiny import close
+from transformers_ut.configuration_universal_transformer import PARTS
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "pondernet.py"
+
+
+class Pooling(ut.Transition):
+    settings = {"window": 2}
+
+    def __init__(self, config, causal):
+        super().__init__(config, causal)
+        self.window, self.mix = config.window, nn.Linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, x, neighbours):
+        means = neighbours.slide(x, lambda rows: rows.unfold(1, self.window, 1).mean(-1), before=self.window - 1)
+        return self.mix(means.tanh())
+
+
+class Slopes(ut.PositionEmbedding):
+    def __init__(self, config, causal):
+        super().__init__(config, causal)
+        self.slopes = nn.Parameter(torch.linspace(0.1, 1, config.num_attention_heads))
+
+    def bias(self, queries, keys):
+        return -self.slopes[:, None, None] * (keys[:, None, None, :] - queries[:, None, :, None]).abs()
+
+
+@pytest.fixture
+def example(monkeypatch):
+    for field, parts in PARTS.items():
+        monkeypatch.setitem(PARTS, field, dict(parts))
+    ut.register_transition("pooling", Pooling)
+    ut.register_position_embedding("slopes", Slopes)
+    return runpy.run_path(str(EXAMPLE))
+
+
+OWN = [
+    ("halting", "pondernet", {"prior_halting": 0.6, "halting_threshold": 0.8}, "halting.unit.1.weight"),
+    ("transition", "pooling", {"window": 3}, "mix.weight"),
+    ("position_embedding", "slopes", {}, "slopes"),
+]
+
+
+@pytest.mark.parametrize(("field", "name", "settings", "weight"), OWN)
+def test_a_part_trains_generates_and_reloads(example, field, name, settings, weight, tmp_path):
+    model = tiny.model(**{field: name}, **settings)
+    before = {key: value.clone() for key, value in model.state_dict().items() if key.endswith(weight)}
+    trainer = trainers.trainer(model, tmp_path, learning_rate=0.05)
+    trainer.train()
+    trainer.save_model()
+    assert len(before) == 2 and not any(torch.equal(model.state_dict()[key], old) for key, old in before.items())
+
+    options = {**tiny.inputs(), "max_new_tokens": 6, "min_new_tokens": 6, "no_repeat_ngram_size": 2, "num_beams": 2}
+    ids = model.eval().generate(**options, use_cache=False)
+    loaded = AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    assert {key: getattr(loaded.config, key) for key in settings} == settings
+    close(loaded(**tiny.batch()).logits, model(**tiny.batch()).logits, 1e-5)
+    assert torch.equal(loaded.generate(**options), ids)
+    assert torch.equal(loaded.generate(**options, cache_implementation="static"), ids)
+
+    del PARTS[field][name]
+    with pytest.raises(ValueError, match=f"`{field}` must be .*`register_{field}.*got '{name}'"):
+        AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(("field", "name", "settings", "weight"), OWN)
+@torch.no_grad()
+def test_a_part_gets_packing_and_the_dense_layout_for_nothing(example, field, name, settings, weight):
+    model, rows = tiny.model(ut.UniversalTransformerForCausalLM, **{field: name}, **settings), tiny.rows(6, 3, 5)
+    apart = torch.cat([model(row[None]).logits for row in rows], dim=1)
+    ids, positions = invariants.packed(rows)
+    close(model(ids, position_ids=positions).logits, apart)
+    with invariants.dense_layout():
+        output = model(ids, position_ids=positions)
+    close(output.logits, apart)
+    assert len(output.ponder_steps.unique()) > 1
+
+
+def test_pondernets_loss_is_the_papers(example):
+    model = tiny.model(ut.UniversalTransformerForTokenClassification, halting="pondernet", prior_halting=0.25).train()
+    ids, chances = tiny.rows(6)[0][None], []
+    model.model.encoder.recurrence.halting.unit.register_forward_hook(lambda *call: chances.append(call[2].sigmoid()))
+    output = model(ids, labels=ids % 2, output_steps=True)
+
+    def distribution(halts):
+        halts = F.pad(halts[..., :-1], (0, 1), value=1)
+        return halts * F.pad((1 - halts).cumprod(-1)[..., :-1], (1, 0), value=1)
+
+    p, prior = distribution(torch.cat(chances[::2], dim=1)), distribution(torch.full((5,), 0.25))
+    losses = torch.stack([F.cross_entropy(logits[0], ids[0] % 2, reduction="none") for logits in output.step_logits], 1)
+    close(output.loss, (p * losses).sum(1).mean() + 0.1 * (p * (p / prior).log()).sum(1).mean())
+
+
+def test_the_example_is_short_and_runs(example, tmp_path, capsys):
+    assert len(EXAMPLE.read_text().splitlines()) <= 100 and "transformers_ut." not in EXAMPLE.read_text()
+    example["main"](str(tmp_path), "3")
+    assert "The same after reloading: True" in capsys.readouterr().out
+
+
+def test_a_part_that_was_swapped_in_is_not_saved_as_the_stock_one(tmp_path):
+    class Eager(PARTS["halting"]["act"]):
+        pass
+
+    model = tiny.model()
+    model.model.encoder.recurrence.halting = Eager(model.config)
+    with pytest.raises(ValueError, match="holds a Eager, but `halting='act'` would reload as AdaptiveComputationTime"):
+        model.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_registration_that_would_change_other_models_is_refused(example):
+    with pytest.raises(ValueError, match="`transition='ffn'` is FeedForward already"):
+        ut.register_transition("ffn", Pooling)
+    with pytest.raises(TypeError, match="must be a subclass of HaltingRule"):
+        ut.register_halting_rule("pooling", Pooling)
+    with pytest.raises(ValueError, match="The config has a `dropout` already"):
+        ut.register_transition("other", type("Other", (Pooling,), {"settings": {"dropout": 0}}))
+    with pytest.warns(UserWarning, match="`window` has no effect unless `transition` is 'pooling'"):
+        tiny.config(window=4)
+
+
+@pytest.fixture
+def attention_calls(monkeypatch):
+    calls = []
+
+    def plain(module, query, key, value, attention_mask, scaling, **kwargs):
+        calls.append(module)
+        scores = query @ key.transpose(2, 3) * scaling + (0 if attention_mask is None else attention_mask)
+        return (scores.softmax(-1) @ value).transpose(1, 2), None
+
+    monkeypatch.setattr(AttentionInterface, "_global_mapping", dict(AttentionInterface._global_mapping))
+    AttentionInterface.register("plain", plain)
+    return calls
+
+
+@pytest.mark.parametrize("head", [ut.UniversalTransformerForSeq2SeqLM, ut.UniversalTransformerForCausalLM])
+@pytest.mark.parametrize("settings", [{"halting": "none"}, {}, {"position_embedding": "relative"}])
+@pytest.mark.parametrize("lengths", [(7, 3, 5), (6, 6)])
+def test_a_registered_attention_function_is_called(attention_calls, head, settings, lengths):
+    inputs = tiny.inputs(lengths)
+    inputs["labels"] = inputs["input_ids"]
+    expected = tiny.model(head, **settings)(**inputs).logits
+    close(tiny.model(head, **settings, attn_implementation="eager")(**inputs).logits, expected)
+    assert not attention_calls
+    model = tiny.model(head, **settings, attn_implementation="plain")
+    close(model(**inputs).logits, expected)
+    assert set(attention_calls) == {module for name, module in model.named_modules() if name.endswith("_attn")}
+
+
+def test_attention_that_cannot_serve_is_refused_by_name(attention_calls, tmp_path):
+    model = tiny.model(ut.UniversalTransformerForCausalLM)
+    model.set_attn_implementation("plain")
+    with pytest.raises(ValueError, match="`attn_implementation='plain'` returns no weights"):
+        model(**tiny.inputs(), output_attentions=True)
+    model.save_pretrained(tmp_path)
+    for name in ("flash_attention_2", "flex_attention"):
+        with pytest.raises(ValueError, match=f"`attn_implementation='{name}'` cannot take the masks"):
+            AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation=name)
