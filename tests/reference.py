@@ -218,7 +218,8 @@ def from_the_end(positions):
 def run(model, source, target, offset=0):
     """A language model on one row of ids. `source` is None for the decoder alone; `target` is the decoder's input."""
     config = model.config
-    table = model.get_input_embeddings().weight * math.sqrt(config.embedding_size or config.hidden_size)
+    scale = math.sqrt(config.embedding_size or config.hidden_size) if config.scale_embedding else 1
+    table = model.get_input_embeddings().weight * scale
     kind = next((weight[0] for name, weight in model.named_parameters() if "embed_types" in name), 0)
     encoder = positions = None
     if source is not None:

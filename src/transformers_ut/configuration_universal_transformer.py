@@ -50,6 +50,7 @@ _SWITCHES = (
     "self_attention",
     "use_bias",
     "tie_word_embeddings",
+    "scale_embedding",
     "input_injection",
     "loss_at_every_step",
     "use_cache",
@@ -156,6 +157,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
     norm_eps: float | int = 1e-5
     use_bias: bool = True
     tie_word_embeddings: bool = True
+    scale_embedding: bool = True
     embedding_size: int | None = None
     type_vocab_size: int = 0
     pooling: str = "mean"

@@ -135,6 +135,7 @@ def cases(draw):
         "num_attention_heads": draw(st.sampled_from([1, 2, 4])),
         "num_decoder_steps": draw(st.integers(4, 7)),
         "tie_word_embeddings": draw(st.booleans()),
+        "scale_embedding": draw(st.sampled_from([True, False])),
         "attn_implementation": draw(st.sampled_from(["sdpa", "eager"])),
         "max_position_offset": draw(st.sampled_from([0, 50])),
     }

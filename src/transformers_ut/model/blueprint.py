@@ -20,6 +20,7 @@ _BUILT_IN = (
     "norm_type",
     "norm_eps",
     "use_bias",
+    "scale_embedding",
     "embedding_size",
     "type_vocab_size",
     "pooling",

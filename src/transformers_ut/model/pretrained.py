@@ -72,7 +72,8 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         elif isinstance(module, nn.Conv2d):
             init.normal_(module.weight, std=module.kernel_size[1] ** -0.5)
         elif isinstance(module, nn.Embedding):
-            init.normal_(module.weight, std=1 / module.embed_scale if isinstance(module, ScaledEmbedding) else gain / 2)
+            of_tokens = isinstance(module, ScaledEmbedding)
+            init.normal_(module.weight, std=1 / module.embedding_dim**0.5 if of_tokens else gain / 2)
         else:
             super()._init_weights(module)
 

@@ -41,7 +41,7 @@ class ScaledEmbedding(nn.Embedding):
     def __init__(self, config: UniversalTransformerConfig) -> None:
         # No padding row: the pad id is also the usual start token, which has to learn.
         super().__init__(config.vocab_size, config.embedding_size or config.hidden_size)
-        self.embed_scale = self.embedding_dim**0.5
+        self.embed_scale = self.embedding_dim**0.5 if config.scale_embedding else 1.0
 
     def forward(self, ids: Tensor) -> Tensor:
         return super().forward(ids) * self.embed_scale
