@@ -160,7 +160,7 @@ def test_an_unfit_tensor_is_refused_by_name(change, message, tmp_path):
     [
         ("hparams.json", b"{", "hparams.json cannot be read"),
         ("hparams.json", b"[]", "must hold a JSON object"),
-        ("hparams.json", None, "neither T5's config.json nor tensor2tensor's hparams.json"),
+        ("hparams.json", None, "neither a config.json nor tensor2tensor's hparams.json"),
         ("weights.npz", b"PK\3\4", "No weights load from"),
         ("weights.npz", None, "has no weights"),
     ],
@@ -185,7 +185,7 @@ def test_a_run_that_its_settings_do_not_describe(old, new, message, tmp_path):
 
 
 def test_it_cannot_be_folded(tmp_path):
-    refused(Original().save(tmp_path), "`layers_per_step` applies to T5", layers_per_step=1)
+    refused(Original().save(tmp_path), "`layers_per_step` applies to Llama, T5", layers_per_step=1)
 
 
 def test_without_tensorflow_the_latest_checkpoint_is_named(tmp_path, monkeypatch):

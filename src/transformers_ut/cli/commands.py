@@ -132,7 +132,8 @@ def convert(args: Namespace) -> None:
     _hide_loading_bars()
     from ..convert import convert
 
-    convert(args.source, args.output, **_given(args, "layers_per_step", "fold", "halting", "target_space_id"))
+    folding = ("layers_per_step", "num_prelude_layers", "num_coda_layers", "fold")
+    convert(args.source, args.output, **_given(args, *folding, "halting", "target_space_id"))
 
 
 def _settings(args: Namespace, *taken: str) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def parse(argv: list[str]) -> Namespace:
     _preview(command(commands.preview, "show the rows that are read from a file, as JSON Lines"))
     _plot(command(commands.plot, "draw how a model thinks about a text"))
     _reproduce(command(commands.reproduce, "run one of the paper's experiments", epilog=_TASK_SETTINGS))
-    _convert(command(commands.convert, "make a model from pretrained T5, or from a tensor2tensor checkpoint"))
+    _convert(command(commands.convert, "make a model from ALBERT, Llama, Mistral, Qwen2, T5 or tensor2tensor"))
 
     if not argv or argv[0] not in subparsers.choices:
         return parser.parse_args(argv or ["--help"])
@@ -148,12 +148,16 @@ def _reproduce(parser: ArgumentParser) -> None:
 
 
 def _convert(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a T5's folder or Hub name, or a folder with hparams.json")
+    parser.add_argument("source", metavar="SOURCE", help="a model's folder or Hub name, or a folder with hparams.json")
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder for the model")
-    add = parser.add_argument_group("folding T5 (default: all layers in one step, which is T5 itself)").add_argument
-    add("--layers-per-step", type=positive, metavar="K", help="make a block of K layers that loops to T5's depth")
+    parser.add_argument(
+        "--halting", choices=("none", "act", "confidence"), help="for ALBERT or a fold, to fine-tune (default: none)"
+    )
+    add = parser.add_argument_group("folding Llama, Mistral, Qwen2 or T5 (default: the model as it is)").add_argument
+    add("--layers-per-step", type=positive, metavar="K", help="make a block of K layers that loops to the same depth")
     add("--fold", metavar="NAME", help="its layers: spread, first, last or average (default: spread)")
-    add("--halting", choices=("none", "act"), help="act adds halting units that start at full depth (default: none)")
+    add("--num-prelude-layers", type=int, metavar="N", help="first layers to keep before the loop; not T5 (default: 0)")
+    add("--num-coda-layers", type=int, metavar="N", help="last layers to keep after it; not T5 (default: 0)")
     add = parser.add_argument_group("tensor2tensor").add_argument
     add("--target-space-id", type=int, metavar="N", help="the problem's SpaceID (default: as the files tell)")
 

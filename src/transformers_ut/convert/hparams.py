@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import UniversalTransformerConfig
-from ..data.report import gist
+from ..errors import gist
 
 HPARAMS = "hparams.json"
 

@@ -65,4 +65,4 @@ def _shrunk(model: UniversalTransformerForSeq2SeqLM, halvings: int) -> Universal
     for name, tensor in state.items():
         tensor *= 0.5 ** next((share for ending, share in shares.items() if name.endswith(ending)), 0)
     config.norm_eps *= 0.25**halvings
-    return build(config, state)
+    return build(UniversalTransformerForSeq2SeqLM, config, state)

@@ -1,36 +1,23 @@
 """Pretrained T5 as a Universal Transformer: whole in one step, or folded into a block that loops."""
 
-import json
-import logging
-import math
 import os
-from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import GenerationConfig, MT5Config, T5Config
-from transformers.modeling_utils import load_state_dict
-from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
+from transformers import MT5Config, T5Config
 
 from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
-from ..configuration_universal_transformer import check_count
-from ..data.configs import read_config
-from ..data.report import gist
 from ..model.positions import RelativeBias
-from .folding import DEFAULT_FOLD, FOLDS, fold_layers
+from .folding import block_of, block_size, halting_bias, halting_unit
 from .rescaling import fit_float16
+from .source import Source
 from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, build, under
 
-# The share of the output that new halting units give to all steps before the last, at most.
-_EARLY_SHARE = 0.04
-_CONFIGS = {kind.model_type: kind for kind in (T5Config, MT5Config)}
+KINDS = (T5Config, MT5Config)
 _FIXED = {
     "relative_attention_num_buckets": RelativeBias.buckets,
     "relative_attention_max_distance": RelativeBias.max_distance,
 }
 _NEVER_READ = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
-
-logger = logging.getLogger(__name__)
 
 
 def from_t5(
@@ -47,41 +34,27 @@ def from_t5(
     Raises:
         ValueError: A setting is not supported, or a tensor is missing, left over or of the wrong shape.
     """
-    name = os.path.expanduser(name)
-    settings = read_config(name)
-    t5 = _t5_config(name, settings)
+    source = Source(name, KINDS)
+    t5 = source.config
+    for field, needed in _FIXED.items():
+        source.require(field, needed)
     config = _config(t5, layers_per_step, fold, halting)
-    weights = Weights(name, _read_tensors(name))
+    weights = source.weights()
 
-    state = _embeddings(weights, config, head_required=settings.get("tie_word_embeddings") is False)
+    state = _embeddings(weights, config, head_required=source.settings.get("tie_word_embeddings") is False)
     config.tie_word_embeddings = OUTPUT_LAYER not in state
     for stack, depth in zip(STACKS, (t5.num_layers, t5.num_decoder_layers), strict=True):
-        state |= under(f"model.{stack}.recurrence", _stack(weights, config, stack, depth, fold or DEFAULT_FOLD))
+        state |= under(f"model.{stack}.recurrence", _stack(weights, config, stack, depth, fold))
     # The last norm takes over T5's scale on the decoder's output, and makes up for the smaller table if it is tied.
     scaled = isinstance(t5, T5Config) and t5.scale_decoder_outputs  # mT5 never has that scale
     scale = config.hidden_size ** (0.5 * (config.tie_word_embeddings - scaled))
     state["model.decoder.recurrence.final_norm.weight"] *= scale
-    if weights.left.pop(_NEVER_READ, None) is not None:
-        logger.info(f"Left out {_NEVER_READ}, which T5 never reads.")
+    weights.leave_out([_NEVER_READ], "which T5 never reads")
     weights.check_all_taken()
 
-    model = fit_float16(build(config, state))
-    if cached_file(name, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
-        model.generation_config = GenerationConfig.from_pretrained(name)
+    model = fit_float16(build(UniversalTransformerForSeq2SeqLM, config, state))
+    model.generation_config = source.generation_config() or model.generation_config
     return model
-
-
-def _t5_config(name: str, settings: dict[str, Any]) -> T5Config | MT5Config:
-    if (kind := settings.get("model_type")) not in list(_CONFIGS):
-        raise ValueError(f"{name} is not a T5 or mT5 model: its model_type is {kind!r}.")
-    try:
-        t5 = _CONFIGS[settings["model_type"]].from_dict(dict(settings))
-    except Exception as error:  # the errors of strict configs have no narrower base class
-        raise ValueError(f"{name} has a damaged config: {' '.join(str(error).split())}") from error
-    for field, needed in (_FIXED | {"quantization_config": None}).items():
-        if (value := getattr(t5, field, None)) != needed:
-            raise ValueError(f"{name} sets {field!r} to {value!r}, but only {needed!r} is supported.")
-    return t5
 
 
 def _config(
@@ -91,18 +64,9 @@ def _config(
     described = f"num_layers {depths[0]} and num_decoder_layers {depths[1]}"
     if layers_per_step is None and depths[0] != depths[1]:
         raise ValueError(f"This T5 has {described}, but both blocks have one size. Fold it with `layers_per_step`.")
-    size = depths[0] if layers_per_step is None else layers_per_step
-    check_count("layers_per_step", size)
-    sizes = [number for number in range(1, min(depths) + 1) if not any(depth % number for depth in depths)]
-    if size not in sizes:
-        raise ValueError(f"`layers_per_step` must divide {described}: choose from {sizes}, got {size}.")
-    if fold is not None and fold not in FOLDS:
-        raise ValueError(f"`fold` must be one of {', '.join(map(repr, FOLDS))}, got {fold!r}.")
     if halting not in ("none", "act"):
         raise ValueError(f"`halting` must be 'none' or 'act', got {halting!r}.")
-    if size == max(depths) and (fold is not None or halting != "none"):
-        idle = "halting" if fold is None else "fold"
-        raise ValueError(f"`{idle}` has no effect with all layers in one step. Set `layers_per_step` below {size}.")
+    size = block_size(depths, described, layers_per_step, fold, halting)
     return UniversalTransformerConfig(
         vocab_size=t5.vocab_size,
         hidden_size=t5.d_model,
@@ -118,7 +82,7 @@ def _config(
         num_encoder_steps=depths[0] // size,
         num_decoder_steps=depths[1] // size,
         halting=halting,
-        halting_bias=round(math.log(_EARLY_SHARE / (max(depths) // size)), 1),
+        halting_bias=halting_bias(max(depths) // size),
         position_embedding="relative",
         step_embedding="none",
         dropout=t5.dropout_rate,
@@ -129,50 +93,24 @@ def _config(
     )
 
 
-def _read_tensors(name: str) -> State:
-    """From the files, since `from_pretrained` fills in some missing tensors and passes over some unknown ones."""
-    try:
-        for file in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME):
-            if path := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
-                return load_state_dict(path)
-            if index := cached_file(name, f"{file}.index.json", _raise_exceptions_for_missing_entries=False):
-                shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-                return {key: value for one in shards for key, value in load_state_dict(cached_file(name, one)).items()}
-    except Exception as error:  # the Hub client, safetensors and pickle share no base class
-        raise ValueError(f"No weights load from {name}: {gist(error)}.") from error
-    raise ValueError(f"{name} has no weights: neither {SAFE_WEIGHTS_NAME} nor {WEIGHTS_NAME}.")
-
-
 def _embeddings(weights: Weights, config: UniversalTransformerConfig, head_required: bool) -> State:
     shape = (config.vocab_size, config.hidden_size)
     table = weights.take("shared.weight", *shape)
     for name in (f"{stack}.embed_tokens.weight" for stack in STACKS):
         if name in weights.left and not torch.equal(weights.take(name, *shape), table):
             raise ValueError(f"In {weights.origin}, {name} differs from shared.weight, but both stacks need one table.")
-    state = {EMBEDDING: table / config.hidden_size**0.5}
-    if head_required or "lm_head.weight" in weights.left:
-        head = weights.take("lm_head.weight", *shape)
-        if not torch.equal(head, table):
-            state[OUTPUT_LAYER] = head
-    return state
+    return {EMBEDDING: table / config.hidden_size**0.5} | weights.output_layer("lm_head.weight", table, head_required)
 
 
-def _stack(weights: Weights, config: UniversalTransformerConfig, stack: str, depth: int, fold: str) -> State:
+def _stack(weights: Weights, config: UniversalTransformerConfig, stack: str, depth: int, fold: str | None) -> State:
     bias = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
     state = {
         "coordinates.relative.table.weight": weights.take(bias, RelativeBias.buckets, config.num_attention_heads),
         "final_norm.weight": weights.take(f"{stack}.final_layer_norm.weight", config.hidden_size),
     }
     layers = [_layer(weights, config, f"{stack}.block.{number}.layer", stack == "decoder") for number in range(depth)]
-    if config.layers_per_step < depth:
-        layers, described = fold_layers(layers, config.layers_per_step, fold)
-        logger.info(f"The {stack}'s block is T5's {described}.")
-    for number, layer in enumerate(layers):
-        state |= under(f"layers.{number}", layer)
-    if config.halting == "act":
-        unit = {"weight": torch.zeros(1, config.hidden_size), "bias": torch.full((1,), float(config.halting_bias))}
-        state |= under("halting.unit", unit)
-    return state
+    block = block_of(dict(enumerate(layers)), config.layers_per_step, fold, f"The {stack}'s block is T5's")
+    return state | block | halting_unit(config)
 
 
 def _layer(weights: Weights, config: UniversalTransformerConfig, prefix: str, cross_attention: bool) -> State:

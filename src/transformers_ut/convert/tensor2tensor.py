@@ -50,7 +50,7 @@ def from_tensor2tensor(
     elif target_space_id is not None:
         raise ValueError(f"`target_space_id` has no effect: {hparams.path} turns 'use_target_space_embedding' off.")
     weights.check_all_taken()
-    return build(config, state)
+    return build(UniversalTransformerForSeq2SeqLM, config, state)
 
 
 def _vocabulary_size(weights: Weights) -> int:

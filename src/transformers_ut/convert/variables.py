@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.report import count, gist
+from ..errors import count, gist
 from .weights import Weights, some
 
 _ARCHIVE = "weights.npz"

@@ -1,17 +1,23 @@
 """Keeps account of another model's tensors, so that each is used or named, and builds our model from them."""
 
+import logging
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
+from .. import UniversalTransformerConfig
 
 State = dict[str, Tensor]
+Model = TypeVar("Model", bound=PreTrainedModel)
 
 EMBEDDING = "model.encoder.embed_tokens.weight"
 OUTPUT_LAYER = "lm_head.weight"
 STACKS = ("encoder", "decoder")
+
+logger = logging.getLogger(__name__)
 
 
 class Weights:
@@ -33,6 +39,22 @@ class Weights:
             raise ValueError(f"In {self.origin}, {name} holds numbers that are not finite.")
         return tensor
 
+    def module(self, name: str, *shape: int, bias: bool = True) -> State:
+        """A dense layer or a norm."""
+        state = {"weight": self.take(f"{name}.weight", *shape)}
+        return state | {"bias": self.take(f"{name}.bias", shape[0])} if bias else state
+
+    def output_layer(self, name: str, table: Tensor, required: bool) -> State:
+        """Nothing if it is the embedding table. As in Transformers, a tensor of its own outweighs the config's tie."""
+        if not required and name not in self.left:
+            return {}
+        layer = self.take(name, *table.shape)
+        return {} if torch.equal(layer, table) else {OUTPUT_LAYER: layer}
+
+    def leave_out(self, names: Iterable[str], why: str) -> None:
+        if found := [name for name in list(names) if self.left.pop(name, None) is not None]:
+            logger.info(f"Left out {some(found)}, {why}.")
+
     def check_all_taken(self) -> None:
         if self.left:
             raise ValueError(f"{self.origin} has tensors that its settings give no place: {some(self.left)}.")
@@ -47,11 +69,18 @@ def under(prefix: str, state: State) -> State:
     return {f"{prefix}.{name}": tensor for name, tensor in state.items()}
 
 
-def build(config: UniversalTransformerConfig, state: State) -> UniversalTransformerForSeq2SeqLM:
+def in_turn(prefix: str, layers: Iterable[State]) -> State:
+    return {
+        f"{prefix}.{number}.{name}": tensor for number, layer in enumerate(layers) for name, tensor in layer.items()
+    }
+
+
+def build(kind: type[Model], config: UniversalTransformerConfig, state: State) -> Model:
     """The model with exactly these weights, in evaluation mode."""
     with torch.device("meta"):
-        model = UniversalTransformerForSeq2SeqLM(config)
-    state = {OUTPUT_LAYER: state[EMBEDDING], **state} if config.tie_word_embeddings else state
+        model = kind(config)
+    if config.tie_word_embeddings:
+        state = {tied: state[table] for tied, table in (kind._tied_weights_keys or {}).items()} | state
     model.load_state_dict({name: tensor.contiguous() for name, tensor in state.items()}, assign=True)
     model.tie_weights()
     return model.eval()
