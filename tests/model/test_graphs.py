@@ -62,7 +62,8 @@ def test_one_graph_gives_the_same_loss_and_gradients():
 def test_a_compiled_forward_generates_with_two_graphs(head, graphs):
     model, (made, compiler) = tiny.model(head, num_encoder_steps=1, num_decoder_steps=2, halting_threshold=0.4), graphs
     options = {**VARIED, "return_dict_in_generate": True, "return_ponder_steps": True}
-    batches = [prompts(), tiny.inputs((2, 7, 4), seed=9, side="left")]
+    lengths = [(7,), (7,)] if model.config.is_encoder_decoder else [(7, 3, 5), (2, 7, 4)]
+    batches = [tiny.inputs(each, seed, side="left") for seed, each in enumerate(lengths)]
     expected = [model.generate(**inputs, **options) for inputs in batches]
     model.forward = compiler(model.forward)
     for inputs, wanted in zip(batches, expected, strict=True):

@@ -62,7 +62,7 @@ class Attention(nn.Module):
             mixed, weights = self._mix(query, keys, values, sight.mask, sight.is_causal, view, running)
         if sight.resting_key and weights is not None:
             weights = weights[..., 1:]
-        return project(sight.grid.pack(mixed.flatten(2)), self.out_proj), weights
+        return project(sight.grid.pack_heads(mixed), self.out_proj), weights
 
     def _mix(
         self,

@@ -95,7 +95,7 @@ def _if_any(tokens: Any, work: Callable[..., Any], inputs: tuple[Tensor, ...], f
     """In a graph: `work(*inputs)` if there are any tokens, and else the inputs from `first` on."""
 
     def done(*inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(result.contiguous() for result in work(*inputs))
+        return tuple(result.clone(memory_format=torch.contiguous_format) for result in work(*inputs))
 
     def skipped(*inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(given.clone(memory_format=torch.contiguous_format) for given in inputs[first:])

@@ -93,7 +93,6 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         )
         refuse_unknown(kwargs, position_ids)
         self.check_config()
-        self._first_stack().blueprint.check(config)
         offset = None
         if self.training and (config.max_position_offset or config.max_extra_steps):
             continued = cache is not None or bool(use_cache) or encoder_outputs is not None
@@ -103,6 +102,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         inputs.update(position_ids=position_ids, token_type_ids=token_type_ids)
 
         if not config.is_encoder_decoder:
+            self._first_stack().blueprint.check(config)
             second = (decoder_input_ids, decoder_attention_mask, decoder_inputs_embeds, decoder_position_ids)
             if encoder_outputs is not None or any(given is not None for given in second):
                 raise ValueError("This model has a single stack, which reads `input_ids` or `inputs_embeds`.")

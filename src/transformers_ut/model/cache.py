@@ -172,6 +172,7 @@ class SourceCacheLayer(DynamicLayer):
     """Cross-attention keys and values, stored once for all steps, and once for all rows that share a source."""
 
     copies = 1  # How many consecutive rows each stored row stands for.
+    known: Any = None  # The encoder's output and mask as they were last given, and what was made of them.
 
     def keep(self, keys: Tensor, values: Tensor, copies: int) -> tuple[Tensor, Tensor]:
         self.keys, self.values = _fixed_in_place(keys.contiguous()), _fixed_in_place(values.contiguous())
@@ -180,17 +181,18 @@ class SourceCacheLayer(DynamicLayer):
 
     def reset(self) -> None:
         self.keys, self.values, self.copies, self.is_initialized = None, None, 1, False  # type: ignore[assignment]
+        self.known = None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.copies *= repeats
+        self.copies, self.known = self.copies * repeats, None
 
     def batch_select_indices(self, indices: Tensor) -> None:
         super().batch_repeat_interleave(self.copies)
         super().batch_select_indices(indices)
-        self.copies = 1
+        self.copies, self.known = 1, None
 
 
 class LayerCache(NamedTuple):

@@ -47,6 +47,7 @@ class Signals:
         self.first = self.later = None if signal is None else signal(positions).to(like.dtype)
         self.table = None if coordinates.steps is None else coordinates.steps(torch.arange(cap, device=like.device))
         self.base = coordinates.base
+        self.packed: tuple[Tokens, Tensor, Tensor] | None = None  # The latest, since tokens change only by halting.
         self.sinusoid = _kept_step_sinusoid if can_read(like) and type(like) is Tensor else _step_sinusoid
 
     def inject(self, start: Tensor) -> None:
@@ -56,7 +57,9 @@ class Signals:
     def add(self, state: Tensor, tokens: Tokens, step: int) -> Tensor:
         """state + coordinate(i, step). Steps count from 1; a prelude is step 0, which has no signal of its own."""
         if (by_place := self.later if step > 1 else self.first) is not None:
-            state = state + tokens.pack(by_place)
+            if self.packed is None or self.packed[0] is not tokens or self.packed[1] is not by_place:
+                self.packed = tokens, by_place, tokens.pack(by_place)
+            state = state + self.packed[2]
         if step and self.table is not None:
             return state + self.table[step - 1]
         if step and self.base is not None:

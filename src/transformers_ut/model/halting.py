@@ -110,7 +110,7 @@ class InputLength(HaltingRule):
 
 def _wide(x: Tensor) -> torch.dtype:
     """Half floats cannot add up many small probabilities."""
-    return torch.promote_types(x.dtype, torch.float32)
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 class AdaptiveComputationTime(HaltingRule):

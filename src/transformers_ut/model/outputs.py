@@ -25,8 +25,18 @@ def with_lengths(output: Any, lengths: list[int] | None) -> Any:
     return output
 
 
+class _Sparse:
+    """Transformers lists all fields on each assignment, which slows decoding. Most of ours are None."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is None and name in type(self).__dataclass_fields__:  # type: ignore[attr-defined]
+            object.__setattr__(self, name, None)
+        else:
+            super().__setattr__(name, value)
+
+
 @dataclass
-class StackOutput(stock.BaseModelOutputWithPastAndCrossAttentions, HasCache):
+class StackOutput(_Sparse, stock.BaseModelOutputWithPastAndCrossAttentions, HasCache):
     ponder_steps: Tensor | None = None
     ponder_cost: Tensor | None = None
     ponder_loss: Tensor | None = None  # None from a bare encoder: beam search repeats every field along the batch.
@@ -41,7 +51,7 @@ class StackOutput(stock.BaseModelOutputWithPastAndCrossAttentions, HasCache):
 
 
 @dataclass
-class Seq2SeqModelOutput(stock.Seq2SeqModelOutput, HasCache):
+class Seq2SeqModelOutput(_Sparse, stock.Seq2SeqModelOutput, HasCache):
     encoder_ponder_steps: Tensor | None = None
     decoder_ponder_steps: Tensor | None = None
     ponder_cost: Tensor | None = None
@@ -53,7 +63,7 @@ class Seq2SeqModelOutput(stock.Seq2SeqModelOutput, HasCache):
 
 
 @dataclass
-class Seq2SeqLMOutput(stock.Seq2SeqLMOutput, HasCache):
+class Seq2SeqLMOutput(_Sparse, stock.Seq2SeqLMOutput, HasCache):
     encoder_ponder_steps: Tensor | None = None
     decoder_ponder_steps: Tensor | None = None
     ponder_loss: Tensor | None = None
@@ -63,7 +73,7 @@ class Seq2SeqLMOutput(stock.Seq2SeqLMOutput, HasCache):
 
 
 @dataclass
-class CausalLMOutput(stock.CausalLMOutputWithPast, HasCache):
+class CausalLMOutput(_Sparse, stock.CausalLMOutputWithPast, HasCache):
     ponder_steps: Tensor | None = None
     ponder_loss: Tensor | None = None
     step_logits: tuple[Tensor, ...] | None = None

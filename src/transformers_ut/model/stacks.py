@@ -201,11 +201,13 @@ class Decoder(Stack):
         first = None if cache is None else open_cache(cache, self.config, cap, device)
 
         source_mask = None
+        known = _known_source(cache, states, encoder_attention_mask)
         if states is not None:
             check_grid("encoder_outputs", states, self.config.hidden_size)
             if states.shape[0] != batch:
                 raise ValueError(f"The encoder's input has {len(states)} rows, but the decoder's has {batch}.")
-            source_mask = mask_of("attention_mask", encoder_attention_mask, batch, 0, states.shape[1])
+            if known is None:
+                source_mask = mask_of("attention_mask", encoder_attention_mask, batch, 0, states.shape[1])
         others = (source_mask, ids, self._types(token_type_ids, batch, length))
         places, source_padding = self._places(attention_mask, first, batch, length, device, others)
         if position_ids is not None or (first is not None and SHIFTS in first.channels):
@@ -215,14 +217,16 @@ class Decoder(Stack):
         else:
             encoder_documents = None  # With no documents of its own, it reads the whole source.
 
-        source = None
-        if states is not None:
+        source = known
+        if states is not None and known is None:
             seen = Places.counted(source_padding, states.shape[1], states.shape[1], 0, states.device)
             if encoder_positions is not None or encoder_documents is not None:
                 positions = seen.positions if encoder_positions is None else encoder_positions
                 seen = seen._replace(positions=positions, documents=encoder_documents)
             copies = _source_copies(states, seen, cache)
             source = Source(states[::copies] if copies > 1 else states, seen.every(copies), copies)
+            if isinstance(cache, EncoderDecoderCache) and can_read(states):
+                cache.cross_attention_cache.layers[0].known = states, encoder_attention_mask, source
 
         if inputs_embeds is None:
             inputs_embeds = (embed or self.embed_tokens)(input_ids)
@@ -273,6 +277,14 @@ def _all_positions(places: Places, given: Tensor | None, first: Any, batch: int)
         return counted + remember(given - places.new(counted))
     latest = remember(torch.zeros_like(places.new(counted))).index_select(1, (places.columns()[:1] - 1).clamp(min=0))
     return counted + remember(latest.expand(-1, places.length))
+
+
+def _known_source(cache: Cache | None, states: Tensor | None, mask: Tensor | None) -> Source | None:
+    """The source of the cache's last call, if this one brings the very same tensors, as `generate` does."""
+    if not isinstance(cache, EncoderDecoderCache) or torch.compiler.is_compiling():
+        return None
+    known = cache.cross_attention_cache.layers[0].known
+    return known[2] if known is not None and known[0] is states and known[1] is mask else None
 
 
 def _source_copies(states: Tensor, places: Places, cache: Cache | None) -> int:

@@ -32,6 +32,10 @@ class Tokens:
         """(batch or 1, length, ...) -> (count, ...)"""
         return (grid if grid.shape[0] == self.batch else grid.expand(self.batch, *grid.shape[1:])).flatten(0, 1)
 
+    def pack_heads(self, grid: Tensor) -> Tensor:
+        """(batch, length, heads, size) -> (count, heads * size)"""
+        return grid.reshape(self.batch * self.length, -1)
+
     def unpack(self, matrix: Tensor, onto: Tensor | None = None) -> Tensor:
         """(count, ...) -> (batch, length, ...). The other places keep their value in `onto`, or else are zero."""
         return matrix.view(self.batch, self.length, *matrix.shape[1:])
@@ -80,11 +84,13 @@ class Packed(Tokens):
         return cls(len(lengths), real.shape[1], lengths, (~real).flatten().int().argsort(stable=True)[:count])
 
     def pack(self, grid: Tensor) -> Tensor:
-        if self.index is None:
-            return super().pack(grid)
         if grid.shape[0] != self.batch:
-            return grid[0].index_select(0, self.index % self.length)
-        return grid.flatten(0, 1).index_select(0, self.index)
+            return super().pack(grid) if self.index is None else grid[0].index_select(0, self.index % self.length)
+        return grid.flatten(0, 1) if self.index is None else grid.flatten(0, 1).index_select(0, self.index)
+
+    def pack_heads(self, grid: Tensor) -> Tensor:
+        matrix = super().pack_heads(grid)
+        return matrix if self.index is None else matrix.index_select(0, self.index)
 
     def unpack(self, matrix: Tensor, onto: Tensor | None = None) -> Tensor:
         if self.index is None:
