@@ -7,12 +7,15 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from transformers_ut.model.compat import cpu_capabilities
 
 from . import models, report, worker
 from .workloads import CAUSES, ENGINES, INT8, SWEEP, WORKLOADS, Workload
@@ -40,16 +43,24 @@ def measure(workload: Workload, names: list[str], setup: worker.Setup, rounds: i
         return lines[name].recv()
 
     rates: dict[str, list[float]] = {name: [] for name in names}
+    first = {}
     for seed in range(rounds + 1):
         tokens = int((workload.inputs(seed)["labels"] >= 0).sum())
         for name in names:
-            rates[name].append(tokens / ask(name, seed))
+            seconds = ask(name, seed)
+            rates[name].append(tokens / seconds)
+            first.setdefault(name, round(seconds, 1))
 
     results = {}
     for name, (_, *timed) in rates.items():  # The first round warms up.
         low, median, high = statistics.quantiles(timed, method="inclusive")
         spread = round((high - low) / 2 / median, 3)
-        results[name] = {"tokens_per_second": round(median, 1), "spread": spread, **ask(name, None)}
+        results[name] = {
+            "tokens_per_second": round(median, 1),
+            "spread": spread,
+            "first_seconds": first[name],
+            **ask(name, None),
+        }
     return results
 
 
@@ -68,7 +79,7 @@ def main() -> None:
     args = parser.parse_args()
 
     packages = ["torch", "transformers", *(["ctranslate2"] if find_spec("ctranslate2") else [])]
-    cpu = f"{torch.cpu.get_capabilities()['cpu_name']} with {torch.backends.cpu.get_cpu_capability()}"
+    cpu = f"{cpu_capabilities().get('cpu_name', 'a CPU')} with {torch.backends.cpu.get_cpu_capability()}"
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else cpu
     run = {
         "hardware": hardware,
@@ -90,12 +101,16 @@ def main() -> None:
                 names = [name for name in names if name not in ENGINES or "ctranslate2" in packages]
                 names = [name for name in names if name != INT8 or (args.device, args.dtype) == ("cpu", "float32")]
                 names = [name for name in names if name not in SWEEP + CAUSES or width == args.widths[0]]
-                if names and workload.name in (args.workloads or [workload.name]):
-                    print(f"Timing {workload.name} at width {width}", file=sys.stderr)
+                chosen = workload.name in (args.workloads or [workload.name])
+                if workload.gpu_width and not args.workloads:
+                    chosen = args.device == "cuda" and width == args.widths[0]
+                if names and chosen:
+                    sized = replace(setup, width=workload.gpu_width or width)
+                    print(f"Timing {workload.name} at width {sized.width}", file=sys.stderr)
                     rounds = (
                         args.rounds // 2 if workload.length > 64 else args.rounds * (3 if workload.batch == 1 else 1)
                     )
-                    results[workload.name] = measure(workload, names, setup, max(rounds, 2))
+                    results[workload.name] = measure(workload, names, sized, max(rounds, 2))
                     (args.output / "results.json").write_text(json.dumps({**run, "widths": widths}, indent=1) + "\n")
         print(f"\n### Width {width}\n\n{report.tables(results)}", flush=True)
     if not args.models:

@@ -6,9 +6,20 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.ao.quantization import quantize_dynamic
-from transformers import BartConfig, BartForConditionalGeneration, T5Config, T5ForConditionalGeneration
+from transformers import (
+    BartConfig,
+    BartForConditionalGeneration,
+    LlamaConfig,
+    LlamaForCausalLM,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
-from transformers_ut import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
+from transformers_ut import (
+    UniversalTransformerConfig,
+    UniversalTransformerForCausalLM,
+    UniversalTransformerForSeq2SeqLM,
+)
 from transformers_ut.model.linear import project
 
 from .workloads import DEPTH, END, HEADS, PAD, START, VOCABULARY
@@ -22,6 +33,21 @@ def ours(width: int, halting: str, generates: bool, layers: int = 1) -> nn.Modul
     # With random weights, a tied output layer repeats one token, and then all tokens would halt alike.
     config = UniversalTransformerConfig(halting=halting, tie_word_embeddings=not generates, **shape, **steps, **_COMMON)
     return UniversalTransformerForSeq2SeqLM(config)
+
+
+def causal(width: int, positions: str, halting: str = "none", vocabulary: int = VOCABULARY) -> nn.Module:
+    """In Llama's shape. The `positions` can also be "llama", for that model itself."""
+    shape = {
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_attention_heads": HEADS,
+        "vocab_size": vocabulary,
+    }
+    if positions == "llama":
+        return LlamaForCausalLM(LlamaConfig(num_hidden_layers=DEPTH, tie_word_embeddings=True, **shape))
+    layer = {"transition": "gated", "hidden_act": "silu", "norm_type": "rms", "use_bias": False, "dropout": 0.0}
+    loop = {"halting": halting, "num_decoder_steps": DEPTH, "position_embedding": positions}
+    return UniversalTransformerForCausalLM(UniversalTransformerConfig(**shape, **layer, **loop))
 
 
 def bart(width: int) -> nn.Module:

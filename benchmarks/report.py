@@ -1,11 +1,12 @@
 """A run's results as Markdown tables and a plot."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from .workloads import BASELINES, INT8, INT8_ENGINES, ONE_THREAD, SWEEP
+from .workloads import BASELINES, COMPILED, INT8, INT8_ENGINES, ONE_THREAD, SWEEP
 
 LABELS = {
     "fixed": "ours, 6 fixed steps",
@@ -14,7 +15,13 @@ LABELS = {
     "act-6": "ours, ACT at 6 steps",
     "fixed-plain": "ours, fixed, without the kernel",
     "fixed-untied": "ours, 6 untied layers",
+    "fixed-compiled": "ours, fixed, compiled",
+    "act-2-compiled": "ours, ACT at 2 steps, compiled",
+    "rotary": "ours, causal, rotary",
+    "relative": "ours, causal, relative",
+    "llama": "Llama",
     "bart": "BART",
+    "bart-compiled": "BART, compiled",
     "bart-kernel": "BART with our kernel",
     "t5": "T5",
     "ct2-float32": "CTranslate2 float32",
@@ -29,6 +36,12 @@ RATIOS = {
     "ACT at 2 in int8: speed over CTranslate2 int8": (INT8_ENGINES, INT8),
     "ACT at 2: time over fixed": (("act-2",), "fixed"),
     "ACT at 6: time over fixed": (("act-6",), "fixed"),
+    "fixed, compiled: speed over BART": (("bart",), "fixed-compiled"),
+    "fixed, compiled: speed over compiled BART": (("bart-compiled",), "fixed-compiled"),
+    "ACT at 2, compiled: speed over CTranslate2 float32": (("ct2-float32",), "act-2-compiled"),
+    "ACT at 2, compiled: time over fixed, compiled": (("act-2-compiled",), "fixed-compiled"),
+    "rotary: time over Llama": (("rotary",), "llama"),
+    "relative: time over Llama": (("relative",), "llama"),
     "kernel: BART's speed with it over without": (("bart",), "bart-kernel"),
     "design: our speed over BART's, both with the kernel": (("bart-kernel",), "fixed"),
     "of which tying: our speed over 6 untied layers": (("fixed-untied",), "fixed"),
@@ -58,10 +71,10 @@ def _growth(short: dict[str, Any] | None, long: dict[str, Any] | None) -> str:
 
 
 def tables(results: Results) -> str:
-    def by_model(title: str, cell: str) -> str:
+    def by_model(title: str, cell: str, names: Iterable[str] = LABELS) -> str:
         rows = {
-            label: [cell.format(**figures[name]) if name in figures else "" for figures in results.values()]
-            for name, label in LABELS.items()
+            LABELS[name]: [cell.format(**figures[name]) if name in figures else "" for figures in results.values()]
+            for name in names
         }
         return _table(title, list(results), rows)
 
@@ -78,6 +91,7 @@ def tables(results: Results) -> str:
         (
             by_model("tokens a second", "{tokens_per_second:,.0f} ±{spread:.0%}"),
             by_model("peak MiB", "{peak_mib:,.0f}"),
+            by_model("seconds for the first call, which compiles", "{first_seconds:,.0f}", COMPILED),
             _table("ratio", list(results), ratios),
             *([_table("growth from 32 to 320 tokens", longs, growth)] if longs else []),
         )

@@ -1,5 +1,6 @@
 """One model on one workload, in a process of its own, so that memory and thread pools are its own too."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from torch import nn
 from transformers_ut.model.linear import constant_weights
 
 from . import halting, models
-from .workloads import DEPTH, INT8, ONE_THREAD, Workload
+from .workloads import CAUSAL, COMPILED, DEPTH, INT8, ONE_THREAD, Workload
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def _model(name: str, workload: Workload, setup: Setup) -> nn.Module:
     family, layers = name.split("-")[0], DEPTH if name == "fixed-untied" else 1
     if family in ("fixed", "act"):
         model = models.ours(setup.width, "none" if family == "fixed" else "act", workload.kind == "generate", layers)
+    elif name in CAUSAL:
+        model = models.causal(setup.width, name)
     else:
         model = getattr(models, family)(setup.width)
     model = model.to(setup.device, getattr(torch, setup.dtype))
@@ -84,7 +87,7 @@ def _runner(name: str, model: nn.Module, workload: Workload, setup: Setup) -> Ca
     return run
 
 
-def _mebibytes(setup: Setup, field: str) -> float:
+def mebibytes(setup: Setup, field: str) -> float:
     """The process's memory now (VmRSS) or at its peak (VmHWM). On a GPU, what torch has allocated there."""
     if setup.device == "cuda":
         return (torch.cuda.max_memory_allocated() if field == "VmHWM" else 0) / 2**20
@@ -120,13 +123,19 @@ def torch_contender(
     model.load_state_dict({key: torch.tensor(value) for key, value in units.items()}, strict=False)
     if name == INT8:
         models.in_int8(model)
+    if name in COMPILED:
+        # An empty folder, so that the first call's time is that of compiling.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(setup.engine_folder / f"{name}-{workload.name}")
+        model.generation_config.cache_implementation = "static"
+        if setup.device == "cpu":  # On a GPU, `generate` compiles by itself.
+            model.forward = torch.compile(model.forward, fullgraph=True)
     return model, _runner(name, model, workload, setup)
 
 
 def serve(name: str, workload: Workload, setup: Setup, units: dict[str, Any], line: Connection) -> None:
     """Answers each seed with the seconds that its batch took, and None with the peak memory and the steps."""
     _prepare(name, setup)
-    before = _mebibytes(setup, "VmRSS")
+    before = mebibytes(setup, "VmRSS")
     if name.startswith("ct2"):
         run = _engine(name, workload, setup)
     else:
@@ -146,10 +155,10 @@ def serve(name: str, workload: Workload, setup: Setup, units: dict[str, Any], li
                 torch.cuda.synchronize()
             line.send(time.perf_counter() - start)
 
-    result: dict[str, Any] = {"peak_mib": round(_mebibytes(setup, "VmHWM") - before, 1)}
+    result: dict[str, Any] = {"peak_mib": round(mebibytes(setup, "VmHWM") - before, 1)}
     if setup.device == "cuda" and name.startswith("ct2"):
         result["peak_mib"] = float("nan")
-    if units:
+    if units and name not in COMPILED:  # Hooks would compile it anew. Its steps are those of its eager twin.
         timed = seeds[1:] if workload.batch == 1 else seeds[1:3]
         stacks = halting.steps_taken(model, lambda: [run(seed) for seed in timed])
         result["mean_steps"] = round(torch.cat(stacks).float().mean().item(), 2)

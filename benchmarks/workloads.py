@@ -14,6 +14,8 @@ BASELINES = ("bart", "t5")
 # Us without the kernel, us with 6 layers, and BART with the kernel.
 CAUSES = ("fixed-plain", "fixed-untied", "bart-kernel")
 INT8 = "act-2-int8"
+COMPILED = ("fixed-compiled", "act-2-compiled", "bart-compiled")  # with a static cache
+CAUSAL = ("rotary", "relative", "llama")  # A decoder alone. The first two are ours, with fixed steps.
 # On some CPUs CTranslate2's int8 is faster with one thread than with several, so we compare with the faster.
 ONE_THREAD = "ct2-int8-one-thread"
 INT8_ENGINES = ("ct2-int8", ONE_THREAD)
@@ -29,6 +31,7 @@ class Workload:
     length: int = 32
     shortest: int | None = None  # If given, lengths are uniform from this to `length`.
     beams: int = 1
+    gpu_width: int | None = None  # If given, it runs only on a GPU, at this width.
 
     def inputs(self, seed: int) -> dict[str, Tensor]:
         """A new batch for each round, so that no model gains from seeing a shape again."""
@@ -49,7 +52,7 @@ _TORCH = OURS + BASELINES + CAUSES
 _SERVING = (*_TORCH, INT8, *ENGINES)
 _GROWTH = ("fixed", "act-2", "bart")
 WORKLOADS = (
-    Workload("batch-1", "generate", 1, _SERVING + SWEEP),
+    Workload("batch-1", "generate", 1, _SERVING + SWEEP + COMPILED),
     Workload("batch-8-beams-4", "generate", 8, _SERVING, beams=4),
     Workload("batch-32", "generate", 32, _SERVING + SWEEP),
     Workload("forward", "forward", 32, _TORCH + SWEEP),
@@ -58,4 +61,10 @@ WORKLOADS = (
     Workload("batch-1-long", "generate", 1, _GROWTH, length=320),
     Workload("batch-8", "generate", 8, _GROWTH),
     Workload("batch-8-long", "generate", 8, _GROWTH, length=320),
+    Workload("batch-32-compiled", "generate", 32, COMPILED, gpu_width=512),
+    Workload("train-128x64-ragged", "train", 128, _GROWTH, length=64, shortest=4, gpu_width=512),
+    Workload("train-256x128", "train", 256, _GROWTH, length=128, gpu_width=512),
+    Workload("train-256x128-wide", "train", 256, _GROWTH, length=128, gpu_width=1024),
+    Workload("causal-16x2048", "train", 16, CAUSAL, length=2048, gpu_width=1024),
+    Workload("causal-2x16384", "train", 2, CAUSAL, length=16384, gpu_width=1024),
 )

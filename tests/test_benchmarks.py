@@ -1,14 +1,16 @@
 """The benchmark runs on today's model, and ACT takes the steps that its label says. No test looks at a time."""
 
+import functools
 import json
 from multiprocessing import Pipe
 
 import pytest
 import torch
 
-from benchmarks import report, worker
-from benchmarks.workloads import DEPTH, ENGINES, ONE_THREAD, SWEEP, Workload
+from benchmarks import report, scaling, worker
+from benchmarks.workloads import CAUSAL, COMPILED, DEPTH, ENGINES, ONE_THREAD, SWEEP, Workload
 from tests.processes import python
+from transformers_ut.model.compat import CACHE
 
 
 @pytest.fixture
@@ -27,9 +29,32 @@ def serve(tmp_path, monkeypatch):
     return serve
 
 
-@pytest.mark.parametrize("name", [name for name in report.LABELS if name not in ENGINES])
+@pytest.mark.parametrize("name", [name for name in report.LABELS if name not in ENGINES + CAUSAL + COMPILED])
 def test_each_model_generates_and_only_act_reports_steps(name, serve):
     assert ("mean_steps" in serve(name, "generate")) == name.startswith("act")
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_the_causal_models_train(name, serve):
+    assert list(serve(name, "train")) == ["peak_mib"]
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_the_compiled_models_generate_with_a_static_cache(name, serve, monkeypatch):
+    caches = []
+
+    def noting(forward, fullgraph):
+        return functools.wraps(forward)(lambda **inputs: caches.append(inputs[CACHE]) or forward(**inputs))
+
+    monkeypatch.setattr(torch, "compile", noting)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    serve(name, "generate")
+    assert caches and all(cache.is_compileable for cache in caches)
+
+
+def test_the_scaling_rows_run_at_a_small_size():
+    assert scaling.peak_of_a_pass("relative", "act", 40, 3, 50) >= 0
+    assert all(seconds > 0 for seconds in scaling.finished_rows(16, 2) + scaling.caps(16, (6, 60)))
 
 
 @pytest.mark.parametrize("mean", [1, 2, 4, DEPTH])
@@ -51,6 +76,7 @@ def test_the_report_compares_with_the_faster_baseline_and_plots(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_command_prints_tables_and_writes_json(tmp_path):
     flags = ["--widths", 16, "--workloads", "forward", "--models", "fixed", "bart", "--rounds", 2, "--device", "cpu"]
     assert "| BART |" in python("-m", "benchmarks", *flags, "--output", tmp_path)
