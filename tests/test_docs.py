@@ -2,33 +2,47 @@
 
 import ast
 import re
+import shlex
 import shutil
 from dataclasses import fields
+from functools import partial
+from pathlib import Path
 
 import pytest
 from transformers import PreTrainedConfig
 
 from tests import tiny
 from tests.processes import ROOT
-from transformers_ut import UniversalTransformerConfig
+from transformers_ut import UniversalTransformerConfig, training
+from transformers_ut.cli.parser import parse
+from transformers_ut.configuration_universal_transformer import PARTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("model", "reference", "training", "hub", "pipelines", "speed"))],
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_the_examples_run(page, hub, tmp_path, monkeypatch):
+    for field, parts in PARTS.items():
+        monkeypatch.setitem(PARTS, field, dict(parts))
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "model_cards", "model_cards")
     for part in (tiny.model(), tiny.tokenizer()):
         part.push_to_hub("me/my-model")
         part.save_pretrained("runs/quickstart")
-    examples, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S), {}
-    assert examples
-    for example in examples:
+    for name in ("dates.csv", "test.csv"):
+        Path(name).write_text("source,target\n" + "".join(f"{day} May 2020,2020-05-{day}\n" for day in range(10, 20)))
+    monkeypatch.setattr(training, "train", partial(training.train, max_steps=1, hidden_size=16))
+    names = {"model": tiny.model(), "tokenizer": tiny.tokenizer()}
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
         exec(compile(example, page, "exec"), names)
+
+
+def test_the_commands_parse():
+    manual = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    lines = re.findall(r"^transformers-ut (.+)", manual, re.M)
+    assert len([parse(shlex.split(line, comments=True)) for line in lines]) > 10
 
 
 def test_the_reference_has_every_config_field_with_its_default():
