@@ -29,6 +29,7 @@ _HEADS: dict[str, Any] = {
 }
 _FIXED = {"num_hidden_groups": 1, "position_embedding_type": "absolute"}
 _RULES = ("none", "act", "confidence")
+_FUSED = {"gelu_new": "gelu_pytorch_tanh"}  # the same function, in one kernel in place of eight
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def _config(source: Source, halting: str) -> UniversalTransformerConfig:
         hidden_size=albert.hidden_size,
         intermediate_size=albert.intermediate_size,
         num_attention_heads=albert.num_attention_heads,
-        hidden_act=albert.hidden_act,
+        hidden_act=_FUSED.get(albert.hidden_act, albert.hidden_act),
         norm_position="post",
         norm_eps=albert.layer_norm_eps,
         tie_word_embeddings=albert.tie_word_embeddings,
