@@ -3,10 +3,11 @@ import re
 from pathlib import Path
 
 import pytest
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, pipeline
 
 from tests import tiny
 from tests.convert.original import Original
+from tests.convert.sources import save
 from tests.convert.t5 import save_t5
 
 
@@ -30,6 +31,30 @@ def test_the_command_folds_a_model_that_then_trains_and_is_pushed(command, sourc
     assert (saved["halting"], saved["layers_per_step"], saved["num_decoder_steps"]) == ("act", 2, 2)
 
 
+def test_albert_becomes_a_tagger_that_halts(command, tmp_path):
+    save(tmp_path / "source", "AlbertForMaskedLM")
+    (tmp_path / "words.conll").write_text("a B-PER\nb O\n\nc O\na B-PER\n")
+    assert command("convert", tmp_path / "source", "--output", tmp_path / "albert").status == 0
+    data = [f"--{role}={tmp_path / 'words.conll'}" for role in ("train", "validation")]
+    settings = ["--from", tmp_path / "albert", "--halting", "confidence", "--halting-threshold", 0.6]
+    schedule = ["--halting-patience", 1, "--max-steps", 25, "--learning-rate", 0.01]
+    assert command("train", *data, *settings, *schedule, "--output", tmp_path / "tagger").status == 0
+    tagger = pipeline("token-classification", model=str(tmp_path / "tagger"))
+    assert [(found["word"], found["entity"]) for found in tagger("c a")] == [("a", "B-PER")]
+    assert tagger.model(**tagger.tokenizer("c a", return_tensors="pt")).ponder_steps.min() == 1
+
+
+def test_the_command_keeps_a_language_models_first_and_last_layers(command, tmp_path):
+    save(tmp_path / "source", "LlamaForCausalLM", num_hidden_layers=7)
+    words = ["convert", tmp_path / "source", "--output", tmp_path / "out", "--layers-per-step", 2]
+    assert "--layers-per-step must divide the 7 layers" in command(*words).err
+    result = command(*words, "--num-prelude-layers", 2, "--num-coda-layers", 1, "--halting", "act")
+    assert result.status == 0 and "The block is layers 2, 5, without 3, 4." in result.err
+    saved = json.loads((tmp_path / "out" / "config.json").read_text())
+    fields = ("num_prelude_layers", "layers_per_step", "num_decoder_steps", "num_coda_layers", "halting")
+    assert [saved[name] for name in fields] == [2, 2, 2, 1, "act"]
+
+
 def test_the_command_asks_for_the_target_space_and_says_that_there_is_no_tokenizer(command, tmp_path):
     original = Original()
     del original.hparams["target_space_id"]
@@ -49,6 +74,7 @@ def test_the_command_asks_for_the_target_space_and_says_that_there_is_no_tokeniz
         ("./none --output out", "no such folder"),
         ("me/none --output out", "is not a folder, nor a model on the Hub"),
         ("t5 --output out --target-space-id 0", "--target-space-id applies to tensor2tensor"),
+        ("t5 --output out --num-coda-layers 1", "--num-coda-layers applies to Llama"),
         ("t5 --output out --layers-per-step 3", "--layers-per-step must divide"),
     ],
 )

@@ -1,5 +1,7 @@
 import json
 import logging
+import re
+import runpy
 import tempfile
 
 import pytest
@@ -10,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
 from tests.convert.sources import edit_config, edit_tensors, refused, save
+from tests.processes import ROOT
 from tests.tiny import close
 from transformers_ut.convert import convert, from_llama
 
@@ -107,6 +110,18 @@ def test_act_starts_at_full_depth(source):
     output, fixed = (from_llama(source, **FOLDED, halting=rule)(**tiny.inputs()) for rule in ("act", "none"))
     assert torch.equal(output.ponder_steps, 2 * tiny.inputs()["attention_mask"])
     assert 0 < (output.logits - fixed.logits).norm() < 0.05 * fixed.logits.norm()
+
+
+def test_the_script_that_compares_with_the_source(source, monkeypatch, capsys):
+    monkeypatch.chdir(source.parent)
+    convert(source, "whole")
+    convert(source, "folded", **FOLDED)
+    (source.parent / "lines").write_text("a b c\nd e\n")
+    monkeypatch.setattr("sys.argv", ["compare", "llama", "whole", "lines", "--folds", "folded"])
+    runpy.run_path(str(ROOT / "scripts/compare_with_source.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    original, whole, folded = re.findall(r"perplexity ([\d.]+)", printed)
+    assert "continuations: 2 of 2" in printed and original == whole and abs(float(folded) - float(whole)) > 0.1
 
 
 LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}

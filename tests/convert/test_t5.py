@@ -13,6 +13,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, T5ForConditionalGeneration
 
 from tests import tiny
+from tests.convert.sources import refused
 from tests.convert.t5 import save_t5
 from tests.tiny import close
 from transformers_ut.convert import convert, from_t5
@@ -33,12 +34,6 @@ def check(model, t5, batch, tolerance=1e-4):
     ours, theirs = model(**batch).logits[real].float(), t5(**batch).logits[real]
     print(f"largest difference in {model.dtype}: {(ours - theirs).abs().max():.1e}")
     close(ours, theirs, tolerance)
-
-
-def refused(source, message, **options):
-    with pytest.raises(ValueError, match=re.escape(message)):
-        convert(source, source.parent / "out", **options)
-    assert not (source.parent / "out").exists()
 
 
 @settings(max_examples=16)
