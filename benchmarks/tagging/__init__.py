@@ -1,0 +1,1 @@
+"""ALBERT that halts against stock ALBERT, as taggers of CoNLL-2003."""
