@@ -12,7 +12,7 @@ from .source import Source
 from .weights import OUTPUT_LAYER, State, Weights, build, in_turn, under
 
 KINDS = (LlamaConfig, MistralConfig, Qwen2Config)
-_FIXED = {"rope_interleaved": False, "is_causal": True, "auto_map": None}
+_FIXED: dict[str, Any] = {"rope_interleaved": False, "is_causal": True, "auto_map": None}
 _FIXED_ROTATION = {"rope_type": "default", "partial_rotary_factor": 1.0}
 _RULES = ("none", "act", "confidence")
 
