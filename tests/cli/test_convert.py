@@ -33,15 +33,17 @@ def test_the_command_folds_a_model_that_then_trains_and_is_pushed(command, sourc
 
 def test_albert_becomes_a_tagger_that_halts(command, tmp_path):
     save(tmp_path / "source", "AlbertForMaskedLM")
+    (tmp_path / "source" / "README.md").write_text("---\nlicense: mit\n---\n")
     (tmp_path / "words.conll").write_text("a B-PER\nb O\n\nc O\na B-PER\n")
     assert command("convert", tmp_path / "source", "--output", tmp_path / "albert").status == 0
     data = [f"--{role}={tmp_path / 'words.conll'}" for role in ("train", "validation")]
-    settings = ["--from", tmp_path / "albert", "--halting", "confidence", "--halting-threshold", 0.6]
+    settings = ["--from", tmp_path / "albert", "--head=tagger", "--halting=confidence", "--halting-threshold=0.6"]
     schedule = ["--halting-patience", 1, "--max-steps", 25, "--learning-rate", 0.01]
     assert command("train", *data, *settings, *schedule, "--output", tmp_path / "tagger").status == 0
     tagger = pipeline("token-classification", model=str(tmp_path / "tagger"))
     assert [(found["word"], found["entity"]) for found in tagger("c a")] == [("a", "B-PER")]
     assert tagger.model(**tagger.tokenizer("c a", return_tensors="pt")).ponder_steps.min() == 1
+    assert "come from `source`, whose licence is `mit`." in (tmp_path / "tagger" / "README.md").read_text()
 
 
 def test_the_command_keeps_a_language_models_first_and_last_layers(command, tmp_path):

@@ -64,6 +64,7 @@ def model_card(
         f"parameters, {f'fine-tuned from {code_span(base)}' if base else 'trained from scratch'} "
         f"on {count(rows, head.row)} for {steps:,} updates.",
         code_block("python", f"import transformers_ut\nfrom transformers import pipeline\n\n{call}"),
+        *_credit(model.config),
         "## Results",
         f"Measured on {count(results['rows'], head.row)} {origin}. Text unlike them may score far lower.",
         "\n".join(["| metric | value |", "|---|---|", *table]),
@@ -73,6 +74,15 @@ def model_card(
         code_block("yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False).strip()),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _credit(config: Any) -> list[str]:
+    """For weights that were converted. What else the training data demands is unknown, so no licence is claimed."""
+    if not (source := getattr(config, "converted_from", None)):
+        return []
+    licence = source.get("license_name") or source.get("license") or []
+    names = ", ".join(code_span(str(name)) for name in (licence if isinstance(licence, list) else [licence]))
+    return [f"Its weights come from {code_span(source['name'])}" + (f", whose licence is {names}." if names else ".")]
 
 
 def _fence(text: str, least: int) -> str:
