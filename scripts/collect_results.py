@@ -1,14 +1,15 @@
-"""Copies finished runs into the repository, and makes the tables and the plot of docs/results.md from them."""
+"""Copies finished runs into the repository, and makes the tables and the plots of docs/results.md from them."""
 
 import argparse
 import json
 import shutil
 from pathlib import Path
 
+from refresh_cards import refresh
 from result_tables import MODELS, PAGE, ROOT, page, results
 
 from transformers_ut.tasks.presets import TASKS
-from transformers_ut.tasks.record import RESULT, best_seeds
+from transformers_ut.tasks.record import RESULT
 
 
 def add_result(path: Path) -> None:
@@ -21,12 +22,10 @@ def add_result(path: Path) -> None:
 
 
 def add_card(run: Path, name: str) -> None:
-    """The model without the package's code, which is beside it here."""
+    """The model, with links to the cards' shared code in place of a copy of its own."""
     target = ROOT / "model_cards" / name
     shutil.copytree(run, target, ignore=shutil.ignore_patterns("*.py", "checkpoints"), dirs_exist_ok=True)
-    config = json.loads((target / "config.json").read_text())
-    config.pop("auto_map", None)
-    (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    refresh(target.parent)
     card = (target / "README.md").read_text()
     (target / "README.md").write_text(card.replace(repr(run.name), repr(f"model_cards/{name}")))
 
@@ -48,5 +47,5 @@ if __name__ == "__main__":
             (run for run in results() if run["task"] == task),
             key=lambda run: (kind.parts.index(run["part"]), order.index(run["model"])),
         )
-        for name, picture in (kind.draw_results(best_seeds(runs)) if runs else {}).items():
+        for name, picture in (kind.draw_results(runs) if runs else {}).items():
             picture.save(ROOT / "docs" / "images" / name)

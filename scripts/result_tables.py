@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from string import Formatter
 
 from transformers_ut.tasks.babi import SOLVED
 from transformers_ut.tasks.record import best_seeds
@@ -15,7 +16,9 @@ from transformers_ut.tasks.task import Result
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
 MODELS = {
+    "loop": "loop",
     "neural-gpu": "Neural GPU reduction",
+    "untied": "untied",
     "act": "ACT",
     "fixed": "fixed",
     "transformer": "Transformer",
@@ -34,6 +37,18 @@ def results() -> list[Result]:
 def _scores(runs: list[Result], task: str, part: str, model: str) -> Result | None:
     seeds = [run for run in runs if (run["task"], run["part"], run["model"]) == (task, part, model)]
     return best_seeds(seeds)[0]["test"] if seeds else None
+
+
+def _cell(seeds: list[Result], form: str) -> str:
+    """Each figure of `form` as the mean over the seeds, then their range if they differ as written."""
+
+    def figure(match: re.Match[str]) -> str:
+        name, _, style = match[1].partition(":")
+        values = [Formatter().get_field(name, (), run["test"])[0] for run in seeds]
+        mean, low, high = (format(of(values), style) for of in (fmean, min, max))
+        return mean if low == high else f"{mean} ({low}\N{EN DASH}{high})"
+
+    return re.sub(r"\{(.*?)\}", figure, form) if seeds else "not run"
 
 
 def _span(values: list[float]) -> str:
@@ -73,26 +88,9 @@ class Comparison:
         rows += [[f"paper's {name}", *cells] for name, cells in self.paper.items()]
         for model in MODELS:
             if own := [run for run in runs if run["model"] == model]:
-                tests = [(_scores(own, self.task, part, model), form) for part, form in self.columns.values()]
-                cells = [form.format(**test) if test else "not run" for test, form in tests]
+                cells = [_cell([r for r in own if r["part"] == part], form) for part, form in self.columns.values()]
                 rows.append([_name(own), *cells, *_budget(own)])
         return rows
-
-
-def _agreement(runs: list[Result]) -> Rows:
-    form = "{{by_attractors[{0}][accuracy]:.3f}}/{{by_attractors[{0}][balanced_accuracy]:.3f}}"
-    columns = {str(n + 1): ("agreement", form.format(n)) for n in range(5)}
-    paper = {
-        "ACT": ["0.969", "0.967", "0.944", "0.932", "0.907"],
-        "Transformer": ["0.941", "0.932", "0.917", "0.901", "0.883"],
-    }
-    tests = _scores(runs, "agreement", "agreement", "act")["by_attractors"]
-    return [
-        *Comparison("agreement", columns, paper)(runs),
-        ["always singular", *(f"{test['training_majority']:.3f}/0.500" for test in tests)],
-        ["commoner class", *(f"{test['test_majority']:.3f}/0.500" for test in tests)],
-        ["rows", *(f"{test['rows']:,}" for test in tests)],
-    ]
 
 
 def _babi_tasks(runs: list[Result], model: str) -> list[float]:
@@ -173,7 +171,6 @@ TABLES: dict[str, Callable[[list[Result]], Rows]] = {
     "babi": _babi,
     "babi-errors": _babi_errors,
     "babi-ponder": _babi_ponder,
-    "agreement": _agreement,
     "lambada": Comparison(
         "lambada",
         _of("lambada", _LAMBADA),

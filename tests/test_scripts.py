@@ -1,9 +1,11 @@
 """The scripts and examples that the manual names run on today's package."""
 
 import json
+import re
 import runpy
 import shutil
 import sys
+from functools import partial
 
 import pytest
 import transformers
@@ -41,6 +43,14 @@ def test_the_quickstart_trains_saves_and_shows_steps(tmp_path, capsys):
     assert printed.count("\n  steps ") == 4 and "Sequence accuracy on 2 unseen inputs" in printed
 
 
+def test_the_parity_example_prints_a_row_for_each_length_and_draws_its_picture(run, tmp_path, monkeypatch):
+    small = {"max_steps": 1, "bits": 2, "validation_rows": 2, "test_rows": 2, **TINY}
+    monkeypatch.setattr("transformers_ut.tasks.reproduce", partial(reproduce, **small))
+    printed = run(ROOT / "examples/think_longer.py", "--output", tmp_path)
+    assert re.findall(r"^ +(\d+)(?: +[\d.]+){3}$", printed, re.M) == ["1", "2", "3", "4", "8", "14", "20"]
+    assert (tmp_path / "think-longer.png").exists()
+
+
 def test_the_dates_example_keeps_its_test_rows_unseen(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run(ROOT / "examples/dates.py")
@@ -56,7 +66,7 @@ def test_the_comparison_with_t5_finds_the_same_translations(run, tmp_path):
     )
 
 
-def test_collecting_publishes_a_result_its_row_and_a_model_without_code(run, tmp_path):
+def test_collecting_publishes_a_result_its_row_and_a_model_with_shared_code(run, tmp_path):
     for name in ("scripts", "results", "docs"):
         shutil.copytree(ROOT / name, tmp_path / name)
     small = {"length": 4, "validation_length": 5, "test_length": 10, "validation_rows": 4, "test_rows": 6, **TINY}
@@ -65,5 +75,6 @@ def test_collecting_publishes_a_result_its_row_and_a_model_without_code(run, tmp
     assert json.loads((tmp_path / "results/algorithmic/copy-act-seed0.json").read_text()) == result
     assert f"{result['parameters']:,}" in (tmp_path / "docs/results.md").read_text()
     card = tmp_path / "model_cards/new"
-    assert not list(card.glob("*.py")) and "'model_cards/new'" in (card / "README.md").read_text()
+    assert {path.is_symlink() for path in card.glob("*.py")} == {True}
+    assert "'model_cards/new'" in (card / "README.md").read_text()
     assert AutoModelForSeq2SeqLM.from_pretrained(card).num_parameters() == result["parameters"]

@@ -4,10 +4,12 @@ import random
 from collections import Counter
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transformers_ut.tasks import algorithmic, execution, neural_gpu
+from transformers_ut import UniversalTransformerConfig
+from transformers_ut.tasks import algorithmic, execution, neural_gpu, parity
 from transformers_ut.tasks.presets import plan
 from transformers_ut.tasks.strings import accuracies
 from transformers_ut.tasks.task import grown
@@ -75,6 +77,43 @@ def test_binary_sums(bits, rng):
     row = neural_gpu.example("interleaved", bits, rng)
     assert len(row["source"]) == len(row["target"]) == 2 * bits + 1
     assert sum(int(row["source"][at:-1:2][::-1], 2) for at in (0, 1)) == int(row["target"][::-2], 2)
+
+
+@seeded
+@given(st.integers(1, 400), generators)
+def test_a_label_is_the_parity_of_the_bits_up_to_its_own(bits, rng):
+    row = parity.example(bits, rng)
+    assert row["target"] == "".join(str(row["source"][: at + 1].count("1") % 2) for at in range(bits))
+
+
+def test_parity_has_a_token_for_each_bit_and_validates_at_twice_its_length():
+    task = parity.Parity("parity", None, bits=8, curriculum=0.5)
+    task.load(100, seed=0)
+    assert task.tokenizer.convert_ids_to_tokens(task.tokenizer("011").input_ids) == list("011")
+    assert [max(len(row["source"]) for row in rows) for rows in (task.training, task.validation)] == [8, 16]
+
+
+@pytest.mark.parametrize(("think_longer", "steps"), [(True, [3, 3, 4, 5, 10, 18, 25]), (False, [3] * 7)])
+def test_the_cap_on_steps_grows_with_the_length_only_outside_training(think_longer, steps):
+    task = parity.Parity("parity", None, bits=2, test_rows=2, think_longer=think_longer)
+    shape = {"hidden_size": 8, "num_attention_heads": 2, "halting": "none", "num_encoder_steps": 3}
+    model = task.head(UniversalTransformerConfig(**shape, **task.load(1, 0)))
+    assert "num_encoder_steps" not in task.embed(model.train(), task.collate(task.validation))
+    test = task.test(model.eval())
+    assert [each["mean_steps"] for each in test["by_length"]] == steps
+    assert test["correlation_of_place_and_steps"] == 0
+
+
+def test_the_correlation_is_over_single_bits_and_not_over_the_means_of_places():
+    assert parity._rise(torch.tensor([[0.0, 2], [2, 4]])) == pytest.approx(0.5**0.5)
+
+
+def test_the_longest_quarter_is_scored_alone(monkeypatch):
+    task = algorithmic.Algorithmic("copy", None, test_length=8, test_rows=400)
+    monkeypatch.setattr(task, "write", lambda _, rows: [row["source"][:6] for row in rows])
+    monkeypatch.setattr(task, "mean_steps", lambda *_: 1)
+    lengths = Counter(len(row["source"]) for row in task._rows("test", 400, 8))
+    assert task.test(None)["sequence_accuracy_from_6"] == lengths[6] / (lengths[6] + lengths[7] + lengths[8])
 
 
 def test_only_training_rows_are_repetitive():

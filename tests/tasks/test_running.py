@@ -22,6 +22,7 @@ FEW = {"validation_rows": 4, "test_rows": 6}
 SMALL = {
     "algorithmic": {"parts": ["copy"], "length": 4, "validation_length": 5, "test_length": 10, **FEW},
     "neural-gpu": {"parts": ["consecutive"], "bits": 2, **FEW},
+    "parity": {"bits": 2, **FEW},
     "babi": {"parts": ["qa1"]},
     "agreement": {},
     "lambada": {"context": 16},
@@ -37,7 +38,7 @@ def copy(output, **settings):
 
 
 @pytest.mark.parametrize("preset", ["cpu", "paper"])
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", [task for task in TASKS if task != "parity"])
 def test_each_preset_compares_three_models_on_one_budget(task, preset):
     runs = plan(task, preset, None, None, None, {})
     for part in {run.part for run in runs}:
@@ -46,6 +47,16 @@ def test_each_preset_compares_three_models_on_one_budget(task, preset):
         assert act.arguments == fixed.arguments == transformer.arguments and act.options == transformer.options
         assert act.config.get("halting", "act") == "act" and fixed.config["halting"] == "none"
         assert transformer.config["layers_per_step"] > 1
+
+
+@pytest.mark.parametrize(
+    ("task", "part", "loop"), [("parity", "parity", "loop"), ("neural-gpu", "interleaved", "neural-gpu")]
+)
+def test_the_untied_model_has_the_loops_budget_and_its_depth_in_training(task, part, loop):
+    looped, untied = plan(task, "cpu", [part], [loop, "untied"], [0], {})
+    assert looped.arguments == untied.arguments and looped.options["bits"] == untied.options["bits"]
+    steps = looped.config["num_encoder_steps"] + looped.config["max_extra_steps"] if task == "parity" else 17
+    assert untied.config["layers_per_step"] >= steps and untied.config["num_encoder_steps"] == 1
 
 
 def test_a_part_that_the_preset_leaves_out_runs_with_its_general_settings():
@@ -57,7 +68,8 @@ def test_a_part_that_the_preset_leaves_out_runs_with_its_general_settings():
 @pytest.mark.parametrize("task", TASKS)
 def test_a_run_leaves_a_model_a_result_and_a_card_whose_example_runs(task, data, tmp_path, monkeypatch):
     files = {"data": data} if TASKS[task].needs_data else {}
-    (result,) = reproduce(task, tmp_path, models=["act"], seeds=[3], max_steps=2, **SMALL[task], **TINY, **files)
+    model = "loop" if task == "parity" else "act"
+    (result,) = reproduce(task, tmp_path, models=[model], seeds=[3], max_steps=2, **SMALL[task], **TINY, **files)
     (saved,) = tmp_path.rglob("result.json")
     assert json.loads(saved.read_text()) == result
     assert (result["seed"], result["updates"], result["config"]["hidden_size"]) == (3, 2, 8)

@@ -12,8 +12,8 @@ _METRICS = ("character_accuracy", "sequence_accuracy")
 _TITLE = "Accuracy against length"
 
 
-def plot_lengths(panels: dict[str, dict[str, list[dict[str, Any]]]], trained: int) -> Picture:
-    """`panels` holds, for each problem and model, the scores of bands of lengths from `shortest` to `longest`."""
+def plot_lengths(panels: dict[str, dict[str, list[list[dict[str, Any]]]]], trained: int) -> Picture:
+    """`panels` holds, for each problem, model and seed, the scores of bands of lengths from `shortest` to `longest`."""
     models = list(dict.fromkeys(model for lines in panels.values() for model in lines))
     with styled():
         figure = Figure((max(3.2 * len(panels), 6), 5.6), layout="constrained")
@@ -25,7 +25,7 @@ def plot_lengths(panels: dict[str, dict[str, list[dict[str, Any]]]], trained: in
             for axes, metric in zip(column, _METRICS, strict=True):
                 handles["lengths in training"] = axes.axvspan(0, trained, color=FAINT)
                 axes.set_ylim(-0.03, 1.03)
-                for model, bands in lines.items():
+                for model, bands in ((model, bands) for model, seeds in lines.items() for bands in seeds):
                     middles = [(band["shortest"] + band["longest"]) / 2 for band in bands]
                     at = models.index(model)
                     look: dict[str, Any] = {"color": f"C{at % 3}", "linestyle": ("-", "--", ":")[at // 3 % 3]}

@@ -4,6 +4,7 @@ import random
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -19,7 +20,7 @@ _PROBLEMS = {
     "reverse": "It reverses a string of digits.",
     "addition": "It adds two numbers. They and their sum are written with the lowest digit first.",
 }
-_SUM_LIMITS = "The longer the numbers, the likelier a digit of the sum is wrong. It knows no signs or fractions."
+_SUM_LIMITS = "It knows no signs or fractions, and was tested on random digits, among which long carries are rare."
 
 
 def example(problem: str, longest: int, rng: random.Random, alphabet: Sequence[str] = string.digits) -> Row:
@@ -49,7 +50,7 @@ class Algorithmic(Strings):
 
     parts = tuple(_PROBLEMS)
     test_only = ("test_length", "test_rows")
-    limits = "The longer a string, the likelier the model is to lose its place, after which the rest is wrong."
+    limits = "It knows only digits."
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         def make(rng: random.Random, at: float) -> Row:
@@ -70,7 +71,11 @@ class Algorithmic(Strings):
             if band := [at for at, row in enumerate(rows) if longest - width < len(row["source"]) <= longest]:
                 scores = accuracies([rows[at] for at in band], [outputs[at] for at in band])
                 bands.append({"shortest": longest - width + 1, "longest": longest, "rows": len(band), **scores})
-        return {**self.scores(model, rows, outputs), "by_length": bands}
+        scores = self.scores(model, rows, outputs)
+        long = -(-3 * self.test_length // 4)
+        if quarter := [at for at, row in enumerate(rows) if len(row["source"]) >= long]:
+            scores[f"sequence_accuracy_from_{long}"] = fmean(outputs[at] == rows[at]["target"] for at in quarter)
+        return {**scores, "by_length": bands}
 
     def describe(self) -> str:
         return _PROBLEMS[self.part]
@@ -86,5 +91,5 @@ class Algorithmic(Strings):
     def draw_results(cls, results: list[Result]) -> dict[str, Picture]:
         panels: dict[str, dict[str, Any]] = {}
         for result in results:
-            panels.setdefault(result["part"], {})[result["model"]] = result["test"]["by_length"]
+            panels.setdefault(result["part"], {}).setdefault(result["model"], []).append(result["test"]["by_length"])
         return {"accuracy-against-length.png": plot_lengths(panels, results[0]["options"]["length"])}

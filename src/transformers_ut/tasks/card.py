@@ -37,7 +37,7 @@ def model_card(task: Task, result: Result, name: str) -> str:
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {code_span(metadata.model_name)}",
-        f"A model of {result['parameters']:,} parameters, for one of the experiments in "
+        f"A model of {result['parameters']:,} parameters, from an experiment on "
         f"[Universal Transformers](https://arxiv.org/abs/1807.03819). {task.describe()}",
         code_block("python", task.usage(name)),
         "## Results",

@@ -1,21 +1,15 @@
 """Binary addition as the Neural GPU does it: an encoder alone, which writes the sum over its input."""
 
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from .. import UniversalTransformerForTokenClassification
-from ..model.checks import IGNORED
 from .strings import character_tokenizer
-from .task import Generated, Row, Task, grown
+from .tagging import Tagging, accuracies
+from .task import Generated, Row, grown
 
-_LABELS = "01_"
 _TEST_FACTORS = (1, 2, 10)
 
 
@@ -29,21 +23,19 @@ def example(layout: str, bits: int, rng: random.Random) -> Row:
 
 
 @dataclass
-class NeuralGpu(Task):
+class NeuralGpu(Tagging):
     bits: int = 20
     validation_rows: int = 200
     test_rows: int = 200
     curriculum: float = 0.0
 
-    head = UniversalTransformerForTokenClassification
+    labels = "01_"
     parts = ("consecutive", "interleaved")
     test_only = ("test_rows",)
-    kind = "token-classification"
     summary = "It adds two binary numbers of one length, lowest bit first, and labels each place with a bit of the sum."
     credit = "The data is generated. The task is from Kaiser and Sutskever 2016, Neural GPUs Learn Algorithms."
     limits = "It was trained on random bits, among which long carries are rare."
     validated_by = "the mean of bit and sequence accuracy, at the training length and half as long again"
-    needs_data = False
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         def make(rng: random.Random, at: float) -> Row:
@@ -53,21 +45,15 @@ class NeuralGpu(Task):
         self.training = Generated(f"training {seed}", rows, make)
         half = -(-self.validation_rows // 2)
         self.validation = self._rows("validation", half, self.bits) + self._rows("validation", half, self.bits * 3 // 2)
-        return {"vocab_size": len(self.tokenizer), "id2label": dict(enumerate(_LABELS))}
-
-    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        sources = [row["source"] for row in rows]
-        labels = [torch.tensor([_LABELS.index(symbol) for symbol in row["target"]]) for row in rows]
-        inputs = self.tokenizer(sources, add_special_tokens=False, padding=True, return_tensors="pt")
-        return {**inputs, "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED)}
+        return {"vocab_size": len(self.tokenizer), "id2label": dict(enumerate(self.labels))}
 
     def validate(self, model: PreTrainedModel) -> float:
-        return sum(self._accuracies(model, self.validation)) / 2
+        return sum(accuracies(self.passes(model, self.validation))) / 2
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         scores = {}
         for bits in (factor * self.bits for factor in _TEST_FACTORS):
-            both = self._accuracies(model, self._rows("test", self.test_rows, bits))
+            both = accuracies(self.passes(model, self._rows("test", self.test_rows, bits)))
             scores[f"bit_accuracy_{bits}"], scores[f"sequence_accuracy_{bits}"] = both
         return scores
 
@@ -83,13 +69,3 @@ class NeuralGpu(Task):
 
     def _rows(self, name: str, rows: int, bits: int) -> list[Row]:
         return list(Generated(f"{name} {bits}", rows, lambda rng, _: example(self.part, bits, rng)))
-
-    def _accuracies(self, model: PreTrainedModel, rows: Sequence[Row]) -> tuple[float, float]:
-        """The share of right bits, leaving the easy blanks out, and of rows that are right in every place."""
-        right_bits = bits = right_rows = 0
-        for batch, output in self.passes(model, rows):
-            labels = batch["labels"]
-            right, is_bit = output.logits.argmax(-1) == labels, (labels == 0) | (labels == 1)
-            right_bits, bits = right_bits + int(right[is_bit].sum()), bits + int(is_bit.sum())
-            right_rows += int((right | (labels == IGNORED)).all(1).sum())
-        return right_bits / bits, right_rows / len(rows)

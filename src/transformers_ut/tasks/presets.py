@@ -15,12 +15,14 @@ from .babi import Babi
 from .execution import Execution
 from .lambada import Lambada
 from .neural_gpu import NeuralGpu
+from .parity import Parity
 from .task import Task
 from .translation import Translation
 
 TASKS: dict[str, type[Task]] = {
     "algorithmic": Algorithmic,
     "neural-gpu": NeuralGpu,
+    "parity": Parity,
     "babi": Babi,
     "agreement": Agreement,
     "lambada": Lambada,

@@ -18,7 +18,7 @@ from ..training.ownership import CARD
 from ..training.settings import Arguments, training_arguments
 from .card import model_card
 from .presets import TASKS, Run, plan
-from .record import best_seeds, command, earlier_result, hardware, identity, results_in, software, write_result
+from .record import command, earlier_result, hardware, identity, results_in, software, write_result
 from .task import Result, Task
 from .validation import CHOICE, Validation
 
@@ -68,7 +68,7 @@ def reproduce(
         about = {"command": command(run, os.fspath(preset), source, settings), **code}
         result = _result(work, run, place, about, validation_only, overwrite)
         results += [result] if result else []
-    tested = best_seeds(result for result in results_in(output) if result["task"] == runs[0].task and "test" in result)
+    tested = [result for result in results_in(output) if result["task"] == runs[0].task and "test" in result]
     if results and tested:
         for name, picture in kind.draw_results(tested).items():
             picture.save(output / name)

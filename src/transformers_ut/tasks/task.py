@@ -107,7 +107,7 @@ class Task:
 
     @classmethod
     def draw_results(cls, results: list[Result]) -> dict[str, Picture]:
-        """Pictures that compare tested runs, by file name."""
+        """Pictures that compare tested runs, all seeds included, by file name."""
         return {}
 
     def passes(self, model: PreTrainedModel, rows: Sequence[Row]) -> Iterator[tuple[dict[str, Tensor], Any]]:
@@ -124,7 +124,9 @@ class Task:
 
     def mean_steps(self, model: PreTrainedModel, rows: Sequence[Row]) -> float:
         """Over the tokens of all stacks. A decoder reads the right answer."""
-        total = tokens = 0
+        config, total, tokens = model.config, 0, 0
+        if config.halting == "none" and config.num_encoder_steps == config.num_decoder_steps:
+            return float(config.num_encoder_steps)
         for _, output in self.passes(model, rows):
             for steps in (value for name, value in output.items() if name.endswith("ponder_steps")):
                 total, tokens = total + int(steps.sum()), tokens + int(steps.count_nonzero())
