@@ -1,10 +1,13 @@
 """The stock Trainer and Seq2SeqTrainer, in one process."""
 
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate import FullyShardedDataParallelPlugin
+from accelerate.utils.fsdp_utils import fsdp2_apply_ac
 from transformers import AutoModelForSeq2SeqLM, DataCollatorWithFlattening, Trainer
 
 import transformers_ut as ut
@@ -123,6 +126,30 @@ def test_a_loss_scaler_scales_the_ponder_cost_too(tmp_path):
     close(updated(trainer), updated(head_trainer("tokens", tmp_path)), 1e-5)
 
 
+@pytest.mark.parametrize("kind", ["seq2seq", "causal"])
+def test_in_bf16_too_a_loss_of_ones_own_makes_the_models_update(kind, tmp_path):
+    def update(weight, loss=None):
+        split = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "bf16": True}
+        weights = updated(head_trainer(kind, tmp_path, {"ponder_weight": weight}, loss, **split))
+        return torch.cat([value.flatten() for value in weights.values()])
+
+    expected = update(0.1)
+    assert (update(0.1, summed_loss) - expected).norm() < 0.02 * (update(0) - expected).norm()
+
+
+def test_accumulation_is_exact_for_answers(tmp_path):
+    rows = [{"input_ids": ids, "start_positions": 1, "end_positions": len(ids) - 1} for ids in trainers.documents()]
+
+    def update(**split):
+        model, arguments = (
+            tiny.model(ut.UniversalTransformerForQuestionAnswering),
+            trainers.arguments(tmp_path, **split),
+        )
+        return updated(Trainer(model, arguments, train_dataset=rows, processing_class=tiny.tokenizer()))
+
+    close(update(per_device_train_batch_size=2, gradient_accumulation_steps=4), update(), 1e-5)
+
+
 @pytest.mark.parametrize("weight", [0, 0.3])
 def test_a_loss_that_has_the_cost_already_gets_no_more(weight, tmp_path):
     def own_loss(outputs, labels, num_items_in_batch):
@@ -169,6 +196,18 @@ def test_activation_checkpointing_changes_no_update(reentrant, config, tmp_path)
         results.append(updated(trainer))
     close(*results, 1e-5)
     assert calls[True] == 2 * calls[False]
+
+
+@pytest.mark.parametrize("field", ["dropout", "attention_dropout"])
+def test_fsdps_own_checkpointing_is_exact_without_dropout_and_refused_with_it(field):
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
+    plain, model = tiny.model().train(), tiny.model().train()
+    plugin.set_auto_wrap_policy(model)
+    fsdp2_apply_ac(SimpleNamespace(state=SimpleNamespace(fsdp_plugin=plugin)), model)
+    close(*(list(tiny.gradients(each, each(**tiny.batch()).loss).values()) for each in (model, plain)), 1e-5)
+    setattr(model.config, field, 0.1)
+    with pytest.raises(ValueError, match="draws dropout anew"):
+        model(**tiny.batch())
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from .configuration_universal_transformer import UniversalTransformerConfig
 from .model.body import UniversalTransformerModel, shift_right
 from .model.checks import IGNORED, check_grid, check_shape
 from .model.compat import either_cache_name, slice_logits_to_keep
+from .model.dropout import Dropout
 from .model.generation import UniversalTransformerGenerationMixin
 from .model.head import Head, Reading
 from .model.layer import new_norm
@@ -190,13 +191,14 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
 class _EncoderHead(Head):
     stacks = ("encoder",)
 
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        super().__init__(config)
+        self.drop = Dropout(self.config)
+
     def encode(self, scored: bool, by_row: int, **inputs: Any) -> tuple[Any, Any]:
         settings = [inputs.pop(name, None) for name in ("num_encoder_steps", "num_decoder_steps", "halting_threshold")]
         call = self.begin(inputs, scored, *settings)._replace(by_row=by_row)
         return self.model(**inputs, call=call, return_dict=True), call
-
-    def drop(self, states: Tensor) -> Tensor:
-        return F.dropout(states, self.config.dropout, self.training)
 
     def refuse_rule_that_reads(self, what: str) -> None:
         if self.config.part("halting").reads_head:

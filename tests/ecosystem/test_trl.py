@@ -1,11 +1,17 @@
 """TRL's trainers, which run the stack without the head and compute the loss themselves."""
 
+import math
+
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
+from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer
 
+import transformers_ut as ut
+from tests import tiny
 from tests.tiny import close
-from tests.trainers import causal_trainer, documents, sft_trainer, updated
+from tests.trainers import arguments, causal_trainer, documents, sft_trainer, updated
 from transformers_ut.training import PonderCallback
 
 SPLIT = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
@@ -57,3 +63,26 @@ def test_the_callback_logs_and_warms_up_under_sft(layout, tmp_path):
 def test_sft_cannot_drop_a_loss_at_every_step(config, tmp_path):
     with pytest.raises(ValueError, match="trains on every step's logits"):
         sft_trainer(tmp_path, config).train()
+
+
+def preference_trainer(kind, folder, config, **settings):
+    """DPO gets the model by its name."""
+    texts = ["a b c", "d e", "f g h i", "j"]
+    data = Dataset.from_dict({"prompt": texts, "chosen": [" k l", " m"] * 2, "rejected": [" n", " o p q"] * 2})
+    common = {"train_dataset": data, "processing_class": tiny.tokenizer()}
+    if kind == "reward":
+        model = tiny.model(ut.UniversalTransformerForSequenceClassification, num_labels=1, **config)
+        return RewardTrainer(model, arguments(folder, RewardConfig, bf16=False, **settings), **common)
+    tiny.model(ut.UniversalTransformerForCausalLM, **config).save_pretrained(folder)
+    return DPOTrainer(str(folder), args=arguments(folder, DPOConfig, bf16=False, **settings), **common)
+
+
+@pytest.mark.parametrize("kind", ["dpo", "reward"])
+def test_preference_trainers_get_the_ponder_cost_and_turn_dropout_off(kind, tmp_path):
+    weights = updated(preference_trainer(kind, tmp_path, {}))
+    assert largest_difference(weights, updated(preference_trainer(kind, tmp_path, {"ponder_weight": 0}))) > 1e-3
+    noisy = preference_trainer(kind, tmp_path, {"dropout": 0.3, "attention_dropout": 0.3})
+    loss = noisy.train().training_loss
+    close(noisy.model.state_dict(), weights, 1e-5)
+    assert noisy.model.config.dropout == 0.3
+    assert kind != "dpo" or loss == pytest.approx(math.log(2))  # The policy starts as its reference.

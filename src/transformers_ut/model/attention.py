@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from .dropout import Dropout
 from .linear import project
 from .neighbours import Neighbours
 from .scene import View
@@ -39,6 +40,7 @@ class Attention(nn.Module):
         self.key_heads = config.num_key_value_heads or self.heads
         self.num_key_value_groups = self.heads // self.key_heads
         self.scaling = self.head_size**-0.5
+        self.dropout = Dropout(config, "attention_dropout")
         self.q_proj = nn.Linear(config.hidden_size, self.heads * self.head_size, config.use_bias)
         self.k_proj = nn.Linear(config.hidden_size, self.key_heads * self.head_size, config.use_bias)
         self.v_proj = nn.Linear(config.hidden_size, self.key_heads * self.head_size, config.use_bias)
@@ -75,7 +77,7 @@ class Attention(nn.Module):
         running: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Given which queries are `running`, it also returns their weights."""
-        dropout = self.config.attention_dropout if self.training else 0.0
+        dropout = self.dropout.p if self.training else 0.0
         settings = {"dropout": dropout, "scaling": self.scaling, "is_causal": is_causal}
         if running is not None and view.implementation in ("sdpa", "eager"):
             return eager_attention(self, query, keys, values, mask, running=running, **settings)

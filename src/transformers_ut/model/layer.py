@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from .attention import CrossAttention, SelfAttention
+from .dropout import Dropout
 from .neighbours import Keep, Neighbours
 from .scene import View
 
@@ -40,6 +40,7 @@ class Layer(GradientCheckpointingLayer):
             self.cross_attn_norm = new_norm(config)
         self.transition = config.part("transition")(config, causal)
         self.transition_norm = new_norm(config)
+        self.dropout = Dropout(config)
 
     def forward(
         self, x: Tensor, view: View, store: Store
@@ -67,5 +68,5 @@ class Layer(GradientCheckpointingLayer):
         return norm(x) if self.pre_norm else x
 
     def _add(self, x: Tensor, update: Tensor, norm: nn.Module) -> Tensor:
-        x = x + (F.dropout(update, self.config.dropout) if self.training else update)
+        x = x + (self.dropout(update) if self.training else update)
         return x if self.pre_norm else norm(x)

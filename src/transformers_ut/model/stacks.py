@@ -27,6 +27,7 @@ from .checks import (
     mask_of,
 )
 from .compat import CACHE, is_exporting
+from .dropout import refuse_redrawn_dropout
 from .outputs import StackOutput, with_lengths
 from .places import Places
 from .recurrence import Recurrence
@@ -66,6 +67,8 @@ class Stack(nn.Module):
     def _given(self, ids: Tensor | None, embeddings: Tensor | None, prefix: str = "") -> tuple[int, int, Ids | None]:
         """The input's batch and length, and its ids to inspect."""
         self.blueprint.check(self.config)
+        if self.training:
+            refuse_redrawn_dropout(self.recurrence)
         if ids is None and embeddings is not None:
             check_grid(f"{prefix}inputs_embeds", embeddings, self.width)
             return embeddings.shape[0], embeddings.shape[1], None
