@@ -18,7 +18,7 @@ from transformers_ut.model.shipping import AUTO_CLASSES
 
 def encoded(model):
     stack = reference.Stack(model, "encoder")
-    return [stack(model.get_input_embeddings()(row)) for row in tiny.rows(7, 3, 5)]
+    return [stack(model.get_input_embeddings()(row), torch.arange(len(row))) for row in tiny.rows(7, 3, 5)]
 
 
 @pytest.mark.parametrize(("auto", "name"), AUTO_CLASSES.items())
@@ -107,3 +107,28 @@ def test_embeddings_and_encoder_outputs_stand_for_ids():
     close(model(inputs_embeds=embed(batch["input_ids"]), decoder_inputs_embeds=target, **rest).loss, expected)
     close(model(encoder_outputs=model.get_encoder()(**tiny.inputs()), **rest).loss, expected)
     close(model(**batch, return_dict=False)[0], expected)
+
+
+def test_masked_words_are_scored_and_filled_in(tmp_path):
+    model = tiny.model(transformers_ut.UniversalTransformerForMaskedLM)
+    labels = [row.masked_fill(row % 2 == 0, -100) for row in tiny.rows(7, 3, 5, seed=1)]
+    rows, counts = encoded(model), [(row != -100).sum() for row in labels]
+    logits = model.lm_head(model.transform(torch.cat([row.output for row in rows])))
+    cost = sum(count * row.cost for count, row in zip(counts, rows, strict=True)) / sum(counts)
+    loss = model(**tiny.inputs(), labels=tiny.pad(labels, -100)[0]).loss
+    close(loss, F.cross_entropy(logits, torch.cat(labels)) + 0.1 * cost)
+
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer(mask_token="u").save_pretrained(tmp_path)
+    filled = transformers.pipeline("fill-mask", str(tmp_path), device="cpu")(["a u c d", "u e"], batch_size=2, top_k=3)
+    for results, ids in zip(filled, ([3, 23, 5, 6, 1], [23, 7, 1]), strict=True):
+        best = model(torch.tensor([ids])).logits[0, ids.index(23)].softmax(0).topk(3)
+        assert [result["token"] for result in results] == best.indices.tolist()
+        close(torch.tensor([result["score"] for result in results]), best.values)
+
+
+def test_an_answer_is_chosen_among_the_real_tokens_and_one_cut_off_is_left_out():
+    model = tiny.model(transformers_ut.UniversalTransformerForQuestionAnswering)
+    ends, rows = torch.tensor([[1, 6], [0, 2], [9, 9]]), encoded(model)
+    losses = [F.cross_entropy(model.qa_outputs(rows[i].output).T, ends[i]) + 0.1 * rows[i].cost for i in (0, 1)]
+    close(model(**tiny.inputs(), start_positions=ends[:, 0], end_positions=ends[:, 1]).loss, sum(losses) / 2)
