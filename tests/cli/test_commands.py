@@ -103,7 +103,7 @@ def test_preview_keeps_text_and_reports_with_flags(command, tmp_path):
     (tmp_path / "a.csv").write_bytes("007;1.10\r\n;\r\nGrüße;NA\r\n".encode("cp1252"))
     status, out, err = command("preview", tmp_path / "a.csv")
     assert (status, out) == (0, '{"source": "007", "target": "1.10"}\n{"source": "Grüße", "target": "NA"}\n')
-    assert "Skipped 1 row" in err and "encoding" in err and "header to true." in err
+    assert "Skipped 1 row" in err and "set --encoding." in err and "set --header to true." in err
     flags = ["--header", "true", "--source-column", "2", "--target-column", "007", "--delimiter", ";"]
     assert json.loads(command("preview", tmp_path / "a.csv", *flags).out) == {"source": "NA", "target": "Grüße"}
 

@@ -1,6 +1,11 @@
+import ast
+import re
 import shutil
+from pathlib import Path
 
 import pytest
+
+import transformers_ut.data
 
 
 def cause(result):
@@ -30,7 +35,7 @@ def cause(result):
         ("train --train DATA", "required: --output"),
         ("train --config none.yaml", "none.yaml: No such file"),
         ("train --config empty.csv", "must hold lines such as"),
-        ("preview wide.csv", "column"),
+        ("preview wide.csv", "Set --source-column and --target-column."),
         ("preview DATA DATA DATA", "Got 3 files"),
         ("generate . one", ". holds no model"),
         ("generate ./none one", "no such folder"),
@@ -86,3 +91,18 @@ def test_standard_input_in_another_encoding(command, model):
 
 def test_the_users_own_words_are_not_turned_into_flags(command, data):
     assert "'`a b` or ` vocab_size'" in cause(command("preview", data, "--source-column", "`a b` or ` vocab_size"))
+
+
+@pytest.mark.parametrize("mark", ["  ", " => ", " OUT: "])
+def test_the_mend_in_a_refusal_works_as_it_is_shown(command, tmp_path, mark):
+    (tmp_path / "a.dict").write_text(f';;; two words\n"MARK{mark}M AA1 R K\nELM{mark}EH1 L M\n')
+    shown = re.search("Set --delimiter to '(.+)' to split", cause(command("preview", tmp_path / "a.dict")))[1]
+    assert '{"source": "ELM", "target": "EH1 L M"}' in command("preview", tmp_path / "a.dict", "--delimiter", shown).out
+
+
+def test_the_readers_mark_every_option_that_they_name_so_that_it_shows_as_a_flag():
+    bare = re.compile(r"[Ss]et (header|delimiter|encoding|paragraphs|max_|vocab_size)| (source|target)_column")
+    for path in Path(transformers_ut.data.__file__).parent.glob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+        assert not [text for text in texts if "\n" not in text and bare.search(text)]

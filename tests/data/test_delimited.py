@@ -75,7 +75,7 @@ def test_a_guess_about_the_header_is_reported_and_can_be_overruled(read, first, 
     content = f"{first}\ndog,Hund\nmouse,Maus\n"
     pairs, report = read(content)
     assert len(pairs) == (3 if kind == "data" else 2)
-    assert f"as {kind}. If that is wrong, set header" in report.notes[0]
+    assert f"as {kind}. If that is wrong, set `header`" in report.notes[0]
     assert read(content, header=True)[0][0] == ("dog", "Hund")
     assert read(content, header=False)[0][0] == tuple(first.split(","))
 

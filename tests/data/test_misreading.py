@@ -34,7 +34,7 @@ def mended(path):
     """The pairs that come of doing what the refusal says."""
     with pytest.raises(DataError, match=r"found no separator .*tried a tab, a comma, a semicolon and a bar") as refusal:
         read_pairs(path)
-    return pairs(path, delimiter=re.search(r"Set delimiter to (.+) to split", str(refusal.value))[1].strip("'"))[0]
+    return pairs(path, delimiter=re.search(r"Set `delimiter` to (.+) to split", str(refusal.value))[1].strip("'"))[0]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def mended(path):
         ("a.jsonl", '{"src": "go", "tgt": "went", "sure": false}', {}, "Left out column 'sure'"),
         ("a.json", '{"task": "past", "rows": [{"src": "go", "tgt": "went"}]}', {}, "left out 'task'"),
         ("a.tsv", 'src\ttgt\n"go"\twent\n', {}, "as quoting, not as text"),
-        ("a.json", '[["go", "went"]]', {"delimiter": ";"}, "no need to set delimiter: JSON has none"),
+        ("a.json", '[["go", "went"]]', {"delimiter": ";"}, "no need to set `delimiter`: JSON has none"),
         ("a.csv", "question,answer\ngo,went\nsee,saw\n", {}, "Took line 1 ('question', 'answer') as column names"),
     ],
     ids=lambda value: str(value)[:25],
@@ -107,7 +107,7 @@ def test_quotation_marks_in_a_list_of_inputs_are_text(save, name, lines):
 def test_a_quoted_cell_of_one_column_may_hold_a_line_break(save):
     path = save('Dusk fell.\n"Wait here.\nSit down."\n')
     found, report = inputs(path)
-    assert found == ["Dusk fell.", "Wait here.\nSit down."] and "set delimiter to none" in report
+    assert found == ["Dusk fell.", "Wait here.\nSit down."] and "set `delimiter` to none" in report
     assert inputs(path, delimiter="none")[0] == ["Dusk fell.", '"Wait here.', 'Sit down."']
     assert inputs(save('input\n"a\nb"\n', "a.tsv"))[0] == ["a\nb"]
 
@@ -147,7 +147,7 @@ def test_pairs_serve_as_inputs_and_the_target_is_named(save, name, content):
 
 def test_a_stray_tab_in_inputs_is_kept_and_named(save):
     found, report = inputs(save("a\tb\nc\n", "a.txt"))
-    assert found == ["a\tb", "c"] and "set delimiter to tab" in report
+    assert found == ["a\tb", "c"] and "set `delimiter` to tab" in report
 
 
 @seeded
@@ -163,7 +163,7 @@ def test_the_mend_for_a_missing_separator_works(save, rows, mark, preface):
 
 
 def test_a_wrong_delimiter_is_blamed(read):
-    with pytest.raises(DataError, match=r"tried ';'\)\. Set delimiter to tab"):
+    with pytest.raises(DataError, match=r"tried ';'\)\. Set `delimiter` to tab"):
         read("go\twent\n", delimiter=";")
 
 
@@ -228,5 +228,5 @@ class TestSharedInputs:
         assert inputs(SHARED / name)[0] == [line.split("\t")[0] for line in self.lines(name)[header:]]
 
     def test_gbk_is_refused(self):
-        with pytest.raises(DataError, match="set encoding"):
+        with pytest.raises(DataError, match="set `encoding`"):
             read_pairs(SHARED / "gbk.csv")

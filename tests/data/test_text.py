@@ -39,7 +39,7 @@ def test_a_character_across_the_end_of_the_sample(read, monkeypatch, encoding, s
 )
 def test_other_code_pages_must_be_named(read, word, encoding):
     content = f"source,target\n{word},x\n".encode(encoding)
-    with pytest.raises(DataError, match=r"does not look like text in UTF-8.*set encoding"):
+    with pytest.raises(DataError, match=r"does not look like text in UTF-8.*set `encoding`"):
         read(content)
     assert read(content, encoding=encoding)[0] == [(word, "x")]
 
@@ -48,14 +48,14 @@ def test_other_code_pages_must_be_named(read, word, encoding):
 def test_a_code_page_that_passes_for_windows_1252_shows_in_the_note(read, word, encoding):
     content = f"source,target\n{word},x\n".encode(encoding)
     shown = word.encode(encoding).decode("cp1252")
-    assert f"as Windows-1252. If '{shown},x' looks wrong, set encoding" in str(read(content)[1])
+    assert f"as Windows-1252. If '{shown},x' looks wrong, set `encoding`" in str(read(content)[1])
     assert read(content, encoding=encoding)[0] == [(word, "x")]
 
 
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (TEXT.encode() + "été,x\n".encode("cp1252"), {}, "set encoding"),
+        (TEXT.encode() + "été,x\n".encode("cp1252"), {}, "set `encoding`"),
         (TEXT.encode("cp1252"), {"encoding": "utf-8"}, "cannot decode the text .not utf-8 near 'source,target"),
         (TEXT.encode("utf-16")[:-1], {}, "does not look like text"),
         (TEXT, {"encoding": "klingon"}, "'klingon' is not an encoding"),

@@ -91,7 +91,7 @@ def test_refusals_name_the_cause(reopened, tmp_path):
         train_tokenizer(DATA, "subwords", 100)
     with pytest.raises(DataError, match="column named 'source'"):
         train_tokenizer(Dataset.from_dict({"text": ["a"]}))
-    with pytest.raises(DataError, match="Set max_target_length above 1"):
+    with pytest.raises(DataError, match="Set `max_target_length` above 1"):
         tokenize_pairs(DATA, reopened["words"], max_target_length=1)
     with pytest.raises(DataError, match="has no tokenizer files"):
         load_tokenizer(tmp_path)

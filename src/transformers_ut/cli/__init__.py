@@ -26,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "memory" not in str(error):  # torch's way to say it has none left
                 raise
-            logger.error("error: " + (" ".join(str(error).split()) or type(error).__name__))
+            line = " ".join(map(str.strip, str(error).splitlines()))  # spaces inside may be a delimiter to type
+            logger.error(f"error: {line or type(error).__name__}")
             return 1
     return 0

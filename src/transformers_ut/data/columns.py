@@ -46,7 +46,7 @@ def choose_columns(
         if (parts := _parts(wanted, names))
     }
     if set(chosen.get("source", ())) & set(chosen.get("target", ())):
-        raise DataError(f"{origin}: source_column and target_column are the same column. Choose two.")
+        raise DataError(f"{origin}: `source_column` and `target_column` are the same column. Choose two.")
     if len(chosen.get("target", ())) > 1 or (request.layout is TAGGED and len(chosen.get("source", ())) > 1):
         raise DataError(f"{origin}: a target, a label, words and tags each come from one column. Choose one.")
     if len(chosen) < len(request.columns):
@@ -67,7 +67,7 @@ def note_left_out(columns: Iterable[tuple[str, object]], request: Request, advic
     shown = [f"{name if name.isdecimal() else repr(name[:40])} ({str(cell)[:30]!r})" for name, cell in left_out[:20]]
     if shown:
         if not advice and request.layout is not TAGGED:
-            advice = " To read more, list them in source_column, with commas."
+            advice = " To read more, list them in `source_column`, with commas."
         more = ", ..." if len(left_out) > 20 else ""
         request.report._note(f"Left out column{'s' * (len(shown) > 1)} {', '.join(shown)}{more}.{advice}")
 
@@ -99,7 +99,7 @@ def _complete(
     layout = request.layout
     free = {index: fold(name) for index, name in enumerate(names) if not _is_taken(index, chosen)}
     free = {index: name for index, name in free.items() if name.startswith("translation.")} or free
-    options = " and ".join(f"{role}_column" for role in request.columns if role not in chosen)
+    options = " and ".join(f"`{role}_column`" for role in request.columns if role not in chosen)
     unclear = DataError(f"{origin}: cannot tell which columns to read among {_listed(names)}. Set {options}.")
 
     chosen = _known_record(free, request) | chosen

@@ -57,7 +57,7 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request:
     header = sample[0] if request.header else None
     if request.header is None and not is_conllu and names_the_columns(sample[0], request):
         header = sample[0]
-        report._note(f"Took {' '.join(header)[:60]!r} as column names. If that is wrong, set header to false.")
+        report._note(f"Took {' '.join(header)[:60]!r} as column names. If that is wrong, set `header` to false.")
     body = sample[bool(header) :] or sample
     names = header or (_CONLLU if is_conllu else [str(number + 1) for number in range(width)])
     if not (header and names_the_columns(header, request)):
@@ -68,7 +68,7 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request:
         }
         request = replace(request, columns=columns)
     indices = choose_columns(names, request, file)
-    advice = f" The tags are those of column {names[indices[-1]]}: see target_column." if request.wants_pairs else ""
+    advice = f" The tags are those of column {names[indices[-1]]}: see `target_column`." if request.wants_pairs else ""
     note_left_out(((name, body[0][i]) for i, name in enumerate(names) if i not in indices), request, advice)
 
     def words() -> Iterator[tuple[int, list[str]]]:

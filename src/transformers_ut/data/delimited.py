@@ -58,7 +58,7 @@ def delimited_rows(file: TextFile, request: Request) -> Rows:
                     left_out[index] = cells[index].strip()
     advice = ""
     if not request.wants_pairs and request.columns["source"] is None and not names_the_columns(names, request):
-        advice = f" To read whole lines, set delimiter to {WHOLE_LINES}."
+        advice = f" To read whole lines, set `delimiter` to {WHOLE_LINES}."
     note_left_out(((names[index] or str(index + 1), cell) for index, cell in sorted(left_out.items())), request, advice)
 
 

@@ -14,7 +14,7 @@ from .layouts import TAGGED, TEXTS
 from .records import json_rows
 from .request import WHOLE_LINES, Request, Rows
 from .separators import DELIMITERS, SAMPLE_ROWS
-from .text import TextFile, aligned_rows, line_rows, open_bytes, text_rows
+from .text import TextFile, aligned_rows, line_rows, open_bytes, suffix_of, text_rows
 
 MAX_FILE_BYTES = 100 * 10**9
 
@@ -32,19 +32,19 @@ def open_rows(data: str, targets: str | None, subset: str | None, split: str | N
         return hub_rows(str(path) if path.is_dir() else data, subset, split or "train", request)
     _check(path)
     if subset or split:
-        raise DataError(f"{path} is a single file, which has no subset or split. Leave them out.")
+        raise DataError(f"{path} is a single file, with no parts. Leave out `subset` and `split`.")
     if targets is None:
         return _file_rows(path, request)
     target_path = Path(targets).expanduser()
     _check(target_path)
     if any(column is not None for column in request.columns.values()):
-        raise DataError("Two aligned files have no columns. Leave out source_column and target_column.")
+        raise DataError("Two aligned files have no columns. Leave out `source_column` and `target_column`.")
     request.note_unused("an aligned file", "header", "delimiter")
     return aligned_rows(TextFile(path, request), TextFile(target_path, request))
 
 
 def _file_rows(path: Path, request: Request) -> Rows:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = suffix_of(path)
     if _magic(path) == b"PAR1":
         request.note_unused("Parquet", "header", "delimiter", "encoding", "paragraphs")
         return parquet_rows(path, request)
@@ -63,7 +63,7 @@ def _file_rows(path: Path, request: Request) -> Rows:
     if request.layout is TEXTS:
         return text_rows(file, request)
     if not request.delimiter and any("\t" in line.strip() for line in head.splitlines()):
-        request.report._note("Kept the tabs as text. If they separate columns, set delimiter to tab.")
+        request.report._note("Kept the tabs as text. If they separate columns, set `delimiter` to tab.")
     return line_rows(file)
 
 

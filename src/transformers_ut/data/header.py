@@ -35,7 +35,7 @@ def find_start(sample: Sequence[Record], request: Request) -> tuple[Record, bool
                 return record, True
             request.report._note(
                 f"Took line {record[0]} ({_shown(record)}) as data, like the rows above it. "
-                "If it holds the column names, give them in source_column."
+                "If it holds the column names, give them in `source_column`."
             )
     if request.header is False and not request.wants_pairs:
         return top[0], False
@@ -57,7 +57,7 @@ def find_start(sample: Sequence[Record], request: Request) -> tuple[Record, bool
 def _note_guess(record: Record, is_header: bool, request: Request) -> None:
     kind, other = ("column names", "false") if is_header else ("data", "true")
     request.report._note(
-        f"Took line {record[0]} ({_shown(record)}) as {kind}. If that is wrong, set header to {other}."
+        f"Took line {record[0]} ({_shown(record)}) as {kind}. If that is wrong, set `header` to {other}."
     )
 
 

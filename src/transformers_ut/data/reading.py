@@ -147,7 +147,7 @@ def _read(
                 near = error.object[max(0, error.start - 20) : error.end + 20].decode(error.encoding, "replace")
                 cause = f"not {error.encoding} near {near!r}"
             raise DataError(
-                f"{origin}: cannot decode the text ({cause}). Save it as UTF-8, or set encoding."
+                f"{origin}: cannot decode the text ({cause}). Save it as UTF-8, or set `encoding`."
             ) from error
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"{origin}: cannot read ({gist(error)}). Check that it is whole and readable.") from error

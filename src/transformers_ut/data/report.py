@@ -3,9 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..errors import DataError, count, gist
-
-__all__ = ["DataError", "Report", "count", "gist"]
+from ..errors import count
 
 
 @dataclass

@@ -44,8 +44,8 @@ class Request:
 
     def note_unused(self, what: str, *options: str) -> None:
         """Not a refusal, since one set of options serves a run's training and validation data alike."""
-        if given := [option for option in options if getattr(self, option) is not None]:
-            self.report._note(f"There is no need to set {' or set '.join(given)}: {what} has none.")
+        if given := [f"`{option}`" for option in options if getattr(self, option) is not None]:
+            self.report._note(f"There is no need to set {' or '.join(given)}: {what} has none.")
 
     @property
     def wants_pairs(self) -> bool:

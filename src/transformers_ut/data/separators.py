@@ -41,7 +41,9 @@ def find_delimiter(file: TextFile, request: Request) -> str:
         for mark in [mark for mark in ",;" if mark in scores and _is_punctuation(mark, lines, tables[mark])]:
             del scores[mark]
             if not scores:
-                request.report._note(f"Kept each {mark!r} as text. If it separates columns, set delimiter to {mark!r}.")
+                request.report._note(
+                    f"Kept each {mark!r} as text. If it separates columns, set `delimiter` to {mark!r}."
+                )
     if not scores:
         if request.wants_pairs:
             raise no_separator(file, request, "a tab, a comma, a semicolon and a bar")
@@ -51,7 +53,7 @@ def find_delimiter(file: TextFile, request: Request) -> str:
         return "\t"
     winners = [delimiter for delimiter, score in scores.items() if score == best]
     if len(winners) > 1:
-        raise DataError(f"{file}: both {winners[0]!r} and {winners[1]!r} could separate the columns. Set delimiter.")
+        raise DataError(f"{file}: both {winners[0]!r} and {winners[1]!r} could separate the columns. Set `delimiter`.")
     return winners[0]
 
 
@@ -61,11 +63,11 @@ def no_separator(file: TextFile, request: Request, tried: str) -> DataError:
     signs = [f" {word} " for word in "".join(lines[:1]).split()[1:50] if not word.isalnum()]
     marks = [mark for mark in [*DELIMITERS, *signs, "  "] if all(line.count(mark) == 1 for line in lines)]
     if lines and marks:
-        mend = f"Set delimiter to {'tab' if marks[0] == chr(9) else repr(marks[0])} to split each line there"
+        mend = f"Set `delimiter` to {'tab' if marks[0] == chr(9) else repr(marks[0])} to split each line there"
     elif sum(" " in line for line in lines) > len(lines) / 2:
-        mend = "Set delimiter to space to split each line after its first word"
+        mend = "Set `delimiter` to space to split each line after its first word"
     else:
-        mend = "Set delimiter to what stands between them"
+        mend = "Set `delimiter` to what stands between them"
     target = request.layout.columns[1]
     return DataError(
         f"{file}: found no separator between a source and its {target} (tried {tried}). "
@@ -88,7 +90,7 @@ def quotes_are_text(file: TextFile, delimiter: str, request: Request) -> bool:
     if is_text:
         request.report._note(f"Kept the quotation marks in {file} as text, since they do not enclose whole cells.")
     elif joined or file.suffix != ".csv":
-        mend = f" To read each line as it is, set delimiter to {WHOLE_LINES}." * (delimiter == ONE_COLUMN)
+        mend = f" To read each line as it is, set `delimiter` to {WHOLE_LINES}." * (delimiter == ONE_COLUMN)
         request.report._note(f"Took quotation marks around a cell of {file} as quoting, not as text.{mend}")
     return is_text
 

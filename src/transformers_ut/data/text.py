@@ -29,7 +29,7 @@ class TextFile:
 
     def __init__(self, path: Path, request: Request) -> None:
         self.path = path
-        self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        self.suffix = suffix_of(path)
         self.encoding = request.encoding or _encoding(path, request)
 
     def __str__(self) -> str:
@@ -71,13 +71,13 @@ def _encoding(path: Path, request: Request) -> str:
     ):
         raise DataError(
             f"{path} does not look like text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8, "
-            "or set encoding, such as utf-8, cp1252, cp1251, gbk or shift_jis."
+            "or set `encoding`, such as utf-8, cp1252, cp1251, gbk or shift_jis."
         )
     if match.encoding not in ("ascii", "utf_8") and not match.bom:
         name = "Windows-1252" if match.encoding == "cp1252" else match.encoding.upper().replace("_", "-")
         words = str(match).split() or [""]
         example = next((word for word in words if not word.isascii()), words[0])
-        request.report._note(f"Read {path} as {name}. If {example[:40]!r} looks wrong, set encoding.")
+        request.report._note(f"Read {path} as {name}. If {example[:40]!r} looks wrong, set `encoding`.")
     return "utf_8" if match.encoding == "ascii" else match.encoding
 
 
@@ -94,6 +94,10 @@ def _sample(path: Path) -> bytearray:
                 break
             sample += more
     return sample
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -119,7 +123,7 @@ def text_rows(file: TextFile, request: Request) -> Rows:
         paragraphs = len(runs) > 2 and len(runs) < sum(runs) < 30 * len(runs)
         if len(runs) > 1 and sum(runs) > len(runs):
             unit, other = ("paragraph", "false") if paragraphs else ("line", "true")
-            request.report._note(f"Took each {unit} as a text. If that is wrong, set paragraphs to {other}.")
+            request.report._note(f"Took each {unit} as a text. If that is wrong, set `paragraphs` to {other}.")
     if not paragraphs:
         yield from line_rows(file)
         return

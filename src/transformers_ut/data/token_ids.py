@@ -37,7 +37,7 @@ def tokenize_pairs(
     added = tokenizer.num_special_tokens_to_add()
     for role, limit in limits.items():
         if limit is not None and limit <= added:
-            raise DataError(f"A length of {limit} leaves no room for text. Set max_{role}_length above {added}.")
+            raise DataError(f"A length of {limit} leaves no room for text. Set `max_{role}_length` above {added}.")
     tokenizer = copy.deepcopy(tokenizer)  # truncating is a setting that sticks, and would be saved with the model
 
     def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
@@ -61,9 +61,9 @@ def label_names(*datasets: Dataset) -> list[str]:
         for table in dataset.select_columns(column).with_format("arrow").iter(10_000):
             names.update(pc.unique(pc.list_flatten(table[column]) if column == "tags" else table[column]).to_pylist())
             if len(names) > MAX_LABELS:
-                raise DataError(f"The data is past the limit of {MAX_LABELS:,} labels. Check target_column.")
+                raise DataError(f"The data is past the limit of {MAX_LABELS:,} labels. Check `target_column`.")
     if len(names) < 2:
-        raise DataError(f"Every label is {min(names, default='')!r}. Add rows with another, or check target_column.")
+        raise DataError(f"Every label is {min(names, default='')!r}. Add rows with another, or check `target_column`.")
     return sorted(names, key=lambda name: (name != "O", int(name) if re.fullmatch(r"-?\d{1,18}", name) else 0, name))
 
 

@@ -45,7 +45,7 @@ def train_tokenizer(
     size = _DEFAULT_SIZES[kind] if vocab_size is None else vocab_size
     reserved = _SPECIAL + _BYTES if kind == "subwords" else _SPECIAL
     if size <= len(reserved):
-        raise DataError(f"A vocabulary of {kind} reserves {len(reserved)} tokens. Set vocab_size above that.")
+        raise DataError(f"A vocabulary of {kind} reserves {len(reserved)} tokens. Set `vocab_size` above that.")
     require(dataset, "words" if "words" in dataset.column_names else "source")
 
     model: models.Model
