@@ -1,5 +1,7 @@
 """The error that users' input raises, and the wording that messages share."""
 
+from collections.abc import Sequence
+
 
 class DataError(ValueError):
     """Data or a tokenizer cannot be used. The message is one line that names the cause and the fix."""
@@ -10,6 +12,10 @@ class DataError(ValueError):
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
 
 
 def gist(error: BaseException) -> str:

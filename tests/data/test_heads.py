@@ -85,6 +85,10 @@ SAME_SENTENCES = {
     "tabs.tsv": IOB1.replace(" ", "\t").replace("\n", "\r\n"),
     "numbered.conll": '# sent_id = 1\n1 Ann B-PER\n2 Lee I-PER\n3 Bo B-PER\n4 " O\n \n1 # O\n2 Oslo B-LOC',
     "sheet.csv": 'Word,Tag\nAnn,B-PER\nLee,I-PER\nBo,B-PER\n"""",O\n,\n#,O\nOslo,B-LOC\n',
+    "tags-first.txt": 'B-PER\tAnn\nI-PER\tLee\nB-PER\tBo\nO\t"\n\nO\t#\nB-LOC\tOslo\n',
+    "ids.tsv": 'sentence_id\twords\tlabels\n0\tAnn\tB-PER\n0\tLee\tI-PER\n0\tBo\tB-PER\n0\t"\tO\n'
+    "1\t#\tO\n1\tOslo\tB-LOC",
+    "first-ids.csv": 'Sentence #,Word,Tag\nS1,Ann,B-PER\n,Lee,I-PER\n,Bo,B-PER\n,"""",O\nS2,#,O\n,Oslo,B-LOC\n',
     "sentences.tsv": 'tokens\ttags\nAnn Lee Bo "\tB-PER I-PER B-PER O\n# Oslo\tO B-LOC\n',
     "records.jsonl": "\n".join(map(json.dumps, RECORDS)),
     "records.json": json.dumps(RECORDS),
@@ -134,6 +138,8 @@ def test_plain_sentences_for_a_tagger(save):
         ("a.txt", "a\nb\n", "has no tags"),
         ("a.txt", "a" * 999 + " O\n", "past the limit"),
         ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "2 words but 1 tag"),
+        ("a.csv", """tokens,tags\n"['a', 'b']","['O', 'O']"\n""", "line 2: the words are a list printed as text"),
+        ("a.csv", "tokens,tags\n['a' 'b'],[0 0]\n", "a list printed as text"),
     ],
     ids=lambda value: value[:20],
 )

@@ -50,7 +50,7 @@ def test_hidden_characters_are_kept_and_reported(read):
         ("data.csv", "", {}, "data.csv is empty"),
         ("data.xlsx", b"PK\x03\x04....", {}, "Save the sheet as CSV"),
         ("data.parquet", "a,b\n", {}, "not a Parquet file"),
-        ("data.csv", "a,b\n", {"split": "test"}, "has no subset or split"),
+        ("data.csv", "a,b\n", {"split": "test"}, "Leave out `subset` and `split`"),
         ("data.csv", "a,b\n", {"delimiter": '"'}, "cannot be a delimiter"),
         ("data.en", "a\n", {"targets": "missing.de"}, "missing.de: no such file"),
     ],

@@ -143,6 +143,12 @@ def test_another_head_starts_from_the_trained_stack(folders, start, name):
     assert [at for at, token in enumerate(ids) if token == 1] == [0 if name == "causal" else len(ids) - 1]
 
 
+def test_the_labels_are_named_before_training(caplog):
+    with caplog.at_level("INFO", "transformers_ut"):
+        HEADS["classifier"].configure([Dataset.from_dict({"label": ["pos", "neg", "Pos"]})], None)
+    assert caplog.messages == ["Found 3 labels: 'Pos', 'neg', 'pos'."]
+
+
 def test_a_classifier_keeps_its_output_layer_unless_the_labels_are_new(folders):
     old = load_model(folders["classifier"])[0]
     for labels, kept in ((["odd", "even"], True), (["big", "small"], False)):

@@ -19,6 +19,7 @@ _ODD_NAMES = {
     "\u202f": "a no-break space",
     "\ufffd": "the mark of a lost character",
 }
+_PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)  # what pandas and `datasets` put in a CSV file
 
 
 def clean(rows: Rows, request: Request, origin: str) -> Iterator[list[Any]]:
@@ -68,6 +69,8 @@ def _texts(cells: Sequence[str], has_target: bool) -> list[str]:
 
 
 def _sentence(cells: Sequence[str | list[str]], request: Request, place: str) -> list[list[str]]:
+    if isinstance(cells[0], str) and _PRINTED_LIST.fullmatch(cells[0].strip()):
+        raise DataError(f"{place}: the words are a list printed as text. Save the data as JSON Lines or Parquet.")
     row = [
         [unicodedata.normalize("NFC", item.strip() or item) for item in (c.split() if isinstance(c, str) else c)]
         for c in cells

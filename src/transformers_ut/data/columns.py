@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from ..errors import DataError
+from ..errors import DataError, listed
 from .layouts import JOINER, LABELLED, PAIRS, TAGGED, TEXTS
 from .request import Columns, Request
 
@@ -53,7 +53,7 @@ def choose_columns(
         chosen = _complete(chosen, names, request, origin, sample)
     source = [names[index] for index in chosen["source"]]
     if len(source) > 1:
-        request.report._note(f"Joined columns {_listed(source)} into the source, with {JOINER!r} between them.")
+        request.report._note(f"Joined columns {listed(source)} into the source, with {JOINER!r} between them.")
     elif source[0].endswith(".user"):
         request.report._note(
             f"Took the turns before the assistant's last answer as the source, with {JOINER!r} between them."
@@ -89,7 +89,7 @@ def _find(wanted: str | int, names: Sequence[str], origin: object) -> int:
             raise DataError(f"{origin} has {len(found)} columns named {wanted!r}. Choose one by its number, from 1.")
         if found:
             return found[0]
-    raise DataError(f"{origin} has no column {wanted!r}. Choose from {_listed(names)}.")
+    raise DataError(f"{origin} has no column {wanted!r}. Choose from {listed(names)}.")
 
 
 def _complete(
@@ -100,7 +100,7 @@ def _complete(
     free = {index: fold(name) for index, name in enumerate(names) if not _is_taken(index, chosen)}
     free = {index: name for index, name in free.items() if name.startswith("translation.")} or free
     options = " and ".join(f"`{role}_column`" for role in request.columns if role not in chosen)
-    unclear = DataError(f"{origin}: cannot tell which columns to read among {_listed(names)}. Set {options}.")
+    unclear = DataError(f"{origin}: cannot tell which columns to read among {listed(names)}. Set {options}.")
 
     chosen = _known_record(free, request) | chosen
     # A whole pair outranks a lone usual name: beside input and output, "source" says where the row came from.
@@ -123,13 +123,13 @@ def _complete(
         left = [index for index in left if free[index] not in layout.usual_names("target")]
         left = left[:1] if len(left) == 2 else left
     if len(names) == 1 and request.wants_pairs:
-        raise DataError(f"{origin} has only one column, {_listed(names)}. Add one with the {layout.columns[1]}.")
+        raise DataError(f"{origin} has only one column, {listed(names)}. Add one with the {layout.columns[1]}.")
     if len(left) != len(open_roles):
         raise unclear
     chosen = chosen | {role: [index] for role, index in zip(open_roles, left, strict=True)}
     if len(names) > 1 and (list(names) != ["1", "2"] or layout is not PAIRS):
         taken = " and ".join(
-            f"{_listed([names[index] for index in chosen[role]])} as the {called}"
+            f"{listed([names[index] for index in chosen[role]])} as the {called}"
             for role, called in zip(request.columns, layout.columns, strict=False)
         )
         request.report._note(f"Took column {taken}. To change that, set {options}.")
@@ -155,7 +155,3 @@ def _known_record(free: dict[int, str], request: Request) -> _Chosen:
 
 def _is_taken(index: int, chosen: _Chosen) -> bool:
     return any(index in indices for indices in chosen.values())
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 
 from ..errors import DataError, count
-from .columns import choose_columns, names_the_columns, note_left_out
+from .columns import choose_columns, fold, names_the_columns, note_left_out
 from .delimited import delimited_rows
 from .request import FIRST_SPACE, WHOLE_LINES, Columns, Request, Rows
 from .text import MAX_ROW_CHARACTERS, TextFile, line_rows, too_long
@@ -19,6 +19,8 @@ _COMMENT = re.compile(r"# ?[\w. ]+ = |# new(doc|par)\b|# id [\w-]{8}")
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
 _CONLLU = ["ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC"]
 _DOCUMENT_MARK = "-DOCSTART-"
+_ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
+_SENTENCE_ID = re.compile(r"sent(ence)?_?(#|id|idx|no|num|number)?")
 
 
 def tagged_rows(file: TextFile, request: Request) -> Rows:
@@ -63,15 +65,23 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request:
     if not (header and names_the_columns(header, request)):
         is_numbered = width > 2 and all(cells[0].isdecimal() for cells in body)
         usual = {"source": 2 if is_conllu or is_numbered else 1, "target": 4 if is_conllu else width}
+        tags_first, tags_last = (all(_ENTITY_TAG.fullmatch(cells[at]) for cells in body) for at in (0, -1))
+        if tags_first and not tags_last and width > 1 and not any(request.columns.values()):
+            usual = {"source": 2, "target": 1}
+            report._note("Took column 2 as the words, since column 1 holds tags.")
         columns: dict[str, Columns] = {
             role: usual[role] if asked is None else asked for role, asked in request.columns.items()
         }
         request = replace(request, columns=columns)
     indices = choose_columns(names, request, file)
     advice = f" The tags are those of column {names[indices[-1]]}: see `target_column`." if request.wants_pairs else ""
-    note_left_out(((name, body[0][i]) for i, name in enumerate(names) if i not in indices), request, advice)
+    unread = [index for index in range(width) if index not in indices]
+    note_left_out(((names[index], body[0][index]) for index in unread), request, advice)
+    if ids := [index for index in unread if _SENTENCE_ID.fullmatch(fold(names[index]))]:
+        report._note(f"Began a sentence at each new value of column {names[ids[0]]!r}.")
 
     def words() -> Iterator[tuple[int, list[str]]]:
+        sentence = ""
         for number, line in enumerate(file.lines(), 1):
             cells = _split(line, delimiter)
             if cells[:1] == [_DOCUMENT_MARK] or line.startswith(_DOCUMENT_MARK):
@@ -87,6 +97,9 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request:
             elif cells and is_conllu and not cells[0].isdecimal():
                 report._skip("a contraction or an empty node, not a word", f"line {number}")
             elif cells != header:
+                if ids and cells and cells[ids[0]] not in ("", sentence):  # some name it only beside its first word
+                    sentence = cells[ids[0]]
+                    yield number, []
                 yield number, cells
 
     for is_sentence, group in groupby(words(), lambda word: bool(word[1])):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from ..errors import DataError
+from ..errors import DataError, listed
 from .chat import chat_fields, is_turn
 from .columns import choose_columns, note_left_out
 from .layouts import TAGGED
@@ -95,8 +95,8 @@ def _records_in(document: Any, file: TextFile, request: Request) -> Iterable[Any
     if len(tables) > 1:
         raise DataError(f"{file} holds several lists of records: {', '.join(tables)}. Save each in its own file.")
     if tables:
-        if others := [repr(key[:40]) for key in document if key != tables[0]]:
-            request.report._note(f"Read the records under {tables[0][:40]!r}, and left out {', '.join(others[:20])}.")
+        if others := [key for key in document if key != tables[0]]:
+            request.report._note(f"Read the records under {tables[0][:40]!r}, and left out {listed(others)}.")
         return lists[tables[0]]
     if len(lists) == len(document):
         if len({len(column) for column in lists.values()}) > 1:

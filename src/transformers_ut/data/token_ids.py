@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from ..errors import DataError, count
+from ..errors import DataError, count, listed
 
 if TYPE_CHECKING:  # Transformers takes seconds to import, and reading a file does not need it
     from transformers import PreTrainedTokenizerBase
@@ -152,7 +152,7 @@ def _label_ids(names: Sequence[str], ids: dict[str, int]) -> list[int]:
     try:
         return [ids[name] for name in names]
     except KeyError as error:
-        known = ", ".join(map(repr, list(ids)[:20])) + (", ..." if len(ids) > 20 else "")
+        known = listed(list(ids))
         raise DataError(f"The label {error} is not one of the model's: {known}. Mend or remove its rows.") from None
 
 

@@ -1,5 +1,6 @@
 """A label for each text, or a tag for each word."""
 
+import logging
 from typing import Any
 
 import torch
@@ -9,9 +10,12 @@ from transformers import DataCollatorWithPadding, PreTrainedModel, PreTrainedTok
 from ... import UniversalTransformerForSequenceClassification, UniversalTransformerForTokenClassification
 from ...data import label_names, tokenize_labelled, tokenize_tagged
 from ...data.token_ids import MAX_ROW_TOKENS
+from ...errors import listed
 from ...model.checks import IGNORED
 from ..metrics import entity_scores, label_scores, marks_entities
 from .base import Head, Lengths, Output, mean_steps, no_bars, within_positions
+
+logger = logging.getLogger(__name__)
 
 
 def _names(config: Any) -> list[str]:
@@ -35,6 +39,7 @@ class _Labelling(Head):
     @classmethod
     def configure(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
         names = label_names(*data)
+        logger.info(f"Found {len(names):,} labels: {listed(names)}.")  # so that 'Pos' beside 'pos' is seen
         if earlier is not None and set(names) <= set(_names(earlier)):
             names = _names(earlier)  # so its output layer is kept
         return {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
