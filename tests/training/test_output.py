@@ -9,9 +9,10 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from transformers_ut.training import load_model, output
+from transformers_ut.training import load_model, output, train
 from transformers_ut.training.publishing import settle, swap
 
+from .conftest import pairs
 from .test_trainer import At, config, run
 
 OLD, NEW = {"config": "old", "weights": "old", "stale": "old"}, {"config": "new", "weights": "new", "card": "new"}
@@ -142,7 +143,7 @@ def test_of_two_runs_in_one_folder_the_second_is_refused(tmp_path):
 
 def test_overwriting_removes_the_old_models_files_and_no_others(model):
     mine = {"train.py": b"1", "notes.txt": b"2", "adapter.safetensors": b"3", "learning-curves.png": b"4"}
-    mine["copy.py"] = b"# Part of transformers-ut, and then changed"
+    mine |= {"copy.py": b"# Part of transformers-ut, and then changed", "chat_template.jinja": b"{{ mine }}"}
     older = {"extra.py": b"# Part of transformers-ut", "special_tokens_map.json": b"{}"}
     older["modeling_universal_transformer.py"] = b"# Part of transformers-ut\nfrom .extra import x\n"
     for name, content in (mine | older).items():
@@ -152,6 +153,16 @@ def test_overwriting_removes_the_old_models_files_and_no_others(model):
     files = contents(model)
     assert mine.items() <= files.items() and not older.items() & files.items()
     assert (model / "checkpoints/notes.txt").read_text() == "5"
+
+
+def test_a_chat_template_is_replaced_only_by_itself(model, tmp_path):
+    (model / "chat_template.jinja").write_text("{{ mine }}")
+    other = shutil.copytree(model, tmp_path / "other")
+    (other / "chat_template.jinja").write_text("{{ another }}")
+    train(pairs(), model, start_from=model, overwrite=True, max_steps=1)
+    with pytest.raises(ValueError, match=r"chat_template\.jinja, which"):
+        train(pairs(), model, start_from=other, overwrite=True, max_steps=1)
+    assert (model / "chat_template.jinja").read_text() == "{{ mine }}"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 A run works in `checkpoints/`, and its model moves up only once it is whole. So an older model stays until then.
 """
 
+import filecmp
 import json
 import re
 import shutil
@@ -113,7 +114,8 @@ def begin(output: Path, run: dict[str, Any], checkpoint: Path | None) -> None:
 def publish(output: Path, new_model: bool = True) -> list[str]:
     """Move the drafted files into the output folder, and return their names. A new model ousts all of an older one."""
     names = sorted(path.name for path in (output / DRAFT).iterdir())
-    check_free(output, names)
+    same = filecmp.cmpfiles(output, output / DRAFT, names, shallow=False)[0]
+    check_free(output, set(names) - set(same))
     with writing(output):
         swap(output, output / DRAFT, model_files(output) if new_model else ())
     return names

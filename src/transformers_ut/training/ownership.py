@@ -13,7 +13,7 @@ CARD, CURVES, TAG = "README.md", "learning-curves.png", "universal-transformer"
 _CODE = ("modeling_universal_transformer.py", "configuration_universal_transformer.py")
 # The loaders would read these along with a new model.
 _LOADED = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|chat_template\.jinja"
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(config|generation_config|tokenizer|tokenizer_config|added_tokens|special_tokens_map)\.json"
 )
 
@@ -41,7 +41,7 @@ def model_files(folder: Path) -> list[str]:
 
 
 def _is_ours(path: Path) -> bool:
-    if not path.is_file():
+    if not path.is_file() or path.suffix == ".jinja":  # people write chat templates by hand, and nothing marks ours
         return False
     if path.suffix == ".py":
         return path.read_bytes().startswith(b"# Part of transformers-ut")
