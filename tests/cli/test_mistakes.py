@@ -7,6 +7,8 @@ import pytest
 
 import transformers_ut.data
 
+from .conftest import TINY
+
 
 def cause(result):
     """The one line that says what went wrong. Only reports of reading may stand before it."""
@@ -106,3 +108,9 @@ def test_the_readers_mark_every_option_that_they_name_so_that_it_shows_as_a_flag
         nodes = ast.walk(ast.parse(path.read_text()))
         texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
         assert not [text for text in texts if "\n" not in text and bare.search(text)]
+
+
+def test_a_diverged_run_ends_with_its_cause_on_a_line_below_the_bar(command, data, tmp_path):
+    flags = [*TINY, "--learning-rate", 1e30, "--warmup-steps", 0]
+    status, _, err = command("train", "--train", data, "--output", tmp_path, *flags)
+    assert status == 1 and "%|" in err and err.splitlines()[-1].startswith("error: Training has diverged")

@@ -13,6 +13,12 @@ _SHOWN = ("loss", "exact_match", "chrf", "accuracy", "f1", "entity_f1", "perplex
 class Progress(ProgressCallback):
     """The stock bar with the loss beside it, and a line for each validation in place of one for each log."""
 
+    def close(self) -> None:
+        """A run that fails leaves its bars open, and its error would be written into one."""
+        for bar in (self.prediction_bar, self.training_bar):
+            if bar is not None:
+                bar.close()
+
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
         if sys.stderr.isatty():  # a second bar fills a log file with cursor moves
             super().on_prediction_step(*args, **kwargs)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -84,10 +85,10 @@ def fit(
     trainer.passes, trainer.score = passes, score
     for integration in get_reporting_integration_callbacks(args.report_to):
         trainer.add_callback(trainer.pop_callback(integration))  # behind the ponder callback, to see its values
-    if trainer.pop_callback(ProgressCallback):
-        trainer.add_callback(Progress)
-
-    _train(trainer, checkpoint)
+    with closing(Progress()) as progress:
+        if trainer.pop_callback(ProgressCallback):
+            trainer.add_callback(progress)
+        _train(trainer, checkpoint)
     # No training step has met the weights of the last update.
     batch = next(iter(trainer.get_eval_dataloader()))
     trainer.model.eval()
