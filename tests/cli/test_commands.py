@@ -34,6 +34,7 @@ def test_train_takes_a_yaml_file_under_its_flags(command, data, tmp_path):
     assert "Held out 1 row." in err and "Drew no learning curves" in err
 
 
+@pytest.mark.slow
 def test_train_scores_on_a_split_of_the_data_set(command, data, tmp_path):
     (tmp_path / "set").mkdir()
     (tmp_path / "set/train.csv").write_bytes(data.read_bytes())
@@ -43,6 +44,7 @@ def test_train_scores_on_a_split_of_the_data_set(command, data, tmp_path):
     assert (status, out.split()[:2]) == (0, ["rows", "2"]) and " on 4 rows" in err
 
 
+@pytest.mark.slow
 def test_train_pushes_the_model_and_nothing_else(command, data, tmp_path, hub):
     (tmp_path / "private.txt").write_text("mine")
     flags = ["--push-to-hub", "--hub-model-id", "me/words", "--overwrite"]
@@ -117,6 +119,7 @@ def test_columns_and_chats_reach_the_command(command, tmp_path):
     assert json.loads(command("preview", tmp_path / "a.jsonl").out) == {"source": "hi", "target": "hello"}
 
 
+@pytest.mark.slow
 def test_a_tagger_from_conll_to_its_picture(command, model, tmp_path):
     file, tagger = tmp_path / "a.txt", tmp_path / "out"
     file.write_text("one I-NUM\nto O\ntwo I-NUM\n\nto O\nten I-NUM\n")
@@ -145,6 +148,7 @@ def test_sampling_repeats_with_its_seed(command, model):
     assert draws[0] == draws[1] != draws[2]
 
 
+@pytest.mark.slow
 def test_reproduce_takes_settings_as_flags_and_prints_a_line_for_each_run(command, tmp_path):
     sizes = ["--length", 3, "--validation-length", 3, "--test-length", 4, "--validation-rows", 2, "--test_rows", 2]
     result = command("reproduce", "reverse", "--output", tmp_path, "--models", "fixed", "--seeds", 1, 2, *sizes, *TINY)

@@ -17,6 +17,7 @@ def source(tmp_path):
     return tmp_path / "t5"
 
 
+@pytest.mark.slow
 def test_the_command_folds_a_model_that_then_trains_and_is_pushed(command, source, tmp_path, hub):
     (tmp_path / "pairs.csv").write_text("source,target\na b,b a\nc d,d c\n")
     result = command("convert", source, "--output", tmp_path / "folded", "--layers-per-step", 2, "--fold", "first")
@@ -31,6 +32,7 @@ def test_the_command_folds_a_model_that_then_trains_and_is_pushed(command, sourc
     assert (saved["halting"], saved["layers_per_step"], saved["num_decoder_steps"]) == ("act", 2, 2)
 
 
+@pytest.mark.slow
 def test_albert_becomes_a_tagger_that_halts(command, tmp_path):
     save(tmp_path / "source", "AlbertForMaskedLM")
     (tmp_path / "source" / "README.md").write_text("---\nlicense: mit\n---\n")
@@ -88,6 +90,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(command, hub, source, monke
     assert message in result.err and sorted(source.parent.rglob("*")) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_to_fail", ["config.json", "model.safetensors", "tokenizer.json"])
 def test_a_full_disk_gets_one_line_and_leaves_nothing(command, source, tmp_path, first_to_fail):
     resource = pytest.importorskip("resource", reason="Needs a limit on the size of files")

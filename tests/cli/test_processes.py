@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 
 from .conftest import TINY
 
+pytestmark = pytest.mark.slow
+
 LAUNCH = """
 import sys
 from _transformers_ut_launcher import main

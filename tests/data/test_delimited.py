@@ -129,6 +129,7 @@ def test_refusals_name_the_cause(read, content, message):
 text = st.text(st.sampled_from(list("ab0é ,;|\"'\\#\t\n")), min_size=1, max_size=8).map(str.strip).filter(bool)
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(st.tuples(text, text), min_size=1, max_size=5),
@@ -141,6 +142,7 @@ def test_what_a_spreadsheet_writes_is_read_back(read, pairs, delimiter, quoting,
     assert read(content.encode(encoding))[0] == pairs
 
 
+@pytest.mark.slow
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(

@@ -168,6 +168,7 @@ def test_a_tag_goes_to_the_first_token_of_its_word(tokenizers, kind, labels):
     assert tokenize_tagged(dataset, tokenizers[kind], ["O", "X"])[0]["labels"] == labels
 
 
+@pytest.mark.slow
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.text("Anslo.é你\u200b", min_size=1), min_size=1), st.sampled_from([*KINDS, "bert"]))
 def test_every_word_gets_one_label(tokenizers, words, kind):
@@ -177,6 +178,7 @@ def test_every_word_gets_one_label(tokenizers, words, kind):
     assert kind == "bert" or row["input_ids"] == tokenizers[kind](" ".join(words)).input_ids
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CONLL.exists(), reason="needs CoNLL-2003 in ../shared/data")
 @pytest.mark.parametrize(
     ("name", "counts"),

@@ -115,6 +115,7 @@ def test_two_processes_read_one_file_at_once(save):
     assert [process.exitcode for process in processes] == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "line"), [("a.csv", "{0},{0}\n"), ("a.jsonl", '{{"src": "{0}", "tgt": "{0}"}}\n')])
 def test_memory_does_not_grow_with_the_file(save, monkeypatch, name, line):
     monkeypatch.setattr(store, "_BATCH_ROWS", 100)
@@ -130,6 +131,7 @@ def test_memory_does_not_grow_with_the_file(save, monkeypatch, name, line):
     assert peaks[1] < 2 * peaks[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not MULTI30K.exists(), reason="needs Multi30k in ../shared/data")
 def test_multi30k(tmp_path):
     with tarfile.open(MULTI30K) as archive:

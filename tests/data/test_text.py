@@ -24,6 +24,7 @@ def test_windows_1252_is_found_on_the_last_line_and_reported(read):
     assert "as Windows-1252. If 'été,x' looks wrong" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("shift", range(4))
 def test_a_character_across_the_end_of_the_sample(read, monkeypatch, encoding, shift):

@@ -30,6 +30,7 @@ def test_each_quantity_has_a_panel_with_the_logged_values():
     assert [axes.get_yscale() for axes in picture.figure.axes] == ["log", "linear", "linear"]
 
 
+@pytest.mark.slow
 def test_a_diverged_run_and_odd_names_are_drawn(tmp_path):
     picture = plot_learning_curves([{"step": 1, "loss": math.inf, "eval_$x$": 0}, {"step": 2, "loss": math.nan}])
     assert {"$x$", "training, last nan"} <= set(svg_texts(saved(picture, tmp_path / "curves.svg")))

@@ -37,6 +37,7 @@ WORDS = st.lists(st.sampled_from(HOSTILE) | st.characters(codec="utf-8", exclude
 )
 
 
+@pytest.mark.slow
 @seed(0)
 @settings(max_examples=25, deadline=None, database=None)
 @given(st.lists(WORDS, min_size=1, max_size=4))
@@ -50,6 +51,7 @@ def test_any_text_stays_text(tmp_path_factory, words):
     assert page_data(page)["text"] == " ".join(words)
 
 
+@pytest.mark.slow
 def test_the_callers_matplotlib_settings_neither_count_nor_change(tmp_path):
     def pictures():
         return [saved(picture, tmp_path / "a.svg") for picture in (thinking(), plot_learning_curves(LOG))]

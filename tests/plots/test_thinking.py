@@ -140,6 +140,7 @@ def test_half_precision():
     np.testing.assert_allclose(first.sum(1), 1, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_long_text_wraps_and_its_attention_is_refused(tmp_path):
     model = tiny.model(ut.UniversalTransformerEncoderModel, num_encoder_steps=50)
     picture = plot_thinking(model, TOKENIZER, "a " * 300)

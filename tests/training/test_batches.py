@@ -39,6 +39,7 @@ ROWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ROWS)
 def test_a_long_training_row_gets_its_own_pass_and_the_update_stays_the_same(head, tmp_path, monkeypatch):
     def run(name, passes):
@@ -59,6 +60,7 @@ def test_a_long_training_row_gets_its_own_pass_and_the_update_stays_the_same(hea
     assert len(split[0]) > 1 and split[0][0]["input_ids"].shape[1] < 10
 
 
+@pytest.mark.slow
 def test_a_row_past_the_limit_is_refused_before_training_unless_it_is_to_be_cut(tmp_path, caplog):
     rows = pairs(WORDS | {"o" * 8192: "0"})
     with pytest.raises(ValueError, match=r"Row 5 .* has 8,193 tokens, past the limit of 8,192"):

@@ -16,6 +16,8 @@ from transformers_ut.training.preparation import trained_model
 
 from .conftest import TINY, pairs
 
+pytestmark = pytest.mark.slow
+
 DATA = {
     "seq2seq": pairs(),
     "classifier": Dataset.from_dict(

@@ -92,6 +92,7 @@ def test_a_file_system_without_links_gets_the_new_model(tmp_path, monkeypatch):
     assert version(tmp_path / "model") == "new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", ["on_train_begin", "on_train_end"])
 def test_a_full_disk_is_named_and_the_same_call_finishes(model, event):
     resource = pytest.importorskip("resource")
@@ -116,6 +117,7 @@ def test_a_diverged_run_stops_at_once_and_spares_the_earlier_model(model):
     assert len(watcher.steps) <= 3 and contents(model) == before
 
 
+@pytest.mark.slow
 def test_weights_that_the_last_update_spoils_are_not_saved(model):
     class Spoil(TrainerCallback):
         def on_step_end(self, args, state, control, model, **kwargs):
@@ -155,6 +157,7 @@ def test_overwriting_removes_the_old_models_files_and_no_others(model):
     assert (model / "checkpoints/notes.txt").read_text() == "5"
 
 
+@pytest.mark.slow
 def test_a_chat_template_is_replaced_only_by_itself(model, tmp_path):
     (model / "chat_template.jinja").write_text("{{ mine }}")
     other = shutil.copytree(model, tmp_path / "other")
@@ -184,6 +187,7 @@ def test_a_users_file_in_the_way_is_named_before_training(tmp_path, name):
     assert not watcher.steps and [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_a_file_that_comes_during_training_stays_too(tmp_path):
     with pytest.raises(ValueError, match="did not write"):
         run(tmp_path, At(1, lambda: (tmp_path / "README.md").write_text("mine")))

@@ -47,6 +47,7 @@ def weights_used(run, model):
     return [0.4 + (loss - output.loss.item()) / cost for loss in logged(run, "loss")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "names"),
     [
@@ -91,6 +92,7 @@ def test_warms_up_linearly(tmp_path, adapters):
     assert len(logged(run, "decoder_ponder_steps")) == 4
 
 
+@pytest.mark.slow
 def test_checkpoints_hold_the_full_weight_and_resume_the_warm_up(tmp_path):
     model = build()
     trainer(model, tmp_path, PonderCallback(warmup_steps=8), save_strategy="steps", save_steps=2).train()

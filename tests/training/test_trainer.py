@@ -100,6 +100,7 @@ def test_ctrl_c_saves_and_the_same_call_resumes(tmp_path, unbroken):
     assert config(tmp_path)["ponder_weight"] == config(tmp_path / "checkpoints/checkpoint-4")["ponder_weight"] > 0
 
 
+@pytest.mark.slow
 def test_a_half_written_checkpoint_is_passed_over(tmp_path, unbroken):
     with pytest.raises(Killed):
         run(tmp_path, At(1, kill), save_steps=1)
@@ -110,6 +111,7 @@ def test_a_half_written_checkpoint_is_passed_over(tmp_path, unbroken):
     torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_kill_after_the_last_step_takes_no_further_one(tmp_path, unbroken):
     class AtEnd(TrainerCallback):
         def on_train_end(self, *args, **kwargs):
@@ -122,6 +124,7 @@ def test_a_kill_after_the_last_step_takes_no_further_one(tmp_path, unbroken):
     torch.testing.assert_close(weights(tmp_path), unbroken, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_finished_model_stays_until_its_successor_is_whole(tmp_path, trained):
     folder = shutil.copytree(trained[0], tmp_path / "model")
     with pytest.raises(ValueError, match="already holds a model"):
@@ -140,6 +143,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_weights(tmp_path, trained, caplog):
     options = {"start_from": trained[0], "max_steps": 1, "learning_rate": 0, "validation": pairs({"one": "1"})}
     train(pairs({"six": "6", "eleven": "11"}), tmp_path / "a", num_decoder_steps=5, max_source_length=5, **options)
@@ -150,6 +154,7 @@ def test_fine_tuning_starts_from_the_weights(tmp_path, trained, caplog):
         train(pairs(), tmp_path / "b", hidden_size=8, **options)
 
 
+@pytest.mark.slow
 def test_a_pretrained_tokenizer_keeps_its_ids(tmp_path, loaded):
     tokenizer = loaded[1]
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})
@@ -159,6 +164,7 @@ def test_a_pretrained_tokenizer_keeps_its_ids(tmp_path, loaded):
     assert saved["pad_token_id"] == saved["decoder_start_token_id"] == saved["vocab_size"] - 1 == len(tokenizer) - 1
 
 
+@pytest.mark.slow
 def test_integrations_get_the_ponder_values(tmp_path, monkeypatch):
     class Board(TrainerCallback):
         names = set()
