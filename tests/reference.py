@@ -154,7 +154,8 @@ class Stack:
         output = self.norm("final_norm", self.once("coda", self.config.num_coda_layers, output), "pre")
         return SimpleNamespace(output=output, steps=steps[:, 0].long(), cost=cost, margin=margin, kink=self.kink)
 
-    def __call__(self, state, positions, offset=0, source=None, source_positions=None):
+    def __call__(self, state, positions=None, offset=0, source=None, source_positions=None):
+        positions = torch.arange(len(state)) if positions is None else positions
         self.positions, self.offset, self.source, self.source_positions = positions, offset, source, source_positions
         if self.config.position_embedding == "learned":
             state = state + self.weights["coordinates.position.table.weight"][positions]

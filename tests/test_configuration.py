@@ -83,7 +83,16 @@ def test_an_override_at_loading_is_checked(tmp_path):
         AutoModel.from_pretrained(tmp_path, halting_threshold=7)
 
 
-@pytest.mark.parametrize(("name", "meant"), [("num_decoder_step", "num_decoder_steps"), ("d_model", "hidden_size")])
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("num_decoder_step", "num_decoder_steps"),
+        ("d_model", "hidden_size"),
+        ("n_embd", "hidden_size"),
+        ("n_head", "num_attention_heads"),
+        ("n_layer", "num_decoder_steps"),
+    ],
+)
 def test_a_misspelt_field_warns(name, meant):
     with pytest.warns(UserWarning, match=f"`{name}` is not a config field.*`{meant}`"):
         tiny.config(**{name: 3})

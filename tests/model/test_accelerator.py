@@ -12,6 +12,7 @@ from tests.model.invariants import Case
 from tests.model.test_invariants import OPTIONS
 from tests.tiny import close
 from transformers_ut import UniversalTransformerForSeq2SeqLM
+from transformers_ut.model import tokens
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a CUDA device")
 DEVICE = "cuda"
@@ -43,7 +44,9 @@ def full_precision():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_float32_gives_the_results_of_the_cpu(seed):
+def test_float32_gives_the_results_of_the_cpu(seed, monkeypatch):
+    if seed % 2:  # Only large batches are packed on a GPU.
+        monkeypatch.setattr(tokens, "_MIN_WORK_TO_PACK", 0)
     case = Case(drawn(seed), sources=(5, 2, 4), targets=(6, 3, 5), seed=seed)
     assert case.usable
     batch = dict(zip(("input_ids", "attention_mask"), tiny.pad(case.sources, side="left"), strict=True))
@@ -68,6 +71,18 @@ def test_generates_the_tokens_of_the_cpu(beams, transition):
     options = {"num_beams": beams, "min_new_tokens": 40, "max_new_tokens": 40}
     expected = model.generate(**inputs, **options)
     assert torch.equal(model.to(DEVICE).generate(**moved(inputs), **options).cpu(), expected)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("halting", ["none", "act"])
+def test_compiled_decoding_generates_the_tokens_of_the_cpu(beams, halting):
+    torch.compiler.reset()
+    model, inputs = tiny.model(halting=halting, tie_word_embeddings=False), tiny.inputs()
+    options = {"num_beams": beams, "min_new_tokens": 12, "max_new_tokens": 12}
+    expected = model.generate(**inputs, **options)
+    model.to(DEVICE)
+    for _ in range(2):  # On a GPU `generate` compiles by itself, and the second call replays the CUDA graph.
+        assert torch.equal(model.generate(**moved(inputs), **options, cache_implementation="static").cpu(), expected)
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])

@@ -218,7 +218,7 @@ def test_any_order_of_reordering_and_cropping_keeps_the_cache_exact(moves):
         close(model(new, cache=cache).logits, model(ids).logits[:, -1:])
 
 
-@pytest.mark.parametrize("order", [[2, 3, 0, 1], [1, 0, 3, 3], [3, 0, 1, 2]])
+@pytest.mark.parametrize("order", [[2, 3, 0, 1], [1, 0, 3, 3], [3, 0, 1, 2], [3, 0], [0, 2, 2, 1, 3, 3]])
 @torch.no_grad()
 def test_reordering_rows_of_different_sources(order):
     model, target = tiny.model(), tiny.pad(tiny.rows(3, 3, 3, 3))[0]
