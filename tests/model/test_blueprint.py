@@ -25,6 +25,7 @@ REFUSED = {
     "norm_type": "rms",
     "norm_eps": 0.1,
     "use_bias": False,
+    "scale_embedding": False,
     "tie_word_embeddings": False,
     "embedding_size": 16,
     "type_vocab_size": 2,

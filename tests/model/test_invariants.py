@@ -53,7 +53,15 @@ def combinations():
 COMBINATIONS = combinations()
 
 
-@pytest.mark.parametrize("options", COMBINATIONS, ids=lambda options: "-".join(map(str, options.values())))
+def cases_of(combinations, quick):
+    """One in every `quick` belongs to the quick subset."""
+    return [
+        pytest.param(options, id="-".join(map(str, options.values())), marks=pytest.mark.slow if number % quick else ())
+        for number, options in enumerate(combinations)
+    ]
+
+
+@pytest.mark.parametrize("options", cases_of(COMBINATIONS, quick=41))
 def test_a_combination(options):
     case = Case(options, sources=(5, 2, 4), targets=(6, 3, 5), seed=COMBINATIONS.index(options))
     assert case.usable
@@ -102,7 +110,7 @@ def pairwise():
     return chosen
 
 
-@pytest.mark.parametrize("options", pairwise(), ids=lambda options: "-".join(map(str, options.values())))
+@pytest.mark.parametrize("options", cases_of(pairwise(), quick=4))
 def test_a_combination_in_every_layout(options):
     options = {**options, "num_attention_heads": 4, "tie_word_embeddings": options["embedding_size"] is None}
     if options["halting"] == "confidence":
@@ -145,6 +153,7 @@ def cases(draw):
     return options, None if decoder_only else sources, targets, draw(st.integers(0, 2**16))
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(cases())
 def test_drawn_shapes_and_settings(drawn):
