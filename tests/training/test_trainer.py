@@ -175,3 +175,16 @@ def test_integrations_get_the_ponder_values(tmp_path, monkeypatch):
     monkeypatch.setitem(INTEGRATION_TO_CALLBACK, "board", Board)
     run(tmp_path, report_to="board", eval_strategy="steps", load_best_model_at_end=True, metric_for_best_model="chrf")
     assert {"encoder_ponder_steps", "decoder_ponder_steps", "ponder_loss", "eval_exact_match"} <= Board.names
+
+
+def test_dropping_the_last_batch_spares_the_validation_and_must_leave_one(tmp_path):
+    settings = {"per_device_train_batch_size": 2, "eval_strategy": "steps", "max_steps": 1}
+    assert run(tmp_path, dataloader_drop_last=True, **settings)["rows"] == 1
+    with pytest.raises(ValueError, match="made no update"):
+        run(tmp_path, dataloader_drop_last=True, per_device_train_batch_size=9, overwrite=True)
+
+
+@pytest.mark.slow
+def test_a_warm_up_with_nothing_to_warm_is_told_of(tmp_path, caplog):
+    run(tmp_path, halting="none", max_steps=1)
+    assert "`ponder_warmup_steps` has no effect, as `halting` is 'none'" in caplog.text

@@ -48,6 +48,13 @@ class _Trainer(Seq2SeqTrainer):
         self.check("the loss", loss := super().training_step(*args, **kwargs))
         return loss
 
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        """With every row: dropping the last batch of a small validation set would leave none."""
+        drops, self.args.dataloader_drop_last = self.args.dataloader_drop_last, False
+        loader = super().get_eval_dataloader(*args, **kwargs)
+        self.args.dataloader_drop_last = drops
+        return loader
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         output = super().evaluation_loop(*args, **kwargs)
         self.check("the validation loss", output.metrics["eval_loss"])
@@ -89,6 +96,8 @@ def fit(
         if trainer.pop_callback(ProgressCallback):
             trainer.add_callback(progress)
         _train(trainer, checkpoint)
+    if not trainer.state.global_step:
+        raise ValueError("Training made no update, as the rows fill no batch. Leave out `dataloader_drop_last`.")
     # No training step has met the weights of the last update.
     batch = next(iter(trainer.get_eval_dataloader()))
     trainer.model.eval()

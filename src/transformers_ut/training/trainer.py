@@ -91,6 +91,8 @@ def train(
         else:
             model, vocabulary = preparation.new_model(head, data, tokenizer, config)
         model.config.use_cache = config.get("use_cache", True)  # a checkpoint has it turned off
+        if ponder_warmup_steps and not model.config.learns_to_halt:
+            logger.warning(f"`ponder_warmup_steps` has no effect, as `halting` is {model.config.halting!r}.")
         with args.main_process_first(desc="tokenizing"):
             vocabulary, encoded = preparation.tokenize(head, whole, data, vocabulary, model.config, lengths)
         if len(encoded[0]) != len(data[0]):  # long texts have become several rows
