@@ -17,9 +17,10 @@ TEXTS = ["a b c d e f", "g h", "h i j k", "l m n"] * 2
 
 
 def fine_tune(name, auto, prepare, kind=hf.Trainer, config=None, **settings):
-    config = hf.AutoConfig.from_pretrained(name, **config or {}, **TRUST)
-    tokenizer = hf.AutoTokenizer.from_pretrained(name, **TRUST)
-    model = auto.from_pretrained(name, config=config, dtype=None, **TRUST)
+    hub = {"cache_dir": None, "revision": "main", "token": None, **TRUST}
+    config = hf.AutoConfig.from_pretrained(name, **config or {}, **hub)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name, use_fast=True, **hub)
+    model = auto.from_pretrained(name, from_tf=False, config=config, dtype=None, **hub)
     if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(len(tokenizer))
     rows, collator = prepare(model, tokenizer)
