@@ -13,7 +13,7 @@ from transformers_ut.model.linear import constant_weights, project
 
 @pytest.fixture(autouse=True)
 def onednn_for_any_size(monkeypatch):
-    if not (torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities()["architecture"] == "x86_64"):
+    if not (torch.backends.mkldnn.is_available() and linear.cpu_capabilities().get("architecture") == "x86_64"):
         pytest.skip("This torch has no oneDNN for x86")
     monkeypatch.setattr(linear, "_ONEDNN_DTYPES", linear._ONEDNN_DTYPES or (torch.float32,))
     monkeypatch.setattr(linear, "_MIN_WORK", 1)

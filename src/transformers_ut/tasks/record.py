@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..model.compat import cpu_capabilities
 from ..training.output import DRAFT, describe, differences, writing
 from .presets import TASKS, Run
 from .task import Result
@@ -86,7 +87,7 @@ def software() -> dict[str, Any]:
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
-    cpu = f"{torch.cpu.get_capabilities()['cpu_name']} with {torch.backends.cpu.get_cpu_capability()}"
+    cpu = f"{cpu_capabilities().get('cpu_name', 'a CPU')} with {torch.backends.cpu.get_cpu_capability()}"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu if device.type == "cpu" else str(device)
     return {"hardware": name, "threads": torch.get_num_threads()}
 

@@ -95,6 +95,8 @@ def _read_config(name: str) -> dict[str, Any]:
 
 def _usable(device: str | torch.device | None) -> torch.device:
     try:
-        return torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
+        if not device and torch.accelerator.is_available():
+            device = torch.accelerator.current_accelerator()
+        return torch.empty(0, device=device or None).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"The device {device} cannot be used: {gist(error)}.") from error
