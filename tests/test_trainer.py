@@ -15,6 +15,7 @@ from tests import tiny, trainers
 from tests.processes import python
 from tests.tiny import close
 from tests.trainers import summed_loss, updated
+from transformers_ut.model.compat import CACHE
 
 # For each head: its settings, and a row's labels from its input and target.
 HEADS = {
@@ -258,7 +259,7 @@ def test_generation_metrics_choose_the_best_model(tmp_path):
     assert output.sequences.tolist() == seen[1][:, : output.sequences.shape[1]].tolist()
     # Trainer saves `use_cache=False` into the config, which must not slow generation down.
     assert not saved.config.use_cache
-    assert output.cache is not None
+    assert output[CACHE] is not None
 
 
 @pytest.mark.slow
