@@ -7,8 +7,8 @@ settings:
   position_embedding: aligned
   step_embedding: none
   norm_position: post
-  # With less dropout a faint signal runs ahead of the answer and grows, until far bits are sure and wrong.
-  dropout: 0.2
+  # Without dropout a faint signal runs ahead of the answer and grows, until far bits are sure and wrong.
+  dropout: 0.1
   input_injection: true
   num_encoder_steps: 8
   max_extra_steps: 6
@@ -20,6 +20,6 @@ settings:
   weight_decay: 0.1
   curriculum: 0.3
 models:
-  loop: {halting: confidence, halting_threshold: 0.85, halting_patience: 4}
+  loop: {halting: confidence, halting_threshold: 0.9, halting_patience: 4}
   # As deep as the loop ever runs in training. It runs once, so it has no use for injection or halting.
   untied: {halting: none, layers_per_step: 14, num_encoder_steps: 1, max_extra_steps: 0, think_longer: false}
