@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import pytest
@@ -9,6 +10,7 @@ from transformers import DynamicCache, EncoderDecoderCache, TextIteratorStreamer
 from tests import tiny
 from tests.tiny import close
 from transformers_ut import UniversalTransformerForCausalLM, UniversalTransformerForSeq2SeqLM
+from transformers_ut.model.compat import CACHE
 
 HEADS = pytest.mark.parametrize("head", [UniversalTransformerForSeq2SeqLM, UniversalTransformerForCausalLM])
 # Random weights would repeat one token, which hides a stale cache.
@@ -38,7 +40,7 @@ def test_the_cache_changes_no_token(head, transition, beams, steps):
         "num_decoder_steps": steps,
     }
     cached, plain = model.generate(**options), model.generate(**options, use_cache=False)
-    assert cached.cache.get_seq_length() >= 8
+    assert cached[CACHE].get_seq_length() >= 8
     assert plain.cache is None
     assert torch.equal(cached.sequences, plain.sequences)
     close(cached.logits, plain.logits)
@@ -53,7 +55,7 @@ def test_the_cache_changes_no_token_under_the_authors_rules(head, halting, beams
     model = tiny.model(head, halting=halting, transition="sepconv", seed=3)
     options = {**prompts(), **VARIED, **DETAILS, "num_beams": beams}
     cached, plain = model.generate(**options), model.generate(**options, use_cache=False)
-    assert cached.cache.get_seq_length() >= 8
+    assert cached[CACHE].get_seq_length() >= 8
     assert torch.equal(cached.sequences, plain.sequences)
     close(cached.logits, plain.logits)
 
@@ -158,7 +160,7 @@ def test_a_prompts_cache_can_be_copied_repeated_selected_and_reset():
     whole, cache = model(ids).logits, copy.deepcopy(model(ids[:, :4]).cache)
     cache.batch_repeat_interleave(2)
     cache.batch_select_indices(torch.tensor([3, 0]))
-    with pytest.warns(FutureWarning, match="past_key_values"):
+    with pytest.warns(FutureWarning, match="past_key_values") if CACHE == "cache" else contextlib.nullcontext():
         close(model(ids.flip(0)[:, 4:], past_key_values=cache).logits, whole.flip(0)[:, 4:])
     cache.reset()
     close(model(ids, cache=cache).logits, whole)

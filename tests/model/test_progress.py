@@ -7,6 +7,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from tests import tiny
 from tests.model.test_generation import HEADS, VARIED, prompts
 from transformers_ut import UniversalTransformerForCausalLM
+from transformers_ut.model.compat import CACHE
 
 WITH_STEPS = {"return_dict_in_generate": True, "return_ponder_steps": True}
 
@@ -151,7 +152,7 @@ def test_the_caches_depth_follows_the_steps_and_not_the_cap(head):
     deep, enough = model.generate(**options, num_decoder_steps=100_000), model.generate(**options, num_decoder_steps=90)
     assert torch.equal(deep.sequences, enough.sequences)
     steps = deep.get("ponder_steps", deep.get("decoder_ponder_steps")).max()
-    layer = getattr(deep.cache, "self_attention_cache", deep.cache).layers[0]
+    layer = getattr(deep[CACHE], "self_attention_cache", deep[CACHE]).layers[0]
     assert steps < len(layer.channels[0]) < 90
 
 
