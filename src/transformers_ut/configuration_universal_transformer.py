@@ -245,6 +245,10 @@ class UniversalTransformerConfig(PreTrainedConfig):
         """Whether the model's own state decides when a token stops, and so `halting_threshold` matters."""
         return getattr(self.part("halting"), "adaptive", True)
 
+    def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
+        """Both stacks read the same fields. The stock method makes a deep copy, several times in each `generate`."""
+        return self
+
     def validate(self) -> None:
         """Runs on saving and on building a model, since `from_pretrained` sets its overrides after construction."""
         self.check_fields()

@@ -10,7 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from .dropout import Dropout
-from .linear import project
+from .linear import is_one_row_in_graph, project
 from .neighbours import Neighbours
 from .scene import View
 from .tokens import Tokens, take
@@ -26,6 +26,14 @@ def eager_attention(
     weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
     weights = weights * settings["running"] if "running" in settings else weights
     return (F.dropout(weights, settings["dropout"]) @ value).transpose(1, 2), weights
+
+
+def _for_one_query(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """SDPA written out, for a scaled query of (1, heads, 1, head size)."""
+    grouped = (keys.shape[1], -1)
+    scores = (query.unflatten(1, grouped) * keys[:, :, None]).sum(-1).flatten(1, 2)
+    weights = (scores if mask is None else scores + mask[:, :, 0]).softmax(-1)
+    return (weights.unflatten(1, grouped)[..., None] * values[:, :, None]).sum(-2).flatten(1, 2)[:, None]
 
 
 class Attention(nn.Module):
@@ -81,6 +89,8 @@ class Attention(nn.Module):
         settings = {"dropout": dropout, "scaling": self.scaling, "is_causal": is_causal}
         if running is not None and view.implementation in ("sdpa", "eager"):
             return eager_attention(self, query, keys, values, mask, running=running, **settings)
+        if view.implementation == "sdpa" and is_one_row_in_graph(query) and query.shape[2] == 1 and not dropout:
+            return _for_one_query(query * self.scaling, keys, values, mask), None
         function = ALL_ATTENTION_FUNCTIONS.get_interface(view.implementation, eager_attention)
         mixed, weights = function(self, query, keys, values, mask, **settings)
         if running is not None and weights is None:

@@ -55,7 +55,8 @@ class Blueprint:
         if not compiling and config.__dict__ == self.checked:
             return
         for name, built in self.fields.items():
-            require_as_built(name, getattr(config, name), built)
+            # Not `getattr`, which Transformers slows down, and a compiled graph's guards would call for each token.
+            require_as_built(name, config.__dict__.get(name, built), built)
         if not compiling:
             config.check_fields()
             self.checked = dict(config.__dict__)

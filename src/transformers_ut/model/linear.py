@@ -154,14 +154,17 @@ def constant_weights() -> Iterator[None]:
         _fused.reset(token)
 
 
+def is_one_row_in_graph(x: Tensor) -> bool:
+    """Whether to write a product out: the compiler then fuses it with its neighbours, as it cannot a call to MKL."""
+    one_row = torch.compiler.is_compiling() and x.is_cpu and x.shape[0] == 1 and x.dtype == torch.float32
+    return one_row and not (is_exporting() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+
+
 def _in_graph(x: Tensor, layer: Any) -> Tensor:
-    if x.is_cpu and x.shape[0] == 1 and x.dtype == torch.float32 and _is_plain(layer):
-        exact = not (is_exporting() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        if exact:
-            # Written out, one row's product is fused with its neighbours, where a call to MKL would stand between.
-            product = (x[:, None] * layer.weight).sum(-1)
-            return product if layer.bias is None else product + layer.bias
-    return layer(x)
+    if not (is_one_row_in_graph(x) and _is_plain(layer)):
+        return layer(x)
+    product = (x[:, None] * layer.weight).sum(-1)
+    return product if layer.bias is None else product + layer.bias
 
 
 def project(x: Tensor, *layers: nn.Module) -> Tensor:
