@@ -20,7 +20,7 @@ from transformers_ut import UniversalTransformerConfig, UniversalTransformerForC
         ("head_size", 0, "None or an integer of at least 1"),
         ("use_bias", 0, "True or False"),
         ("norm_position", "both", "one of 'pre', 'post'"),
-        ("position_embedding", "learned", "one of 'sinusoidal', 'relative', 'rotary'"),
+        ("position_embedding", "learnt", "one of 'sinusoidal', 'relative', 'rotary'"),
         ("step_embedding", ["none"], "one of"),
         ("hidden_act", "rulu", "one of .*'relu'"),
         ("num_attention_heads", 3, r"a divisor of `hidden_size` \(16\)"),

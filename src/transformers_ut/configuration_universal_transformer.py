@@ -203,6 +203,15 @@ class UniversalTransformerConfig(PreTrainedConfig):
                 warnings.warn(f"`{name}` {advice}", stacklevel=4)
         super().__post_init__(**{**self.part_settings(), **kwargs})
 
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Lets `from_pretrained` take the settings of a part that it swaps in, which the saved config lacks."""
+        for field, parts in PARTS.items():
+            if isinstance(name := kwargs.get(field), str) and name in parts:
+                given = {setting: kwargs.pop(setting) for setting in parts[name].settings if setting in kwargs}
+                config_dict = {**config_dict, field: name, **given} if given else config_dict
+        return super().from_dict(config_dict, **kwargs)
+
     def _advice_on(self, name: str) -> str | None:
         """For a keyword that would be kept, to no effect."""
         for field, parts in PARTS.items():
@@ -210,7 +219,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
                 return f"has no effect unless `{field}` is {users[0]!r}."
         if name.endswith("_token_id") or name in ("torch_dtype", "max_position_embeddings"):
             return None
-        known = [field.name for field in fields(self)]
+        known = [*(field.name for field in fields(self)), *self.part_settings()]
         meant = [_FOREIGN_NAMES[name]] if name in _FOREIGN_NAMES else get_close_matches(name, known, 1, 0.8)
         return f"is not a config field and has no effect. Did you mean `{meant[0]}`?" if meant else None
 

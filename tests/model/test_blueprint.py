@@ -91,6 +91,21 @@ def test_a_change_that_cannot_take_effect_is_refused(name, tmp_path):
             loss(model)
 
 
+def test_generate_and_its_saved_config_follow_a_change_of_token_unless_they_have_their_own(tmp_path):
+    model = tiny.model()
+    model.config.decoder_start_token_id = 3
+    assert model.generate(**tiny.inputs(), max_new_tokens=1)[:, 0].tolist() == [3, 3, 3]
+    model.config.eos_token_id, model.config.pad_token_id, model.generation_config.pad_token_id = 4, 5, 6
+    model.save_pretrained(tmp_path)
+    saved = type(model).from_pretrained(tmp_path).generation_config
+    assert (saved.decoder_start_token_id, saved.eos_token_id, saved.pad_token_id) == (3, 4, 6)
+
+
+def test_a_threshold_for_fixed_steps_warns():
+    with pytest.warns(UserWarning, match="`halting_threshold` has no effect with `halting='none'`"):
+        tiny.model(halting="none")(**tiny.batch(), halting_threshold=0.5)
+
+
 def test_changes_that_only_some_models_notice(tmp_path):
     model = tiny.model(step_embedding="learned")
     model.config.num_decoder_steps = 3

@@ -35,6 +35,8 @@ def test_a_static_cache_names_its_limit_and_can_be_reset():
     with pytest.raises(ValueError, match="`attention_mask` has 1 entries for 5 tokens"):
         model(ids[:, :1], torch.ones(1, 1), cache=cache)
     cache.reset()
+    with pytest.raises(ValueError, match="made for 1 rows, but the call has 2"):
+        model(ids.expand(2, -1), cache=cache)
     close(model(ids, cache=cache).logits, logits)
 
 
@@ -73,6 +75,16 @@ def test_a_compiled_forward_generates_with_two_graphs(head, graphs):
     assert len(made) == 2  # the prompt's, and one for all further tokens
 
 
+@pytest.mark.parametrize("settings", [{"num_key_value_heads": 2}, {"position_embedding": "aligned"}])
+@torch.no_grad()
+def test_one_querys_attention_written_out_is_the_same(settings, monkeypatch):
+    model, ids = tiny.model(num_attention_heads=4, **settings), tiny.rows(5)[0][None]
+    expected = model(ids, decoder_input_ids=ids).logits
+    cache = model(ids, decoder_input_ids=ids[:, :4]).cache
+    monkeypatch.setattr("transformers_ut.model.attention.is_one_row_in_graph", lambda x: True)
+    close(model(ids, decoder_input_ids=ids[:, 4:], cache=cache).logits, expected[:, 4:])
+
+
 @pytest.mark.slow
 def test_a_compiled_forward_generates_with_the_default_cache():
     torch.compiler.reset()
@@ -89,6 +101,7 @@ def other_inputs(model, lengths, seed):
     return inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "settings"),
     [

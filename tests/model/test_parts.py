@@ -133,6 +133,72 @@ def test_a_registration_that_would_change_other_models_is_refused(example):
         tiny.config(window=4)
 
 
+def test_no_built_in_is_shadowed_and_no_setting_of_generate(example):
+    with pytest.raises(ValueError, match="`halting='confidence'` is Confidence already"):
+        ut.register_halting_rule("confidence", type("Confidence", (ut.HaltingRule,), {}))
+    with pytest.raises(ValueError, match="The generation config has a `temperature` already"):
+        ut.register_transition("other", type("Other", (Pooling,), {"settings": {"temperature": 1}}))
+
+
+class EveryKindOfTensor(ut.PositionEmbedding):
+    settings = {"steepness": 1.0}
+
+    def __init__(self, config, causal):
+        super().__init__(config, causal)
+        self.learned, self.plain = nn.Parameter(torch.full((1,), 0.25)), torch.ones(1) * config.steepness
+        self.register_buffer("unsaved", torch.ones(1) * 0.5, persistent=False)
+        self.unit = nn.Linear(1, 1)
+        nn.init.constant_(self.unit.bias, -3)
+
+    def values(self):
+        return torch.cat((self.learned, self.plain, self.unsaved, self.unit.bias)).tolist()
+
+
+def test_a_part_keeps_what_its_init_makes_unless_a_checkpoint_has_it(example, tmp_path):
+    def part(model):
+        return model.model.decoder.recurrence.coordinates.positions
+
+    ut.register_position_embedding("kinds", EveryKindOfTensor)
+    built = AutoModelForCausalLM.from_config(tiny.config(position_embedding="kinds"))
+    assert part(built).values() == [0.25, 1, 0.5, -3]
+    part(built).learned.data += 1
+    part(built).unit.bias.data += 1
+    built.init_weights()
+    built.save_pretrained(tmp_path / "own")
+    assert part(AutoModelForCausalLM.from_pretrained(tmp_path / "own")).values() == [1.25, 1, 0.5, -2]
+
+    tiny.model(ut.UniversalTransformerForCausalLM).save_pretrained(tmp_path / "stock")
+    swapped = AutoModelForCausalLM.from_pretrained(tmp_path / "stock", position_embedding="kinds", steepness=4.0)
+    assert part(swapped).values() == [0.25, 4, 0.5, -3]
+    with pytest.warns(UserWarning, match="Did you mean `steepness`"):
+        tiny.config(position_embedding="kinds", stepness=2)
+
+
+@pytest.mark.parametrize(
+    ("field", "wrong"),
+    [("halts", lambda x: x[:, :1].sigmoid()), ("weight", lambda x: x[:, 0]), ("cost", lambda x: 3)],
+)
+def test_a_verdict_of_the_wrong_form_is_refused(example, field, wrong):
+    class Careless(ut.HaltingRule):
+        def forward(self, step, memory):
+            return ut.Verdict(False)._replace(**{field: wrong(step.state)})
+
+    ut.register_halting_rule("careless", Careless)
+    with pytest.raises(ValueError, match=rf"Careless's `{field}` must be a .*tensor of shape \(15, 1\)"):
+        tiny.model(halting="careless")(**tiny.batch())
+
+
+def test_a_decoders_transition_cannot_look_ahead(example):
+    class Peeking(ut.Transition):
+        def forward(self, x, neighbours):
+            return neighbours.slide(x, lambda rows: rows[:, 1:], before=0, after=1)
+
+    ut.register_transition("peeking", Peeking)
+    tiny.model(ut.UniversalTransformerEncoderModel, transition="peeking")(**tiny.inputs())
+    with pytest.raises(ValueError, match="`after` must be 0"):
+        tiny.model(transition="peeking")(**tiny.batch())
+
+
 @pytest.fixture
 def attention_calls(monkeypatch):
     calls = []

@@ -145,6 +145,11 @@ def test_a_cache_that_cannot_fit_is_refused(head, cache):
         tiny.model(head).generate(**prompts(), max_new_tokens=2, num_decoder_steps=10**9, cache_implementation=cache)
 
 
+def test_a_rule_that_fills_the_cache_is_judged_by_its_cap():
+    with pytest.raises(ValueError, match="Lower `max_new_tokens`, `num_decoder_steps`"):
+        tiny.model(halting="basic").generate(**prompts(), max_new_tokens=10**6, num_decoder_steps=10**5)
+
+
 @HEADS
 def test_the_caches_depth_follows_the_steps_and_not_the_cap(head):
     model = tiny.model(head)

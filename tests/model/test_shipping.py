@@ -52,6 +52,7 @@ def results(model, batch):
     }
 
 
+@pytest.mark.slow
 def test_a_pushed_model_opens_without_the_package(hub, tmp_path):
     model, batch = tiny.model(), tiny.batch()
     model.push_to_hub("me/pushed")

@@ -135,6 +135,8 @@ class StaticStepCacheLayer(StaticLayer):
             shape = (*new.shape[:2], self.max_cache_len, new.shape[3])
             self.channels[channel] = [_fixed_in_place(new.new_zeros(shape)) for _ in range(self.steps)]
         slot = self.channels[channel][step - 1]
+        if slot.shape[0] != new.shape[0]:
+            raise ValueError(f"This static cache was made for {slot.shape[0]} rows, but the call has {new.shape[0]}.")
         slot[self._places(new)] = new
         return slot.clone() if torch.is_grad_enabled() else slot
 

@@ -1,8 +1,10 @@
 """The settings of one call, made once by whichever `forward` the caller reached."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..configuration_universal_transformer import UniversalTransformerConfig, check_steps, check_threshold
@@ -39,6 +41,8 @@ class Call(NamedTuple):
             check_steps("num_decoder_steps", num_decoder_steps)
         if halting_threshold is not None:
             check_threshold(halting_threshold)
+            if not (config.learns_to_halt or torch.compiler.is_compiling()):
+                warnings.warn(f"`halting_threshold` has no effect with `halting={config.halting!r}`.", stacklevel=2)
         attentions, states = kwargs.pop("output_attentions", None), kwargs.pop("output_hidden_states", None)
         return cls(
             num_encoder_steps,

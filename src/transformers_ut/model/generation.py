@@ -50,6 +50,7 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
 
         With `return_ponder_steps` and `return_dict_in_generate`, the output has the steps that each new token took.
         """
+        self._follow_token_ids()
         progress = Progress(return_ponder_steps, stock_loop=kwargs.get("custom_generate") is None)
         earlier = current_progress.set(progress)
         try:
@@ -75,6 +76,13 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         )
 
     init_continuous_batching = continuous_batching_context_manager = generate_batch
+
+    def _follow_token_ids(self) -> None:
+        """A change to the config's special tokens holds for `generate` too, unless that has been given its own."""
+        for name, earlier in self._token_ids.items():
+            now = self._token_ids[name] = getattr(self.config, name)
+            if now != earlier and getattr(self.generation_config, name) == earlier:
+                setattr(self.generation_config, name, now)
 
     def _keep_call_settings(self) -> None:
         """Before saving: a generation config that counts as derived from the model's loses unknown keys on loading."""
@@ -131,7 +139,7 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
     def _check_cache_fits(self, settings: GenerationConfig, batch: int, length: int, steps: int, dynamic: bool) -> None:
         """By the least that it takes to reach `length`: a dynamic cache may get there with one row and few steps."""
         config = self.config
-        if dynamic and config.learns_to_halt:
+        if dynamic and config.learns_to_halt and not config.part("halting").fills_cache:
             steps = min(steps, MIN_DEPTH)
         may_end = dynamic and settings._eos_token_tensor is not None
         rows = 1 if may_end else batch * max(settings.num_beams, settings.num_return_sequences)

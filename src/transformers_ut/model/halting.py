@@ -64,15 +64,31 @@ class Verdict(NamedTuple):
     steps: Tensor | None = None  # What to report as its steps, if not how many it ran.
 
 
+def check_verdict(verdict: Verdict, rule: "HaltingRule", count: int) -> None:
+    """A wrong shape or type could broadcast or round to a result that looks right."""
+    for name, value in zip(Verdict._fields, verdict, strict=True):
+        if isinstance(value, Tensor):
+            if value.shape == (count, 1) and (name != "halts" or value.dtype == torch.bool):
+                continue
+            found = f"{value.dtype} of shape {tuple(value.shape)}"
+        elif name == "memory" or (isinstance(value, bool) if name == "halts" else value is None):
+            continue
+        else:
+            found = repr(value)
+        wanted = "a boolean tensor" if name == "halts" else "a tensor"
+        raise ValueError(f"{type(rule).__name__}'s `{name}` must be {wanted} of shape ({count}, 1), got {found}.")
+
+
 class HaltingRule(Part):
     """Decides which tokens stop. `forward` must not keep or change anything: it can be asked twice about one step."""
 
     adaptive = True  # Whether the state decides, and so `halting_threshold` matters.
     sets_depth = False  # Whether the encoder's cap is its input's length, in place of `num_encoder_steps`.
     reads_head = False  # Whether it needs `Step.logits`, which some heads cannot give.
+    fills_cache = False  # Whether cached tokens always run to the cap.
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
-        super().__init__()
+        super().__init__(config)
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
@@ -142,6 +158,8 @@ class Accumulated(AdaptiveComputationTime):
     Halting ends only a token's output. Its state goes on changing, and the others attend to that, so a row runs until
     its last token has halted. For a cache it runs to the cap, since a later token may get there.
     """
+
+    fills_cache = True
 
     def start(self, state: Tensor) -> Memory:
         zeros = super().start(state)["total"]

@@ -33,8 +33,10 @@ class Neighbours:
         """Mixes each token's row of `x`, (count, size), with the rows of its `before` and `after` neighbours.
 
         `function` maps (rows, before + n + after, size) to (rows, n, any size), as a convolution without padding does.
-        Beyond a document's ends it reads zeros. A causal transition must leave `after` at 0.
+        Beyond a document's ends it reads zeros.
         """
+        if after and self._view.causal:
+            raise ValueError(f"A causal transition cannot see the future, so `after` must be 0, got {after}.")
         tokens, places = self._view.tokens, self._view.places
         row = self.share(x[:, None])[:, 0]  # (batch, keys, size)
         if places.documents is None and isinstance(places.past, int):

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers import initialization as init
 
 from ..configuration_universal_transformer import PARTS, UniversalTransformerConfig
 
@@ -12,9 +14,38 @@ class Part(nn.Module):
 
     settings: dict[str, Any] = {}  # Config fields of its own, with their defaults. They are saved with the model.
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__()
+        self._arguments = arguments
+
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
         """Raises `ValueError` for a config that this part cannot serve."""
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.rpartition(".")[0] == Part.__module__.rpartition(".")[0]
+
+
+def is_same_part(one: type, other: type) -> bool:
+    """A user's class may be defined anew, as when a notebook's cell runs again."""
+    return one.__qualname__ == other.__qualname__ and is_built_in(one) == is_built_in(other)
+
+
+def fill_as_written(part: Part) -> None:
+    """Gives each tensor that no checkpoint has filled the value that the part's `__init__` makes.
+
+    Transformers initialises layers anew, and to load a model it runs `__init__` without memory.
+    """
+    fresh = dict(type(part)(*part._arguments).named_modules())
+    for path, module in part.named_modules():
+        if (written := fresh.get(path)) is None:
+            continue
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            init.copy_(tensor, getattr(written, name))
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                vars(module)[name] = getattr(written, name)
 
 
 def register_part(field: str, interface: type[Part], name: str, cls: type[Part]) -> None:
@@ -22,10 +53,11 @@ def register_part(field: str, interface: type[Part], name: str, cls: type[Part])
         raise ValueError(f"The name of a {interface.__name__} must be a string, got {name!r}.")
     if not (isinstance(cls, type) and issubclass(cls, interface)):
         raise TypeError(f"{name!r} must be a subclass of {interface.__name__}, got {cls!r}.")
-    if clashes := [setting for setting in cls.settings if hasattr(UniversalTransformerConfig, setting)]:
-        raise ValueError(f"The config has a `{clashes[0]}` already, so {cls.__name__} cannot have it as a setting.")
-    # A class may be defined anew, as when a notebook's cell runs again. Another class would change saved models.
+    for owner in (UniversalTransformerConfig, GenerationConfig()):
+        if clashes := [setting for setting in cls.settings if hasattr(owner, setting)]:
+            kind = "config" if owner is UniversalTransformerConfig else "generation config"
+            raise ValueError(f"The {kind} has a `{clashes[0]}` already, so {cls.__name__} cannot have it as a setting.")
     taken = PARTS[field].get(name, cls)
-    if taken.__qualname__ != cls.__qualname__:
+    if not is_same_part(taken, cls):  # It would change saved models.
         raise ValueError(f"`{field}={name!r}` is {taken.__name__} already. Choose another name.")
     PARTS[field][name] = cls

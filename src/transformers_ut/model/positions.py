@@ -14,7 +14,8 @@ from .parts import Part, register_part
 
 
 def _frequencies(width: int, base: float, device: torch.device) -> Tensor:
-    return torch.tensor([base ** (-channel / width) for channel in range(0, width, 2)], dtype=torch.float32).to(device)
+    values = [base ** (-channel / width) for channel in range(0, width, 2)]
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 @lru_cache(maxsize=16)
@@ -56,7 +57,7 @@ class PositionEmbedding(Part):
     stored_as = "position"  # Its name in the state dict.
 
     def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
-        super().__init__()
+        super().__init__(config, causal)
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:

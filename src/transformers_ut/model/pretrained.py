@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers import initialization as init
@@ -16,12 +17,14 @@ from ..configuration_universal_transformer import UniversalTransformerConfig
 from .blueprint import require_as_built
 from .generation import UniversalTransformerGenerationMixin
 from .halting import HaltingRule
+from .parts import Part, fill_as_written, is_built_in, is_same_part
 from .positions import PositionEmbedding
 from .shipping import AUTO_MAP, CODE_FILES, save_code
 from .stacks import ScaledEmbedding, Stack
 from .transitions import Transition
 
 _INTERFACES = {"halting": HaltingRule, "transition": Transition, "position_embedding": PositionEmbedding}
+_SPECIAL_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
 # By `is_encoder_decoder` and `is_decoder`.
 _HOLDS = {
     (True, False): "an encoder and a decoder that reads it. Open it with `AutoModelForSeq2SeqLM` "
@@ -62,6 +65,15 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         config.validate()
         super().__init__(config)
         self._given_stacks, self._built_from, self._built_tied = given, config, config.tie_word_embeddings
+        self._token_ids = {name: getattr(config, name) for name in _SPECIAL_TOKENS}
+
+    def initialize_weights(self) -> None:
+        users = [module for module in self.modules() if isinstance(module, Part) and not is_built_in(type(module))]
+        waiting = [part for part in users if not getattr(part, "_is_hf_initialized", False)]
+        super().initialize_weights()
+        with torch.no_grad():
+            for part in waiting:
+                fill_as_written(part)
 
     def _init_weights(self, module: nn.Module) -> None:
         gain = getattr(module, "init_gain", 1.0)
@@ -130,7 +142,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
                     built = table.num_embeddings - config.max_extra_steps
                     require_as_built(module.steps_name, getattr(config, module.steps_name), built)
             for name, interface in _INTERFACES.items():
-                if isinstance(module, interface) and type(module).__qualname__ != config.part(name).__qualname__:
+                if isinstance(module, interface) and not is_same_part(type(module), config.part(name)):
                     raise ValueError(
                         f"The model holds a {type(module).__name__}, but `{name}={getattr(config, name)!r}` "
                         f"would reload as {config.part(name).__name__}. Register the class, and name it in the config."
@@ -145,6 +157,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
             self.config.auto_map = {**getattr(self.config, "auto_map", {}), **AUTO_MAP}
             save_code(Path(save_directory))
         if isinstance(self, UniversalTransformerGenerationMixin):
+            self._follow_token_ids()
             self._keep_call_settings()
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
 

@@ -13,7 +13,7 @@ from .block import Block
 from .cache import LayerCache, layer_caches
 from .call import Call
 from .coordinates import Coordinates, Signals
-from .halting import Step, Verdict
+from .halting import Step, Verdict, check_verdict
 from .layer import Layer, new_norm
 from .places import Places
 from .ponder import Halted, Running, gather
@@ -155,6 +155,7 @@ class _Judge:
     def __call__(self, running: Running, number: int, before: Tensor, state: Tensor) -> Verdict:
         step = self.step(number=number, before=before, state=state, tokens=running.tokens)
         verdict = self.rule(step, running.memory)
+        check_verdict(verdict, self.rule, state.shape[0])
         self.trace.judged(verdict, state, running.tokens)
         if self.is_last and (self.every_step or verdict.loss_weight is not None):
             as_cap = verdict if step.last else self.rule(step._replace(cap=number), running.memory)

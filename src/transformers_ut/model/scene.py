@@ -30,6 +30,7 @@ class View(NamedTuple):
     source: Sight | None
     implementation: str  # of attention
     keep_weights: bool
+    causal: bool
 
 
 class Scene:
@@ -65,8 +66,8 @@ class Scene:
         else:
             own = self._own_sight(tokens, like) if self.self_attention else None
             source = None if self.source is None else self._source_sight(tokens, self.source, like)
-            turns = self.turns_of(tokens)
-            self.latest = View(tokens, self.places, turns, own, source, self.implementation, self.keep_weights)
+            lasting = self.implementation, self.keep_weights, self.causal
+            self.latest = View(tokens, self.places, self.turns_of(tokens), own, source, *lasting)
         return self.latest
 
     def turns_of(self, tokens: Tokens) -> Tensor | None:

@@ -16,7 +16,7 @@ class Transition(Part):
     """
 
     def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
-        super().__init__()
+        super().__init__(config, causal)
 
     def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
         raise NotImplementedError
