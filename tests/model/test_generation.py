@@ -41,7 +41,7 @@ def test_the_cache_changes_no_token(head, transition, beams, steps):
     }
     cached, plain = model.generate(**options), model.generate(**options, use_cache=False)
     assert cached[CACHE].get_seq_length() >= 8
-    assert plain.cache is None
+    assert plain.get(CACHE) is None
     assert torch.equal(cached.sequences, plain.sequences)
     close(cached.logits, plain.logits)
     assert len(seen - {0}) >= 3

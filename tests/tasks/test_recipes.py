@@ -16,6 +16,7 @@ from transformers_ut.tasks.batches import Batched
 from transformers_ut.training.muon import Muon
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="This torch has no Muon to compare with")
 def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw_does(tmp_path):
     ours = tiny.model(transition="sepconv")
     theirs, start = copy.deepcopy(ours), copy.deepcopy(ours.state_dict())
