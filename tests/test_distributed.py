@@ -26,7 +26,7 @@ def test_two_processes_make_the_update_of_one(tmp_path):
         ("ddp", "DistributedDataParallel", tiny.model(), trainers.pairs()),
         ("ddp-uneven", "DistributedDataParallel", trainers.uneven_model(), trainers.uneven_pairs()),
         ("fsdp", "FSDPUniversalTransformerForSeq2SeqLM", trainers.uneven_model(), trainers.uneven_pairs()),
-    ]:
+    ][: 3 if trainers.SHARDS_ON_CPU else 2]:
         assert [(rank[name]["world_size"], rank[name]["wrapper"]) for rank in (first, second)] == [(2, wrapper)] * 2
         if name != "ddp":
             assert first[name]["depths"] != second[name]["depths"] == [1] * 4
@@ -38,6 +38,8 @@ def test_two_processes_make_the_update_of_one(tmp_path):
         tiny.close(weights, dict.fromkeys(weights, trainers.updated(alone())), 1e-5)
     assert first["extra-steps"] == second["extra-steps"] and len(set(first["extra-steps"])) > 1
 
+    if not trainers.SHARDS_ON_CPU:
+        pytest.skip("DDP passed, but this torch cannot run FSDP2 on a CPU")
     assert first["fsdp"]["units"].count("FSDPRecurrence") == 2
     alone = trainers.trainer(model, tmp_path / "one", predict_with_generate=True, generation_max_length=6)
     assert first["fsdp"]["predictions"] == alone.predict(data * 2).predictions.tolist()

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from importlib.resources import files
+from unittest import mock
 
 import pytest
 import torch
 import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import StaticCache
 
 import transformers_ut as ut
 from tests import tiny
@@ -121,7 +123,7 @@ def test_the_settings_have_every_part():
 def test_no_pass_needs_what_mps_lacks(layout):
     runs = [(SEQ2SEQ, settings, {"labels": tiny.batch()["labels"]}) for settings in all_settings()] + HEADS
     ids, positions = packed(tiny.rows(4, 3))
-    with layout():
+    with layout(), mock.patch.object(torch.Tensor, "is_mps", True):
         for head, settings, labels in runs:
             model, recorder = tiny.scramble(build(head, settings, 3), 0), Recorder()
             with recorder:
@@ -133,6 +135,9 @@ def test_no_pass_needs_what_mps_lacks(layout):
                         model(ids, decoder_input_ids=ids[:, :1], position_ids=positions, cache=cache)
                 elif head is CAUSAL:
                     model(ids, position_ids=positions).logits.sum().backward()
+                    with torch.no_grad():
+                        cache = model.eval()(ids, cache=StaticCache(model.config, max_cache_len=9)).cache
+                        model(ids[:, :1], cache=cache)
             assert len(recorder.operators) > 30
             assert not recorder.beyond_mps(), (head, settings)
 

@@ -13,6 +13,7 @@ from tests.model.test_generation import HEADS, VARIED, prompts
 from tests.tiny import close
 
 SHALLOW = {"num_encoder_steps": 3, "num_decoder_steps": 3, "halting_threshold": 0.6}
+TRACED_WHOLE = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot trace this")
 
 
 @HEADS
@@ -49,6 +50,7 @@ def graphs():
 
 
 @pytest.mark.slow
+@TRACED_WHOLE
 def test_one_graph_gives_the_same_loss_and_gradients():
     torch.compiler.reset()
     model = tiny.model(num_encoder_steps=1, num_decoder_steps=2, halting_threshold=0.4, transition="sepconv").train()
@@ -60,6 +62,7 @@ def test_one_graph_gives_the_same_loss_and_gradients():
 
 
 @pytest.mark.slow
+@TRACED_WHOLE
 @HEADS
 def test_a_compiled_forward_generates_with_two_graphs(head, graphs):
     model, (made, compiler) = tiny.model(head, num_encoder_steps=1, num_decoder_steps=2, halting_threshold=0.4), graphs
@@ -121,6 +124,7 @@ def test_an_export_serves_other_inputs_and_shapes(head, settings):
 
 
 @pytest.mark.slow
+@TRACED_WHOLE
 def test_onnx_runtime_matches(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     model = tiny.model(num_encoder_steps=1, num_decoder_steps=2, halting_threshold=0.4)
