@@ -1,7 +1,7 @@
 """Fine-tunes ALBERT on CoNLL-2003 with and without halting, then scores and times both. Run it on an idle machine.
 
-The threshold, and a number of fixed steps to compare with, are chosen on the development set. Only those two and
-stock ALBERT see the test set. The same command resumes, and repeats only the timed runs.
+The threshold is chosen on the development set, and no other sees the test set. The same command resumes, and repeats
+only the timed runs.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from .scoring import Scores, Sentences, Tagger, choose, race, run
 from .training import train_ours, train_stock
 
 FILES = ("eng.train", "eng.testa", "eng.testb")
-THRESHOLDS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+THRESHOLDS = (0.5, 0.7, 0.9, 0.95, 0.99)
 MARGIN = 0.5  # how far below stock ALBERT's development F1 a choice may lie
 SCORED, TIMED = 3, 4  # The sweep scores one development sentence in 3, and times one of their batches in 4.
 
@@ -62,16 +62,14 @@ def measure(data: Path, work: Path) -> dict[str, Any]:
     development = Sentences(data / FILES[1], tokenizer, names, SCORED)
     test = Sentences(data / FILES[2], tokenizer, names)
     scores = develop(taggers, development, depth, work / "development.json")
-    threshold, steps = (
-        choose({name: each for name, each in scores.items() if name.startswith(kind)}, scores["stock"]["f1"] - MARGIN)
-        for kind in ("threshold", "steps")
-    )
+    halting = {name: each for name, each in scores.items() if name.startswith("threshold")}
+    threshold = choose(halting, scores["stock"]["f1"] - MARGIN)
     efforts = {name: each.pop("effort", None) for name, each in scores.items()}
 
-    outputs, seconds = race({name: taggers[name] for name in ("stock", threshold, steps)}, test.batches)
+    outputs, seconds = race({name: taggers[name] for name in ("stock", threshold)}, test.batches)
     tested = {name: test.scores(each, depth) | {"seconds": round(seconds[name], 3)} for name, each in outputs.items()}
 
-    skipped = {f"steps {each}" for each in range(7, depth) if each != 8} - {steps}  # slow, and all alike
+    skipped = {f"steps {each}" for each in range(5, depth) if each not in (6, 8)}  # to save time
     sample = development.batches[min(TIMED, len(development.batches)) // 2 :: TIMED]
     _, seconds = race({name: tagger for name, tagger in taggers.items() if name not in skipped}, sample)
     for name in seconds:
@@ -82,11 +80,11 @@ def measure(data: Path, work: Path) -> dict[str, Any]:
 
 
 def summary(result: dict[str, Any]) -> str:
-    stock, halting, fixed = (each["seconds"] for each in result["test"].values())
+    stock, halting = (each["seconds"] for each in result["test"].values())
     rows = [f"| {name} | {each['f1']:.1f} | {each['mean_steps']:.3g} |" for name, each in result["test"].items()]
     return "\n".join(["| tagger | test F1 | mean steps |", "|---|--:|--:|", *rows]) + (
-        f"\n\nStock ALBERT takes {stock:.0f} s, halting {halting:.0f} s ({stock / halting:.1f} times as fast) "
-        f"and fixed steps {fixed:.0f} s, on {result['hardware']}, threads: {result['threads']}."
+        f"\n\nStock ALBERT takes {stock:.0f} s, halting {halting:.0f} s ({stock / halting:.1f} times as fast), "
+        f"on {result['hardware']}, threads: {result['threads']}."
     )
 
 

@@ -39,7 +39,7 @@ def train_ours(source: str, data: Path, work: Path, updates: int) -> None:
     # The command scores its model for the card. A few sentences do for that.
     few = "\n\n".join((data / "eng.testa").read_text(encoding="utf-8").split("\n\n")[:10])
     (work / "few.conll").write_text(few + "\n", encoding="utf-8")
-    settings = {"from": work / "converted", "head": "tagger", "halting": "confidence", "halting_patience": 1}
+    settings = {"from": work / "converted", "head": "tagger", "halting": "confidence"}
     settings |= {"train": data / "eng.train", "validation": work / "few.conll", "output": work / "ours"}
     command("train", *(f"--{name}={value}" for name, value in (settings | schedule(updates)).items()))
 

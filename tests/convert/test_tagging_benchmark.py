@@ -48,7 +48,7 @@ def test_from_the_files_to_the_pictures(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["tagging", ".", "--source", "albert", "--updates", "2"])
     benchmark.main()
     result = json.loads((tmp_path / "benchmarks/tagging/result.json").read_text())
-    assert [name.split()[0] for name in result["test"]] == ["stock", "threshold", "steps"]
+    assert [name.split()[0] for name in result["test"]] == ["stock", "threshold"]
     assert result["sentences"] == {"test": 18, "development": 6, "development_timed": 6}
     assert sorted(path.name for path in tmp_path.glob("docs/images/*")) == ["tagging-time.png", "tagging-words.png"]
 
