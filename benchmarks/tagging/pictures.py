@@ -1,5 +1,6 @@
 """F1 against time, and the words that took longest."""
 
+from itertools import cycle
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -9,8 +10,8 @@ from transformers_ut.plots.labels import readable
 from transformers_ut.plots.style import BLUE, INK, ORANGE, styled
 
 _CURVES = {
-    "threshold": ("halting, by threshold", BLUE, (-5, 5), "right"),
-    "steps": ("the same model, by number of fixed steps", ORANGE, (5, -11), "left"),
+    "threshold": ("halting, by threshold", BLUE, [(-2, 8), (-2, 18)], "center"),
+    "steps": ("the same model, by number of fixed steps", ORANGE, [(5, -11)], "left"),
 }
 
 
@@ -21,10 +22,10 @@ def f1_against_time(result: dict[str, Any]) -> Picture:
         figure = Figure((6.4, 4), layout="constrained")
         axes = figure.add_subplot(title=title, xlabel="time, as a share of stock ALBERT's")
         axes.set_ylabel(f"F1 on {result['sentences']['development']:,} development sentences")
-        for kind, (label, colour, offset, side) in _CURVES.items():
+        for kind, (label, colour, offsets, side) in _CURVES.items():
             points = {name: point for name, point in timed.items() if name.startswith(kind)}
             axes.plot(*zip(*points.values(), strict=True), color=colour, marker="o", markersize=4, label=label)
-            for name, point in points.items():
+            for (name, point), offset in zip(points.items(), cycle(offsets)):
                 axes.annotate(name.split()[1], point, offset, textcoords="offset points", ha=side, color=colour)
         axes.plot(*timed["stock"], "s", color=INK, label="stock ALBERT")
         chosen = [timed[name] for name in result["test"] if name != "stock"]
@@ -36,7 +37,7 @@ def f1_against_time(result: dict[str, Any]) -> Picture:
 
 
 def slowest_words(result: dict[str, Any]) -> Picture:
-    titles = {"kinds": "Words by their true tag", "words": "The slowest frequent words"}
+    titles = {"kinds": "Words by their true tag", "words": "Slowest frequent words"}
     with styled():
         figure = Figure((6.4, 3.2), layout="constrained")
         for axes, (key, title) in zip(figure.subplots(1, 2, sharex=True), titles.items(), strict=True):
