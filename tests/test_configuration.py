@@ -98,6 +98,12 @@ def test_a_misspelt_field_warns(name, meant):
         tiny.config(**{name: 3})
 
 
+def test_another_models_name_warns_as_an_override_too(tmp_path):
+    tiny.config().save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="`n_inner` is not a config field.*`intermediate_size`"):
+        AutoConfig.from_pretrained(tmp_path, n_inner=3)
+
+
 def test_a_saved_config_opens_equal_and_without_a_warning(tmp_path):
     model = tiny.model(dropout=0, halting_bias=-1, num_labels=3, sep_token_id=2, finetuning_task="x")
     model.save_pretrained(tmp_path)

@@ -96,6 +96,10 @@ _FOREIGN_NAMES = {
 }
 
 
+def _did_you_mean(field: str) -> str:
+    return f"is not a config field and has no effect. Did you mean `{field}`?"
+
+
 def _is_integer(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
@@ -210,6 +214,8 @@ class UniversalTransformerConfig(PreTrainedConfig):
             if isinstance(name := kwargs.get(field), str) and name in parts:
                 given = {setting: kwargs.pop(setting) for setting in parts[name].settings if setting in kwargs}
                 config_dict = {**config_dict, field: name, **given} if given else config_dict
+        for name in kwargs.keys() & _FOREIGN_NAMES.keys() - config_dict.keys():  # Transformers would drop them.
+            warnings.warn(f"`{name}` {_did_you_mean(_FOREIGN_NAMES[name])}", stacklevel=2)
         return super().from_dict(config_dict, **kwargs)
 
     def _advice_on(self, name: str) -> str | None:
@@ -221,7 +227,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
             return None
         known = [*(field.name for field in fields(self)), *self.part_settings()]
         meant = [_FOREIGN_NAMES[name]] if name in _FOREIGN_NAMES else get_close_matches(name, known, 1, 0.8)
-        return f"is not a config field and has no effect. Did you mean `{meant[0]}`?" if meant else None
+        return _did_you_mean(meant[0]) if meant else None
 
     def part(self, field: str) -> Any:
         """The class that `halting`, `transition` or `position_embedding` names; None until the model's code loads."""

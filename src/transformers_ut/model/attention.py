@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from .dropout import Dropout
@@ -91,8 +90,7 @@ class Attention(nn.Module):
             return eager_attention(self, query, keys, values, mask, running=running, **settings)
         if view.implementation == "sdpa" and is_one_row_in_graph(query) and query.shape[2] == 1 and not dropout:
             return _for_one_query(query * self.scaling, keys, values, mask), None
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(view.implementation, eager_attention)
-        mixed, weights = function(self, query, keys, values, mask, **settings)
+        mixed, weights = (view.function or eager_attention)(self, query, keys, values, mask, **settings)
         if running is not None and weights is None:
             name = view.implementation
             raise ValueError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")

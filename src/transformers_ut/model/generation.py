@@ -15,7 +15,7 @@ from .cache import MIN_DEPTH, new_cache, open_cache, own_cache
 from .call import CALL_SETTINGS
 from .compat import CACHE
 from .linear import constant_weights, is_hooked
-from .progress import DecodedStopStrings, Progress, WatchedCriteria, current_progress
+from .progress import DecodedStopStrings, Progress, QuickProcessors, WatchedCriteria, current_progress
 
 _OWN_MODULE = "modeling_universal_transformer"
 
@@ -180,6 +180,9 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             steps = outputs.get("decoder_ponder_steps" if is_encoder_decoder else "ponder_steps")
             progress.advance(steps, int(num_new_tokens))
         return super()._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder, num_new_tokens)
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> QuickProcessors:
+        return QuickProcessors(super()._get_logits_processor(*args, **kwargs))
 
     def _get_stopping_criteria(
         self, generation_config: GenerationConfig, stopping_criteria: Any, tokenizer: Any = None, **kwargs: Any

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers import LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 
 class Progress:
@@ -56,6 +56,17 @@ class WatchedCriteria(StoppingCriteriaList):
         done, before = super().__call__(input_ids, scores, **kwargs), self.progress.finished
         self.progress.finished = done if before is None else before | done
         return done
+
+
+class QuickProcessors(LogitsProcessorList):
+    """The stock list reads each processor's signature for every token to learn what to pass."""
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return super().__call__(input_ids, scores, **kwargs)
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
 
 
 class DecodedStopStrings(StoppingCriteria):

@@ -15,6 +15,7 @@ from .call import Call
 from .coordinates import Coordinates, Signals
 from .halting import Step, Verdict, check_verdict
 from .layer import Layer, new_norm
+from .parts import is_built_in
 from .places import Places
 from .ponder import Halted, Running, gather
 from .scene import Scene, Source
@@ -139,6 +140,7 @@ class _Judge:
 
     def __init__(self, recurrence: Recurrence, call: Call, cap: int, trace: Trace, cached: bool) -> None:
         self.rule, self.trace, self.is_last = recurrence.halting, trace, recurrence.is_last
+        self.foreign = not is_built_in(type(self.rule))
         self.every_step = call.steps or (call.scored and recurrence.config.loss_at_every_step)
         threshold = recurrence.config.halting_threshold if call.threshold is None else call.threshold
         head = call.head if self.is_last else None
@@ -155,7 +157,8 @@ class _Judge:
     def __call__(self, running: Running, number: int, before: Tensor, state: Tensor) -> Verdict:
         step = self.step(number=number, before=before, state=state, tokens=running.tokens)
         verdict = self.rule(step, running.memory)
-        check_verdict(verdict, self.rule, state.shape[0])
+        if self.foreign:
+            check_verdict(verdict, self.rule, state.shape[0])
         self.trace.judged(verdict, state, running.tokens)
         if self.is_last and (self.every_step or verdict.loss_weight is not None):
             as_cap = verdict if step.last else self.rule(step._replace(cap=number), running.memory)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from .checks import can_read
@@ -29,6 +30,7 @@ class View(NamedTuple):
     own: Sight | None
     source: Sight | None
     implementation: str  # of attention
+    function: Any  # What `AttentionInterface` has under that name; None for "eager".
     keep_weights: bool
     causal: bool
 
@@ -49,6 +51,7 @@ class Scene:
         self.causal, self.keep_weights = causal, keep_weights
         self.heads, self.self_attention = config.num_attention_heads, config.self_attention
         self.implementation = config._attn_implementation
+        self.function = ALL_ATTENTION_FUNCTIONS.get_interface(self.implementation, None)
         # Only SDPA is sure to honour `is_causal`; any other function gets the mask itself.
         self.fused = self.implementation == "sdpa" and not keep_weights
         self.turns = None
@@ -66,7 +69,7 @@ class Scene:
         else:
             own = self._own_sight(tokens, like) if self.self_attention else None
             source = None if self.source is None else self._source_sight(tokens, self.source, like)
-            lasting = self.implementation, self.keep_weights, self.causal
+            lasting = self.implementation, self.function, self.keep_weights, self.causal
             self.latest = View(tokens, self.places, self.turns_of(tokens), own, source, *lasting)
         return self.latest
 
