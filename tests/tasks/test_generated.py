@@ -146,13 +146,3 @@ def test_positions_restart_after_the_plus_sign_but_not_in_the_papers_recipe():
 def test_missing_and_surplus_characters_are_wrong():
     scores = accuracies([{"target": "1234"}] * 4, ["1234", "12", "123456", "234"])
     assert scores == pytest.approx({"character_accuracy": (4 + 2 + 4 + 0) / 18, "sequence_accuracy": 0.25})
-
-
-@pytest.mark.parametrize(("part", "head_start"), [("addition", 2), ("copy", 0)])
-def test_only_sums_start_with_heads_that_favour_their_own_column(part, head_start):
-    task = algorithmic.Algorithmic(part, None)
-    model = task.head(UniversalTransformerConfig(hidden_size=8, num_attention_heads=2, position_embedding="aligned"))
-    positions, places = model.model.encoder.recurrence.coordinates.position, torch.arange(5)[None]
-    before = positions.bias(places, places)
-    task.initialise(model)
-    torch.testing.assert_close(positions.bias(places, places) - before, head_start * torch.eye(5).expand_as(before))

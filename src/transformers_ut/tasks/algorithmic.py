@@ -9,14 +9,12 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ..model.positions import Aligned
 from ..plots import Picture
 from ..plots.lengths import plot_lengths
 from .strings import Strings, accuracies, character_tokenizer
 from .task import Generated, Result, Row, grown
 
 _BANDS = 10
-_HEAD_START = 2.0  # in attention scores
 _PROBLEMS = {
     "copy": "It copies a string of digits.",
     "reverse": "It reverses a string of digits.",
@@ -64,13 +62,6 @@ class Algorithmic(Strings):
         self.training = Generated(f"training {seed}", rows, make)
         self.validation = self._rows("validation", self.validation_rows, self.validation_length)
         return {"vocab_size": len(self.tokenizer)}
-
-    def initialise(self, model: PreTrainedModel) -> None:
-        """Aligned heads start out favouring a sum's own column. Else some seeds settle on another, and stall."""
-        for positions in model.modules():
-            if self.part == "addition" and isinstance(positions, Aligned):
-                for table in positions.parameters():
-                    table.data[positions.reach] += _HEAD_START / positions.gain
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         rows = self._rows("test", self.test_rows, self.test_length)

@@ -15,9 +15,9 @@ parts:
   copy:
   reverse:
   # Positions restart after the plus sign, whose id is 3, so that digits of one rank share a position.
-  addition: {position_restart_token_id: 3, max_steps: 1500, curriculum: 0.5, optim: muon, weight_decay: 0.1}
+  addition: {position_restart_token_id: 3, max_steps: 1200, curriculum: 0.5, optim: muon, weight_decay: 0.1}
 models:
-  act: &short {per_device_train_batch_size: 16, eval_steps: 1500}
+  act: &short {per_device_train_batch_size: 16, eval_steps: 1200}
   fixed: {<<: *short, halting: none}
   transformer: {<<: *short, halting: none, layers_per_step: 2, num_encoder_steps: 1, num_decoder_steps: 1}
   paper-act: &paper
