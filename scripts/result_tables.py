@@ -68,9 +68,13 @@ def _budget_headings(runs: list[Result]) -> list[str]:
     return ["parameters", f"seconds, {_span([run['updates'] for run in runs])} updates"]
 
 
-def _name(runs: list[Result]) -> str:
+def _seeds(runs: list[Result]) -> str:
     seeds = len({run["seed"] for run in runs})
-    return MODELS[runs[0]["model"]] + (f", {seeds} seeds" if seeds > 1 else "")
+    return f", {seeds} seeds" if seeds > 1 else ""
+
+
+def _name(runs: list[Result]) -> str:
+    return MODELS[runs[0]["model"]] + _seeds(runs)
 
 
 @dataclass
@@ -88,9 +92,20 @@ class Comparison:
         rows += [[f"paper's {name}", *cells] for name, cells in self.paper.items()]
         for model in MODELS:
             if own := [run for run in runs if run["model"] == model]:
-                cells = [_cell([r for r in own if r["part"] == part], form) for part, form in self.columns.values()]
-                rows.append([_name(own), *cells, *_budget(own)])
+                seeds = [[run for run in own if run["part"] == part] for part, _ in self.columns.values()]
+                cells = [_cell(each, form) for each, (_, form) in zip(seeds, self.columns.values(), strict=True)]
+                name = _name(own)
+                if len(set(map(len, seeds))) > 1:  # Then each cell says how many it has.
+                    name = MODELS[model]
+                    cells = [cell + _seeds(each) for cell, each in zip(cells, seeds, strict=True)]
+                rows.append([name, *cells, *_budget(own)])
         return rows
+
+
+def _longest(runs: list[Result]) -> Rows:
+    columns = _each("copy reverse addition", "{sequence_accuracy_from_300:.3f}")
+    rows = Comparison("algorithmic", columns)([run for run in runs if "sequence_accuracy_from_300" in run["test"]])
+    return [row[: 1 + len(columns)] for row in rows]
 
 
 def _babi_tasks(runs: list[Result], model: str) -> list[float]:
@@ -112,14 +127,6 @@ def _babi(runs: list[Result]) -> Rows:
     return rows
 
 
-def _babi_errors(runs: list[Result]) -> Rows:
-    """The tasks on which some model errs by more than 1%."""
-    errors = {MODELS[model]: _babi_tasks(runs, model) for model in _COMPARED}
-    hard = [at for at in range(20) if any(each[at] > 0.01 for each in errors.values())]
-    rows = [["error, %", *(str(at + 1) for at in hard)]]
-    return rows + [[name, *(f"{100 * each[at]:.1f}" for at in hard)] for name, each in errors.items()]
-
-
 def _babi_ponder(runs: list[Result]) -> Rows:
     tests = _scores(runs, "babi", "joint-1k", "act")["by_task"][:3]
     return [
@@ -137,7 +144,9 @@ def _thresholds(runs: list[Result], forms: dict[str, str]) -> Rows:
 
 _TRANSLATION = {"sacreBLEU": "{bleu:.1f}", "mean steps": "{mean_steps:.2f}"}
 _TRANSLATION |= {"sentences/s": "{sentences_a_second:.0f}"}
-_BITS = {f"{n} bits": f"{{bit_accuracy_{n}:.2f}}/{{sequence_accuracy_{n}:.2f}}" for n in (8, 16, 80)}
+_BITS = {f"{n} bits": f"{{sequence_accuracy_{n}:.3f}}" for n in (8, 16, 80)}
+_PARITY = {f"{n} bits": f"{{by_length[{at}][sequence_accuracy]:.3f}}" for n, at in ((32, 1), (64, 3), (320, 6))}
+_PARITY |= {"r of place and steps": "{correlation_of_place_and_steps:.3f}"}
 _LAMBADA = {name: f"{{{name}_perplexity:,.0f}}/{{{name}_accuracy:.3f}}" for name in ("control", "test")}
 _LAMBADA |= {"mean steps": "{mean_steps:.2f}"}
 
@@ -151,15 +160,15 @@ def _each(parts: str, form: str) -> dict[str, tuple[str, str]]:
 
 
 TABLES: dict[str, Callable[[list[Result]], Rows]] = {
+    "parity": Comparison("parity", _of("parity", _PARITY)),
     "algorithmic": Comparison(
         "algorithmic",
-        _each("copy reverse addition", "{character_accuracy:.2f}/{sequence_accuracy:.2f}"),
-        {
-            "UT": ["0.91/0.35", "0.96/0.46", "0.34/0.02"],
-            "Transformer": ["0.53/0.03", "0.13/0.06", "0.07/0.00"],
-        },
+        _each("copy reverse addition", "{sequence_accuracy:.3f}"),
+        {"UT": ["0.35", "0.46", "0.02"], "Transformer": ["0.03", "0.06", "0.00"]},
     ),
-    **{layout: Comparison("neural-gpu", _of(layout, _BITS)) for layout in ("consecutive", "interleaved")},
+    "longest": _longest,
+    "interleaved": Comparison("neural-gpu", _of("interleaved", _BITS)),
+    "consecutive": Comparison("neural-gpu", _of("consecutive", _BITS)),
     "learning-to-execute": Comparison(
         "learning-to-execute",
         _each("copy double reverse program control addition", "{sequence_accuracy:.2f}"),
@@ -169,7 +178,6 @@ TABLES: dict[str, Callable[[list[Result]], Rows]] = {
         },
     ),
     "babi": _babi,
-    "babi-errors": _babi_errors,
     "babi-ponder": _babi_ponder,
     "lambada": Comparison(
         "lambada",

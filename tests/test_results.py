@@ -50,6 +50,13 @@ def short_strings(task, model, test):
     return claimed, pytest.approx(accuracies(rows, task.write(model, rows))["sequence_accuracy"], abs=0.01)
 
 
+def long_parity(task, model, test):
+    task.test_rows = 10
+    names = ("sequence_accuracy", "mean_steps", "correlation_of_place_and_steps")
+    earned = task.test(model)
+    return [test[name] for name in names], pytest.approx([earned[name] for name in names], rel=0.01)
+
+
 def one_babi_task(task, model, test):
     (earned,) = task.test(model)["by_task"]
     return test["by_task"][earned["task"] - 1], pytest.approx(earned, abs=0.01)
@@ -63,7 +70,7 @@ def bleu(task, model, test):
     return test["bleu"], pytest.approx(earned, abs=0.1)
 
 
-FIGURES = {"algorithmic": short_strings, "babi": one_babi_task, "translation": bleu}
+FIGURES = {"algorithmic": short_strings, "parity": long_parity, "babi": one_babi_task, "translation": bleu}
 
 
 def test_the_tables_are_made_from_the_results():
@@ -75,8 +82,6 @@ def test_the_tables_are_made_from_the_results():
 )
 def test_a_results_command_still_gives_its_settings(path):
     result = json.loads(path.read_text())
-    if result["part"] == "interleaved" or (result["task"] == "algorithmic" and "paper" not in result["model"]):
-        pytest.skip("its recipe has changed, and its new runs follow")
     args = parse(shlex.split(result["command"])[1:])
     (run,) = plan(args.task, args.preset or "cpu", args.parts, args.models, args.seeds, args.settings)
     planned = json.loads(json.dumps(asdict(run)))

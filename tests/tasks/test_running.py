@@ -12,6 +12,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 from tests.tasks.conftest import TINY
+from transformers_ut.cli.parser import parse
 from transformers_ut.tasks import reproduce
 from transformers_ut.tasks.algorithmic import Algorithmic
 from transformers_ut.tasks.presets import TASKS, plan
@@ -57,6 +58,14 @@ def test_the_untied_model_has_the_loops_budget_and_its_depth_in_training(task, p
     assert looped.arguments == untied.arguments and looped.options["bits"] == untied.options["bits"]
     steps = looped.config["num_encoder_steps"] + looped.config["max_extra_steps"] if task == "parity" else 17
     assert untied.config["layers_per_step"] >= steps and untied.config["num_encoder_steps"] == 1
+
+
+def test_the_options_for_thinking_longer_are_flags():
+    flags = "--input-injection --max-extra-steps 3 --loss-at-every-step --halting confidence --halting-patience 5"
+    args = parse(f"reproduce translation --output runs {flags} --position-embedding aligned".split())
+    (run,) = plan(args.task, "cpu", None, ["fixed"], None, args.settings)
+    wanted = {"input_injection": True, "max_extra_steps": 3, "loss_at_every_step": True, "halting": "confidence"}
+    assert run.config.items() >= {**wanted, "halting_patience": 5, "position_embedding": "aligned"}.items()
 
 
 def test_a_part_that_the_preset_leaves_out_runs_with_its_general_settings():

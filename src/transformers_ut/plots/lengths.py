@@ -9,12 +9,13 @@ from .picture import Picture
 from .style import FAINT, styled
 
 _METRICS = ("character_accuracy", "sequence_accuracy")
+_DASHED = "paper-"  # A model with the paper's recipe takes the colour of its namesake.
 _TITLE = "Accuracy against length"
 
 
 def plot_lengths(panels: dict[str, dict[str, list[list[dict[str, Any]]]]], trained: int) -> Picture:
     """`panels` holds, for each problem, model and seed, the scores of bands of lengths from `shortest` to `longest`."""
-    models = list(dict.fromkeys(model for lines in panels.values() for model in lines))
+    kinds = list(dict.fromkeys(model.removeprefix(_DASHED) for lines in panels.values() for model in lines))
     with styled():
         figure = Figure((max(3.2 * len(panels), 6), 5.6), layout="constrained")
         grid = figure.subplots(len(_METRICS), len(panels), sharex=True, sharey=True, squeeze=False)
@@ -27,8 +28,8 @@ def plot_lengths(panels: dict[str, dict[str, list[list[dict[str, Any]]]]], train
                 axes.set_ylim(-0.03, 1.03)
                 for model, bands in ((model, bands) for model, seeds in lines.items() for bands in seeds):
                     middles = [(band["shortest"] + band["longest"]) / 2 for band in bands]
-                    at = models.index(model)
-                    look: dict[str, Any] = {"color": f"C{at % 3}", "linestyle": ("-", "--", ":")[at // 3 % 3]}
+                    kind = model.removeprefix(_DASHED)
+                    look: dict[str, Any] = {"color": f"C{kinds.index(kind)}", "ls": "-" if kind == model else "--"}
                     (handles[readable(model)],) = axes.plot(middles, [band[metric] for band in bands], **look)
         for axes, metric in zip(grid[:, 0], _METRICS, strict=True):
             axes.set_ylabel(metric.replace("_", " "))

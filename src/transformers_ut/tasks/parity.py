@@ -52,7 +52,10 @@ class Parity(Tagging):
     test_only = ("test_rows",)
     summary = "It labels each bit with the parity of all bits up to it."
     credit = "The data is generated."
-    limits = "With too few steps for its input, the later labels are guesses. It knows only the characters 0 and 1."
+    limits = (
+        "A step reaches three bits further, so set `num_encoder_steps` for the input's length: with too few, the later "
+        "labels are guesses. It knows only the characters 0 and 1."
+    )
     validated_by = "the mean of bit and sequence accuracy at twice the training length"
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
