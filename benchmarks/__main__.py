@@ -18,7 +18,7 @@ import torch
 from transformers_ut.model.compat import cpu_capabilities
 
 from . import models, report, worker
-from .workloads import CAUSES, ENGINES, INT8, SWEEP, WORKLOADS, Workload
+from .workloads import CAUSES, ENGINES, FOR_GROWTH, INT8, SWEEP, WORKLOADS, Workload
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["benchmarks.worker"])
@@ -72,6 +72,7 @@ def main() -> None:
     parser.add_argument(
         "--rounds", type=int, default=7, help="timed rounds; three times as many at batch 1, half for long rows"
     )
+    parser.add_argument("--brief", action="store_true", help="leaves out the plot, the causes of speed and long rows")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the torch models")
@@ -100,8 +101,10 @@ def main() -> None:
                 names = [name for name in workload.contenders if name in (args.models or [name])]
                 names = [name for name in names if name not in ENGINES or "ctranslate2" in packages]
                 names = [name for name in names if name != INT8 or (args.device, args.dtype) == ("cpu", "float32")]
-                names = [name for name in names if name not in SWEEP + CAUSES or width == args.widths[0]]
+                in_full = width == args.widths[0] and not args.brief
+                names = [name for name in names if name not in SWEEP + CAUSES or in_full]
                 chosen = workload.name in (args.workloads or [workload.name])
+                chosen = chosen and not (args.brief and workload.name in FOR_GROWTH)
                 if workload.gpu_width and not args.workloads:
                     chosen = args.device == "cuda" and width == args.widths[0]
                 if names and chosen:
@@ -113,7 +116,7 @@ def main() -> None:
                     results[workload.name] = measure(workload, names, sized, max(rounds, 2))
                     (args.output / "results.json").write_text(json.dumps({**run, "widths": widths}, indent=1) + "\n")
         print(f"\n### Width {width}\n\n{report.tables(results)}", flush=True)
-    if not args.models:
+    if not (args.models or args.brief):
         title = f"Width {args.widths[0]}, {hardware}, {args.threads} threads"
         report.plot(widths[args.widths[0]], title, args.output / "time-against-steps.png")
 

@@ -51,6 +51,7 @@ class Workload:
 _TORCH = OURS + BASELINES + CAUSES
 _SERVING = (*_TORCH, INT8, *ENGINES)
 _GROWTH = ("fixed", "act-2", "bart")
+FOR_GROWTH = ("batch-1-long", "batch-8", "batch-8-long")
 WORKLOADS = (
     Workload("batch-1", "generate", 1, _SERVING + SWEEP + COMPILED),
     Workload("batch-8-beams-4", "generate", 8, _SERVING, beams=4),
