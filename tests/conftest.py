@@ -15,6 +15,23 @@ logging.disable_progress_bar()
 torch.set_num_threads(1)  # The models are tiny, and some tests run processes side by side.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="no slow tests, and two cases of each other one")
+    parser.addoption("--exhaustive", action="store_true", help="also the whole grid of the model's options")
+
+
+def pytest_collection_modifyitems(config, items):
+    kept = [item for item in items if config.getoption("exhaustive") or not item.get_closest_marker("exhaustive")]
+    if config.getoption("quick"):
+        cases = {}
+        for item in kept:
+            if not item.get_closest_marker("slow"):
+                cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+        kept = [item for group in cases.values() for item in dict.fromkeys((group[0], group[-1]))]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would walk all of torch and Transformers again.
 

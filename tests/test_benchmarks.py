@@ -52,6 +52,7 @@ def test_the_compiled_models_generate_with_a_static_cache(name, serve, monkeypat
     assert caches and all(cache.is_compileable for cache in caches)
 
 
+@pytest.mark.slow
 def test_the_scaling_rows_run_at_a_small_size():
     assert scaling.peak_of_a_pass("relative", "act", 40, 3, 50) >= 0
     assert all(seconds > 0 for seconds in scaling.finished_rows(16, 2) + scaling.caps(16, (6, 60)))

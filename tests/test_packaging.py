@@ -7,6 +7,8 @@ import pytest
 
 from tests.processes import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 USE = """
 import sys, torch, transformers_ut
 from importlib.resources import files

@@ -109,6 +109,7 @@ def test_a_card_states_its_result_and_its_example_runs(folder, monkeypatch):
     exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1], {})
 
 
+@pytest.mark.slow
 @each_model
 def test_a_model_earns_the_figure_on_its_card(folder, tmp_path):
     result = result_of(folder)

@@ -58,6 +58,7 @@ def test_the_dates_example_keeps_its_test_rows_unseen(run, tmp_path, monkeypatch
     assert len(test) == 1000 and dev and train and not test & (train | dev)
 
 
+@pytest.mark.slow
 def test_the_comparison_with_t5_finds_the_same_translations(run, tmp_path):
     save_t5(tmp_path / "t5")
     (tmp_path / "lines.en").write_text("a b c\nd\n")

@@ -211,6 +211,7 @@ def test_fsdps_own_checkpointing_is_exact_without_dropout_and_refused_with_it(fi
         model(**tiny.batch())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config", [{}, {"transition": "sepconv", "position_embedding": "rotary", "norm_position": "post"}]
 )

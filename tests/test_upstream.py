@@ -3,11 +3,14 @@
 import unittest
 from unittest import mock
 
+import pytest
 from transformers.utils import ModelOutput
 
 import transformers_ut as ut
 from tests import tiny
 from tests.upstream import configuration, modeling
+
+pytestmark = pytest.mark.slow
 
 
 class Shapes:

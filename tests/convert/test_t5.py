@@ -36,6 +36,7 @@ def check(model, t5, batch, tolerance=1e-4):
     close(ours, theirs, tolerance)
 
 
+@pytest.mark.slow
 @settings(max_examples=16)
 @given(
     model_type=st.sampled_from(["t5", "mt5"]),
@@ -102,6 +103,7 @@ def test_a_model_that_fits_float16_keeps_the_size_of_its_weights(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
 def test_a_published_model(name, tmp_path):
     try:
@@ -165,6 +167,7 @@ def test_stacks_of_two_depths_fold_to_two_numbers_of_steps(tmp_path):
     refused(tmp_path / "t5", "num_layers 4 and num_decoder_layers 2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["converting", "loading"])
 def test_act_starts_at_full_depth_and_learns_to_halt(moment, source, tmp_path):
     convert(source, tmp_path / "out", layers_per_step=1, halting="act" if moment == "converting" else None)

@@ -72,6 +72,7 @@ def test_a_checkpoint_of_the_authors_code(tmp_path):
     refused(tmp_path, "No weights load from")
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.fixed_dictionaries(

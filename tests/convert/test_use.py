@@ -67,6 +67,8 @@ import re, sys
 sys.modules["transformers_ut"] = None
 import torch, transformers
 
+pytestmark = pytest.mark.slow
+
 ids, logits = torch.load("ids.pt"), {}
 for name in ("albert", "llama"):
     exec(re.search("```python(.*?)```", open(f"{name}/README.md").read(), re.S)[1])

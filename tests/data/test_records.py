@@ -66,6 +66,7 @@ def test_json_has_a_size_limit_that_json_lines_does_not(read, monkeypatch):
 text = st.text(min_size=1).map(lambda text: unicodedata.normalize("NFC", text.strip())).filter(bool)
 
 
+@pytest.mark.slow
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(text, text), min_size=1, max_size=4), st.booleans())
 def test_any_text_is_read_back(read, pairs, ensure_ascii):

@@ -29,6 +29,7 @@ def largest_difference(first, second):
     return max((first[name] - second[name]).abs().max() for name in first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_sft_makes_the_update_of_the_models_own_loss(layout, tmp_path):
     trainer = sft_trainer(tmp_path, **LAYOUTS[layout])
@@ -47,6 +48,7 @@ def test_sft_with_an_adapter_in_bf16_feels_the_ponder_weight(tmp_path):
     assert largest_difference(train(0.1), train(0)) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["accumulated", "packed"])
 def test_the_callback_logs_and_warms_up_under_sft(layout, tmp_path):
     trainer = sft_trainer(tmp_path, callbacks=[PonderCallback(warmup_steps=5)], logging_steps=1, **LAYOUTS[layout])
@@ -77,6 +79,7 @@ def preference_trainer(kind, folder, config, **settings):
     return DPOTrainer(str(folder), args=arguments(folder, DPOConfig, bf16=False, **settings), **common)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dpo", "reward"])
 def test_preference_trainers_get_the_ponder_cost_and_turn_dropout_off(kind, tmp_path):
     weights = updated(preference_trainer(kind, tmp_path, {}))

@@ -16,6 +16,7 @@ from tests.tiny import close
 GENERATION = {"max_new_tokens": 6, "min_new_tokens": 6, "no_repeat_ngram_size": 2, "num_beams": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("targets", [None, "all-linear", ["embed_tokens", "fc1"]])
 def test_lora_trains_saves_loads_and_merges(targets, tmp_path):
     # Merging into a tied table would change the output layer too.
@@ -118,6 +119,7 @@ def test_other_precisions(dtype, tolerance, settings, tmp_path):
     assert other.generate(**tiny.inputs(), **GENERATION).shape == (3, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("placement", ["auto", "offloaded"])
 def test_device_maps(placement, tmp_path):
     model = tiny.model(transition="sepconv", position_embedding="relative", step_embedding="learned")

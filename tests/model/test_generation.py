@@ -60,6 +60,7 @@ def test_the_cache_changes_no_token_under_the_authors_rules(head, halting, beams
     close(cached.logits, plain.logits)
 
 
+@pytest.mark.slow
 @HEADS
 def test_the_cache_grows(head):
     model = tiny.model(head, transition="sepconv", num_decoder_steps=2)
@@ -67,6 +68,7 @@ def test_the_cache_grows(head):
     assert torch.equal(model.generate(**options), model.generate(**options, use_cache=False))
 
 
+@pytest.mark.slow
 @HEADS
 def test_sampling_several_sequences(head):
     model, results = tiny.model(head), []
@@ -205,6 +207,7 @@ def test_rows_with_the_same_source_share_its_keys(rows):
     close(last.logits, whole.logits[[5, 0, 2], 4:])
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.lists(st.integers(0, 3), min_size=4, max_size=4), st.booleans()), max_size=8))
 @torch.no_grad()

@@ -16,6 +16,7 @@ SHALLOW = {"num_encoder_steps": 3, "num_decoder_steps": 3, "halting_threshold": 
 TRACED_WHOLE = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot trace this")
 
 
+@pytest.mark.slow
 @HEADS
 @pytest.mark.parametrize("settings", [{"halting": "none"}, {}, {"transition": "sepconv", "num_prelude_layers": 1}])
 @pytest.mark.parametrize("beams", [1, 3])
@@ -168,6 +169,7 @@ def waits_for_a_token(model, inputs, **options):
     return (generate(9) - generate(3)) / 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [torch.enable_grad, dense_layout])
 @pytest.mark.parametrize("lengths", [(6,), (7, 3, 5)])
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}])

@@ -86,6 +86,7 @@ def test_every_parameter_is_in_the_graph_when_all_halt_at_once(settings):
     assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
 
 
+@pytest.mark.slow
 def test_a_larger_ponder_weight_gives_fewer_steps():
     def mean_steps(weight):
         torch.manual_seed(0)

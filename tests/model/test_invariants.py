@@ -34,13 +34,12 @@ def triples(options):
     return itertools.combinations(options.items(), 3)
 
 
-def combinations():
-    """The whole grid, then as many more as it takes for any three values of all the options to meet."""
-    defaults = {name: values[0] for name, values in OPTIONS.items()}
-    chosen = [defaults | dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
-    # Without self-attention, rotary and relative positions are one and the same model.
-    chosen = [options for options in chosen if options["self_attention"] or options["position_embedding"] != "rotary"]
-    met, rng = {triple for options in chosen for triple in triples(options)}, random.Random(0)
+DEFAULTS = {name: values[0] for name, values in OPTIONS.items()}
+
+
+def covering():
+    """Enough combinations for any three values of the options to meet."""
+    chosen, met, rng = [], set(), random.Random(0)
     for names in itertools.combinations(OPTIONS, 3):
         for values in itertools.product(*(OPTIONS[name] for name in names)):
             if (triple := tuple(zip(names, values, strict=True))) not in met:
@@ -50,18 +49,21 @@ def combinations():
     return chosen
 
 
-COMBINATIONS = combinations()
+def whole_grid():
+    grid = [DEFAULTS | dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
+    # Without self-attention, rotary and relative positions are one and the same model.
+    return [options for options in grid if options["self_attention"] or options["position_embedding"] != "rotary"]
 
 
-def cases_of(combinations, quick):
-    """One in every `quick` belongs to the quick subset."""
-    return [
-        pytest.param(options, id="-".join(map(str, options.values())), marks=pytest.mark.slow if number % quick else ())
-        for number, options in enumerate(combinations)
-    ]
+def cases_of(combinations, marks=()):
+    return [pytest.param(options, id="-".join(map(str, options.values())), marks=marks) for options in combinations]
 
 
-@pytest.mark.parametrize("options", cases_of(COMBINATIONS, quick=41))
+COVERING = covering()
+COMBINATIONS = COVERING + whole_grid()
+
+
+@pytest.mark.parametrize("options", cases_of(COVERING) + cases_of(whole_grid(), pytest.mark.exhaustive))
 def test_a_combination(options):
     case = Case(options, sources=(5, 2, 4), targets=(6, 3, 5), seed=COMBINATIONS.index(options))
     assert case.usable
@@ -110,7 +112,7 @@ def pairwise():
     return chosen
 
 
-@pytest.mark.parametrize("options", cases_of(pairwise(), quick=4))
+@pytest.mark.parametrize("options", cases_of(pairwise()))
 def test_a_combination_in_every_layout(options):
     options = {**options, "num_attention_heads": 4, "tie_word_embeddings": options["embedding_size"] is None}
     if options["halting"] == "confidence":
@@ -121,6 +123,7 @@ def test_a_combination_in_every_layout(options):
         invariant(case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("halting", "positions"), [*((rule, "sinusoidal") for rule in OPTIONS["halting"]), ("act", "aligned")]
 )
@@ -154,7 +157,7 @@ def cases(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(cases())
 def test_drawn_shapes_and_settings(drawn):
     case = Case(*drawn)

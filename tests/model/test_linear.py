@@ -57,6 +57,7 @@ def test_values_and_two_derivatives(rows, bias):
             close(project(x, *layers), expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transition", ["ffn", "sepconv"])
 def test_the_model_gives_the_same_with_the_kernel_switched_off(transition, monkeypatch):
     model, batch = tiny.model(transition=transition), tiny.batch()

@@ -55,6 +55,7 @@ OWN = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("field", "name", "settings", "weight"), OWN)
 def test_a_part_trains_generates_and_reloads(example, field, name, settings, weight, tmp_path):
     model = tiny.model(**{field: name}, **settings)

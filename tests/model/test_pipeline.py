@@ -32,6 +32,7 @@ def text2text(tmp_path):
     return opened("text2text-generation", ut.UniversalTransformerForSeq2SeqLM, tmp_path, eos_token_id=[1, 11, 17])
 
 
+@pytest.mark.slow
 @BATCHED
 @pytest.mark.parametrize("settings", [{}, {"num_beams": 3}, {"num_decoder_steps": 9, "halting_threshold": 0.6}])
 def test_text2text(text2text, batch_size, settings):
@@ -51,6 +52,7 @@ def test_text2text(text2text, batch_size, settings):
         }
 
 
+@pytest.mark.slow
 @BATCHED
 def test_text2text_takes_a_text_a_list_a_data_set_or_a_stream(text2text, batch_size):
     pipe, data = text2text[0], Dataset.from_dict({"source": TEXTS})
@@ -66,6 +68,7 @@ def test_text2text_takes_a_text_a_list_a_data_set_or_a_stream(text2text, batch_s
         pipe([3])
 
 
+@pytest.mark.slow
 @BATCHED
 def test_text2text_returns_several_sequences(text2text, batch_size):
     pipe, model, encode = text2text
@@ -75,6 +78,7 @@ def test_text2text_returns_several_sequences(text2text, batch_size):
         assert torch.equal(ids, model.generate(**encode(text), **settings)[:, 1:])
 
 
+@pytest.mark.slow
 def test_text2text_under_our_own_name_keeps_its_settings_and_saves(text2text, tmp_path):
     pipe = pipeline(
         "universal-transformer", model=str(tmp_path), num_decoder_steps=1, return_ponder_steps=True, **VARIED

@@ -75,6 +75,7 @@ def flops(lengths, backward, p=None, **settings):
 
 
 # The counter takes a depthwise convolution's backward pass for a full one's, so that case says nothing.
+@pytest.mark.slow
 @pytest.mark.parametrize(("transition", "backward"), [("ffn", False), ("ffn", True), ("sepconv", False)])
 def test_halted_tokens_and_padding_cost_no_work(transition, backward):
     full = flops([32] * 8, backward, halting="none", transition=transition)
@@ -125,6 +126,7 @@ def test_there_is_no_limit_on_length(position_embedding):
     assert model(**tiny.batch((2100,), (2100,))).loss.isfinite()
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.integers(4, 6), min_size=1, max_size=9), min_size=1, max_size=4), st.booleans())
 @torch.no_grad()
 def test_positions_restart_after_every_separator_but_not_after_padding(rows, left):

@@ -114,6 +114,7 @@ def test_confidence_is_refused_where_it_has_no_meaning(head, config, message):
         tiny.model(head, halting="confidence", **config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "base"), [("none", 5), ("input_length", 7)])
 def test_extra_steps_are_drawn_in_training_alone(rule, base):
     model = tiny.model(halting=rule, max_extra_steps=2)

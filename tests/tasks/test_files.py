@@ -95,6 +95,7 @@ def as_on_the_hub(folder, subsets):
     return folder
 
 
+@pytest.mark.slow
 def test_data_sets_in_the_hubs_layouts(tmp_path):
     story = {"text": ["Mary went home.", "Where is Mary?"], "answer": ["", "home"], "supporting_ids": [[], ["1"]]}
     task, _ = loaded(Babi, "qa1", as_on_the_hub(tmp_path / "babi", {"en-10k-qa1": [{"story": story}] * 2}))

@@ -19,6 +19,8 @@ from transformers_ut.tasks.presets import TASKS, plan
 from transformers_ut.tasks.record import best_seeds
 from transformers_ut.tasks.validation import Validation
 
+pytestmark = pytest.mark.slow
+
 FEW = {"validation_rows": 4, "test_rows": 6}
 SMALL = {
     "algorithmic": {"parts": ["copy"], "length": 4, "validation_length": 5, "test_length": 10, **FEW},
