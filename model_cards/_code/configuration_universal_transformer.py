@@ -96,6 +96,10 @@ _FOREIGN_NAMES = {
 }
 
 
+def _did_you_mean(field: str) -> str:
+    return f"is not a config field and has no effect. Did you mean `{field}`?"
+
+
 def _is_integer(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
@@ -203,6 +207,17 @@ class UniversalTransformerConfig(PreTrainedConfig):
                 warnings.warn(f"`{name}` {advice}", stacklevel=4)
         super().__post_init__(**{**self.part_settings(), **kwargs})
 
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Lets `from_pretrained` take the settings of a part that it swaps in, which the saved config lacks."""
+        for field, parts in PARTS.items():
+            if isinstance(name := kwargs.get(field), str) and name in parts:
+                given = {setting: kwargs.pop(setting) for setting in parts[name].settings if setting in kwargs}
+                config_dict = {**config_dict, field: name, **given} if given else config_dict
+        for name in kwargs.keys() & _FOREIGN_NAMES.keys() - config_dict.keys():  # Transformers would drop them.
+            warnings.warn(f"`{name}` {_did_you_mean(_FOREIGN_NAMES[name])}", stacklevel=2)
+        return super().from_dict(config_dict, **kwargs)
+
     def _advice_on(self, name: str) -> str | None:
         """For a keyword that would be kept, to no effect."""
         for field, parts in PARTS.items():
@@ -210,9 +225,9 @@ class UniversalTransformerConfig(PreTrainedConfig):
                 return f"has no effect unless `{field}` is {users[0]!r}."
         if name.endswith("_token_id") or name in ("torch_dtype", "max_position_embeddings"):
             return None
-        known = [field.name for field in fields(self)]
+        known = [*(field.name for field in fields(self)), *self.part_settings()]
         meant = [_FOREIGN_NAMES[name]] if name in _FOREIGN_NAMES else get_close_matches(name, known, 1, 0.8)
-        return f"is not a config field and has no effect. Did you mean `{meant[0]}`?" if meant else None
+        return _did_you_mean(meant[0]) if meant else None
 
     def part(self, field: str) -> Any:
         """The class that `halting`, `transition` or `position_embedding` names; None until the model's code loads."""
@@ -244,6 +259,10 @@ class UniversalTransformerConfig(PreTrainedConfig):
     def learns_to_halt(self) -> bool:
         """Whether the model's own state decides when a token stops, and so `halting_threshold` matters."""
         return getattr(self.part("halting"), "adaptive", True)
+
+    def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
+        """Both stacks read the same fields. The stock method makes a deep copy, several times in each `generate`."""
+        return self
 
     def validate(self) -> None:
         """Runs on saving and on building a model, since `from_pretrained` sets its overrides after construction."""

@@ -32,9 +32,10 @@ from transformers.activations import ACT2FN
 from transformers import modeling_outputs, modeling_utils, pipelines
 from transformers import modeling_outputs as stock
 from transformers import initialization as init
-from transformers import StoppingCriteria, StoppingCriteriaList
 from transformers import PreTrainedModel
+from transformers import LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
+from transformers import GenerationConfig
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig, Pipeline, pipelines
 from torch.utils.checkpoint import checkpoint
 from torch import nn
@@ -91,6 +92,8 @@ class Call(NamedTuple):
             check_steps("num_decoder_steps", num_decoder_steps)
         if halting_threshold is not None:
             check_threshold(halting_threshold)
+            if not (config.learns_to_halt or torch.compiler.is_compiling()):
+                warnings.warn(f"`halting_threshold` has no effect with `halting={config.halting!r}`.", stacklevel=2)
         attentions, states = kwargs.pop("output_attentions", None), kwargs.pop("output_hidden_states", None)
         return cls(
             num_encoder_steps,
@@ -450,8 +453,18 @@ def with_lengths(output: Any, lengths: list[int] | None) -> Any:
     return output
 
 
+class _Sparse:
+    """Transformers lists all fields on each assignment, which slows decoding. Most of ours are None."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is None and name in type(self).__dataclass_fields__:  # type: ignore[attr-defined]
+            object.__setattr__(self, name, None)
+        else:
+            super().__setattr__(name, value)
+
+
 @dataclass
-class StackOutput(stock.BaseModelOutputWithPastAndCrossAttentions, HasCache):
+class StackOutput(_Sparse, stock.BaseModelOutputWithPastAndCrossAttentions, HasCache):
     ponder_steps: Tensor | None = None
     ponder_cost: Tensor | None = None
     ponder_loss: Tensor | None = None  # None from a bare encoder: beam search repeats every field along the batch.
@@ -466,7 +479,7 @@ class StackOutput(stock.BaseModelOutputWithPastAndCrossAttentions, HasCache):
 
 
 @dataclass
-class Seq2SeqModelOutput(stock.Seq2SeqModelOutput, HasCache):
+class Seq2SeqModelOutput(_Sparse, stock.Seq2SeqModelOutput, HasCache):
     encoder_ponder_steps: Tensor | None = None
     decoder_ponder_steps: Tensor | None = None
     ponder_cost: Tensor | None = None
@@ -478,7 +491,7 @@ class Seq2SeqModelOutput(stock.Seq2SeqModelOutput, HasCache):
 
 
 @dataclass
-class Seq2SeqLMOutput(stock.Seq2SeqLMOutput, HasCache):
+class Seq2SeqLMOutput(_Sparse, stock.Seq2SeqLMOutput, HasCache):
     encoder_ponder_steps: Tensor | None = None
     decoder_ponder_steps: Tensor | None = None
     ponder_loss: Tensor | None = None
@@ -488,7 +501,7 @@ class Seq2SeqLMOutput(stock.Seq2SeqLMOutput, HasCache):
 
 
 @dataclass
-class CausalLMOutput(stock.CausalLMOutputWithPast, HasCache):
+class CausalLMOutput(_Sparse, stock.CausalLMOutputWithPast, HasCache):
     ponder_steps: Tensor | None = None
     ponder_loss: Tensor | None = None
     step_logits: tuple[Tensor, ...] | None = None
@@ -564,7 +577,8 @@ class Blueprint:
         if not compiling and config.__dict__ == self.checked:
             return
         for name, built in self.fields.items():
-            require_as_built(name, getattr(config, name), built)
+            # Not `getattr`, which Transformers slows down, and a compiled graph's guards would call for each token.
+            require_as_built(name, config.__dict__.get(name, built), built)
         if not compiling:
             config.check_fields()
             self.checked = dict(config.__dict__)
@@ -699,6 +713,8 @@ class StaticStepCacheLayer(StaticLayer):
             shape = (*new.shape[:2], self.max_cache_len, new.shape[3])
             self.channels[channel] = [_fixed_in_place(new.new_zeros(shape)) for _ in range(self.steps)]
         slot = self.channels[channel][step - 1]
+        if slot.shape[0] != new.shape[0]:
+            raise ValueError(f"This static cache was made for {slot.shape[0]} rows, but the call has {new.shape[0]}.")
         slot[self._places(new)] = new
         return slot.clone() if torch.is_grad_enabled() else slot
 
@@ -736,6 +752,7 @@ class SourceCacheLayer(DynamicLayer):
     """Cross-attention keys and values, stored once for all steps, and once for all rows that share a source."""
 
     copies = 1  # How many consecutive rows each stored row stands for.
+    known: Any = None  # The encoder's output and mask as they were last given, and what was made of them.
 
     def keep(self, keys: Tensor, values: Tensor, copies: int) -> tuple[Tensor, Tensor]:
         self.keys, self.values = _fixed_in_place(keys.contiguous()), _fixed_in_place(values.contiguous())
@@ -744,17 +761,18 @@ class SourceCacheLayer(DynamicLayer):
 
     def reset(self) -> None:
         self.keys, self.values, self.copies, self.is_initialized = None, None, 1, False  # type: ignore[assignment]
+        self.known = None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.copies *= repeats
+        self.copies, self.known = self.copies * repeats, None
 
     def batch_select_indices(self, indices: Tensor) -> None:
         super().batch_repeat_interleave(self.copies)
         super().batch_select_indices(indices)
-        self.copies = 1
+        self.copies, self.known = 1, None
 
 
 class LayerCache(NamedTuple):
@@ -954,14 +972,17 @@ def constant_weights() -> Iterator[None]:
         _fused.reset(token)
 
 
+def is_one_row_in_graph(x: Tensor) -> bool:
+    """Whether to write a product out: the compiler then fuses it with its neighbours, as it cannot a call to MKL."""
+    one_row = torch.compiler.is_compiling() and x.is_cpu and x.shape[0] == 1 and x.dtype == torch.float32
+    return one_row and not (is_exporting() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+
+
 def _in_graph(x: Tensor, layer: Any) -> Tensor:
-    if x.is_cpu and x.shape[0] == 1 and x.dtype == torch.float32 and _is_plain(layer):
-        exact = not (is_exporting() or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        if exact:
-            # Written out, one row's product is fused with its neighbours, where a call to MKL would stand between.
-            product = (x[:, None] * layer.weight).sum(-1)
-            return product if layer.bias is None else product + layer.bias
-    return layer(x)
+    if not (is_one_row_in_graph(x) and _is_plain(layer)):
+        return layer(x)
+    product = (x[:, None] * layer.weight).sum(-1)
+    return product if layer.bias is None else product + layer.bias
 
 
 def project(x: Tensor, *layers: nn.Module) -> Tensor:
@@ -1033,6 +1054,17 @@ class WatchedCriteria(StoppingCriteriaList):
         return done
 
 
+class QuickProcessors(LogitsProcessorList):
+    """The stock list reads each processor's signature for every token to learn what to pass."""
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return super().__call__(input_ids, scores, **kwargs)
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
+
+
 class DecodedStopStrings(StoppingCriteria):
     """`stop_strings` for a small vocabulary. Transformers' own criterion needs one that can spell "abcdef"."""
 
@@ -1090,6 +1122,7 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
 
         With `return_ponder_steps` and `return_dict_in_generate`, the output has the steps that each new token took.
         """
+        self._follow_token_ids()
         progress = Progress(return_ponder_steps, stock_loop=kwargs.get("custom_generate") is None)
         earlier = current_progress.set(progress)
         try:
@@ -1115,6 +1148,13 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         )
 
     init_continuous_batching = continuous_batching_context_manager = generate_batch
+
+    def _follow_token_ids(self) -> None:
+        """A change to the config's special tokens holds for `generate` too, unless that has been given its own."""
+        for name, earlier in self._token_ids.items():
+            now = self._token_ids[name] = getattr(self.config, name)
+            if now != earlier and getattr(self.generation_config, name) == earlier:
+                setattr(self.generation_config, name, now)
 
     def _keep_call_settings(self) -> None:
         """Before saving: a generation config that counts as derived from the model's loses unknown keys on loading."""
@@ -1171,7 +1211,7 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
     def _check_cache_fits(self, settings: GenerationConfig, batch: int, length: int, steps: int, dynamic: bool) -> None:
         """By the least that it takes to reach `length`: a dynamic cache may get there with one row and few steps."""
         config = self.config
-        if dynamic and config.learns_to_halt:
+        if dynamic and config.learns_to_halt and not config.part("halting").fills_cache:
             steps = min(steps, MIN_DEPTH)
         may_end = dynamic and settings._eos_token_tensor is not None
         rows = 1 if may_end else batch * max(settings.num_beams, settings.num_return_sequences)
@@ -1212,6 +1252,9 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             steps = outputs.get("decoder_ponder_steps" if is_encoder_decoder else "ponder_steps")
             progress.advance(steps, int(num_new_tokens))
         return super()._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder, num_new_tokens)
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> QuickProcessors:
+        return QuickProcessors(super()._get_logits_processor(*args, **kwargs))
 
     def _get_stopping_criteria(
         self, generation_config: GenerationConfig, stopping_criteria: Any, tokenizer: Any = None, **kwargs: Any
@@ -1261,9 +1304,38 @@ class Part(nn.Module):
 
     settings: dict[str, Any] = {}  # Config fields of its own, with their defaults. They are saved with the model.
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__()
+        self._arguments = arguments
+
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
         """Raises `ValueError` for a config that this part cannot serve."""
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.rpartition(".")[0] == Part.__module__.rpartition(".")[0]
+
+
+def is_same_part(one: type, other: type) -> bool:
+    """A user's class may be defined anew, as when a notebook's cell runs again."""
+    return one.__qualname__ == other.__qualname__ and is_built_in(one) == is_built_in(other)
+
+
+def fill_as_written(part: Part) -> None:
+    """Gives each tensor that no checkpoint has filled the value that the part's `__init__` makes.
+
+    Transformers initialises layers anew, and to load a model it runs `__init__` without memory.
+    """
+    fresh = dict(type(part)(*part._arguments).named_modules())
+    for path, module in part.named_modules():
+        if (written := fresh.get(path)) is None:
+            continue
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            init.copy_(tensor, getattr(written, name))
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                vars(module)[name] = getattr(written, name)
 
 
 def register_part(field: str, interface: type[Part], name: str, cls: type[Part]) -> None:
@@ -1271,11 +1343,12 @@ def register_part(field: str, interface: type[Part], name: str, cls: type[Part])
         raise ValueError(f"The name of a {interface.__name__} must be a string, got {name!r}.")
     if not (isinstance(cls, type) and issubclass(cls, interface)):
         raise TypeError(f"{name!r} must be a subclass of {interface.__name__}, got {cls!r}.")
-    if clashes := [setting for setting in cls.settings if hasattr(UniversalTransformerConfig, setting)]:
-        raise ValueError(f"The config has a `{clashes[0]}` already, so {cls.__name__} cannot have it as a setting.")
-    # A class may be defined anew, as when a notebook's cell runs again. Another class would change saved models.
+    for owner in (UniversalTransformerConfig, GenerationConfig()):
+        if clashes := [setting for setting in cls.settings if hasattr(owner, setting)]:
+            kind = "config" if owner is UniversalTransformerConfig else "generation config"
+            raise ValueError(f"The {kind} has a `{clashes[0]}` already, so {cls.__name__} cannot have it as a setting.")
     taken = PARTS[field].get(name, cls)
-    if taken.__qualname__ != cls.__qualname__:
+    if not is_same_part(taken, cls):  # It would change saved models.
         raise ValueError(f"`{field}={name!r}` is {taken.__name__} already. Choose another name.")
     PARTS[field][name] = cls
 
@@ -1413,6 +1486,10 @@ class Tokens:
         """(batch or 1, length, ...) -> (count, ...)"""
         return (grid if grid.shape[0] == self.batch else grid.expand(self.batch, *grid.shape[1:])).flatten(0, 1)
 
+    def pack_heads(self, grid: Tensor) -> Tensor:
+        """(batch, length, heads, size) -> (count, heads * size)"""
+        return grid.reshape(self.batch * self.length, -1)
+
     def unpack(self, matrix: Tensor, onto: Tensor | None = None) -> Tensor:
         """(count, ...) -> (batch, length, ...). The other places keep their value in `onto`, or else are zero."""
         return matrix.view(self.batch, self.length, *matrix.shape[1:])
@@ -1461,11 +1538,13 @@ class Packed(Tokens):
         return cls(len(lengths), real.shape[1], lengths, (~real).flatten().int().argsort(stable=True)[:count])
 
     def pack(self, grid: Tensor) -> Tensor:
-        if self.index is None:
-            return super().pack(grid)
         if grid.shape[0] != self.batch:
-            return grid[0].index_select(0, self.index % self.length)
-        return grid.flatten(0, 1).index_select(0, self.index)
+            return super().pack(grid) if self.index is None else grid[0].index_select(0, self.index % self.length)
+        return grid.flatten(0, 1) if self.index is None else grid.flatten(0, 1).index_select(0, self.index)
+
+    def pack_heads(self, grid: Tensor) -> Tensor:
+        matrix = super().pack_heads(grid)
+        return matrix if self.index is None else matrix.index_select(0, self.index)
 
     def unpack(self, matrix: Tensor, onto: Tensor | None = None) -> Tensor:
         if self.index is None:
@@ -1648,15 +1727,31 @@ class Verdict(NamedTuple):
     steps: Tensor | None = None  # What to report as its steps, if not how many it ran.
 
 
+def check_verdict(verdict: Verdict, rule: "HaltingRule", count: int) -> None:
+    """A wrong shape or type could broadcast or round to a result that looks right."""
+    for name, value in zip(Verdict._fields, verdict, strict=True):
+        if isinstance(value, Tensor):
+            if value.shape == (count, 1) and (name != "halts" or value.dtype == torch.bool):
+                continue
+            found = f"{value.dtype} of shape {tuple(value.shape)}"
+        elif name == "memory" or (isinstance(value, bool) if name == "halts" else value is None):
+            continue
+        else:
+            found = repr(value)
+        wanted = "a boolean tensor" if name == "halts" else "a tensor"
+        raise ValueError(f"{type(rule).__name__}'s `{name}` must be {wanted} of shape ({count}, 1), got {found}.")
+
+
 class HaltingRule(Part):
     """Decides which tokens stop. `forward` must not keep or change anything: it can be asked twice about one step."""
 
     adaptive = True  # Whether the state decides, and so `halting_threshold` matters.
     sets_depth = False  # Whether the encoder's cap is its input's length, in place of `num_encoder_steps`.
     reads_head = False  # Whether it needs `Step.logits`, which some heads cannot give.
+    fills_cache = False  # Whether cached tokens always run to the cap.
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
-        super().__init__()
+        super().__init__(config)
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
@@ -1694,7 +1789,7 @@ class InputLength(HaltingRule):
 
 def _wide(x: Tensor) -> torch.dtype:
     """Half floats cannot add up many small probabilities."""
-    return torch.promote_types(x.dtype, torch.float32)
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 class AdaptiveComputationTime(HaltingRule):
@@ -1726,6 +1821,8 @@ class Accumulated(AdaptiveComputationTime):
     Halting ends only a token's output. Its state goes on changing, and the others attend to that, so a row runs until
     its last token has halted. For a cache it runs to the cap, since a later token may get there.
     """
+
+    fills_cache = True
 
     def start(self, state: Tensor) -> Memory:
         zeros = super().start(state)["total"]
@@ -1797,7 +1894,8 @@ register_halting_rule("confidence", Confidence)
 
 
 def _frequencies(width: int, base: float, device: torch.device) -> Tensor:
-    return torch.tensor([base ** (-channel / width) for channel in range(0, width, 2)], dtype=torch.float32).to(device)
+    values = [base ** (-channel / width) for channel in range(0, width, 2)]
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 @lru_cache(maxsize=16)
@@ -1839,7 +1937,7 @@ class PositionEmbedding(Part):
     stored_as = "position"  # Its name in the state dict.
 
     def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
-        super().__init__()
+        super().__init__(config, causal)
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
@@ -2083,6 +2181,37 @@ def save_code(folder: Path) -> None:
         _write_code(folder.parent)
 
 
+# ============================================ dropout.py ============================================
+# Dropout that trainers can turn off, and that is never recomputed with other random numbers.
+
+
+class Dropout(nn.Dropout):
+    """Follows a field of the config, until someone sets `p`, as TRL's `disable_dropout` does."""
+
+    def __init__(self, config: UniversalTransformerConfig, field: str = "dropout") -> None:
+        super().__init__()
+        self.config, self.field = config, field
+        self.given: float | None = None
+
+    @property
+    def p(self) -> float:
+        return getattr(self.config, self.field) if self.given is None else self.given
+
+    @p.setter
+    def p(self, value: float) -> None:
+        self.given = value
+
+
+def refuse_redrawn_dropout(loop: nn.Module) -> None:
+    """Under FSDP2, Accelerate checkpoints the loop without its random state, which makes the gradient wrong."""
+    settings = getattr(getattr(loop, "checkpoint_fn", None), "keywords", {})
+    if settings.get("preserve_rng_state") is False and any(isinstance(m, nn.Dropout) and m.p for m in loop.modules()):
+        raise ValueError(
+            "The `activation_checkpointing` of FSDP's config draws dropout anew in the backward pass, so the gradient "
+            "would be wrong. Use the training argument of that name, or set `dropout=0` and `attention_dropout=0`."
+        )
+
+
 # ============================================= masks.py =============================================
 # Which keys the running tokens may see, in the form that attention takes.
 
@@ -2188,7 +2317,9 @@ class View(NamedTuple):
     own: Sight | None
     source: Sight | None
     implementation: str  # of attention
+    function: Any  # What `AttentionInterface` has under that name; None for "eager".
     keep_weights: bool
+    causal: bool
 
 
 class Scene:
@@ -2207,6 +2338,7 @@ class Scene:
         self.causal, self.keep_weights = causal, keep_weights
         self.heads, self.self_attention = config.num_attention_heads, config.self_attention
         self.implementation = config._attn_implementation
+        self.function = ALL_ATTENTION_FUNCTIONS.get_interface(self.implementation, None)
         # Only SDPA is sure to honour `is_causal`; any other function gets the mask itself.
         self.fused = self.implementation == "sdpa" and not keep_weights
         self.turns = None
@@ -2224,8 +2356,8 @@ class Scene:
         else:
             own = self._own_sight(tokens, like) if self.self_attention else None
             source = None if self.source is None else self._source_sight(tokens, self.source, like)
-            turns = self.turns_of(tokens)
-            self.latest = View(tokens, self.places, turns, own, source, self.implementation, self.keep_weights)
+            lasting = self.implementation, self.function, self.keep_weights, self.causal
+            self.latest = View(tokens, self.places, self.turns_of(tokens), own, source, *lasting)
         return self.latest
 
     def turns_of(self, tokens: Tokens) -> Tensor | None:
@@ -2304,8 +2436,10 @@ class Neighbours:
         """Mixes each token's row of `x`, (count, size), with the rows of its `before` and `after` neighbours.
 
         `function` maps (rows, before + n + after, size) to (rows, n, any size), as a convolution without padding does.
-        Beyond a document's ends it reads zeros. A causal transition must leave `after` at 0.
+        Beyond a document's ends it reads zeros.
         """
+        if after and self._view.causal:
+            raise ValueError(f"A causal transition cannot see the future, so `after` must be 0, got {after}.")
         tokens, places = self._view.tokens, self._view.places
         row = self.share(x[:, None])[:, 0]  # (batch, keys, size)
         if places.documents is None and isinstance(places.past, int):
@@ -2341,6 +2475,14 @@ def eager_attention(
     return (F.dropout(weights, settings["dropout"]) @ value).transpose(1, 2), weights
 
 
+def _for_one_query(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """SDPA written out, for a scaled query of (1, heads, 1, head size)."""
+    grouped = (keys.shape[1], -1)
+    scores = (query.unflatten(1, grouped) * keys[:, :, None]).sum(-1).flatten(1, 2)
+    weights = (scores if mask is None else scores + mask[:, :, 0]).softmax(-1)
+    return (weights.unflatten(1, grouped)[..., None] * values[:, :, None]).sum(-2).flatten(1, 2)[:, None]
+
+
 class Attention(nn.Module):
     """Multi-head attention of the running tokens' queries over keys and values in the batch's grid."""
 
@@ -2353,6 +2495,7 @@ class Attention(nn.Module):
         self.key_heads = config.num_key_value_heads or self.heads
         self.num_key_value_groups = self.heads // self.key_heads
         self.scaling = self.head_size**-0.5
+        self.dropout = Dropout(config, "attention_dropout")
         self.q_proj = nn.Linear(config.hidden_size, self.heads * self.head_size, config.use_bias)
         self.k_proj = nn.Linear(config.hidden_size, self.key_heads * self.head_size, config.use_bias)
         self.v_proj = nn.Linear(config.hidden_size, self.key_heads * self.head_size, config.use_bias)
@@ -2376,7 +2519,7 @@ class Attention(nn.Module):
             mixed, weights = self._mix(query, keys, values, sight.mask, sight.is_causal, view, running)
         if sight.resting_key and weights is not None:
             weights = weights[..., 1:]
-        return project(sight.grid.pack(mixed.flatten(2)), self.out_proj), weights
+        return project(sight.grid.pack_heads(mixed), self.out_proj), weights
 
     def _mix(
         self,
@@ -2389,12 +2532,13 @@ class Attention(nn.Module):
         running: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Given which queries are `running`, it also returns their weights."""
-        dropout = self.config.attention_dropout if self.training else 0.0
+        dropout = self.dropout.p if self.training else 0.0
         settings = {"dropout": dropout, "scaling": self.scaling, "is_causal": is_causal}
         if running is not None and view.implementation in ("sdpa", "eager"):
             return eager_attention(self, query, keys, values, mask, running=running, **settings)
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(view.implementation, eager_attention)
-        mixed, weights = function(self, query, keys, values, mask, **settings)
+        if view.implementation == "sdpa" and is_one_row_in_graph(query) and query.shape[2] == 1 and not dropout:
+            return _for_one_query(query * self.scaling, keys, values, mask), None
+        mixed, weights = (view.function or eager_attention)(self, query, keys, values, mask, **settings)
         if running is not None and weights is None:
             name = view.implementation
             raise ValueError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")
@@ -2485,6 +2629,7 @@ class Layer(GradientCheckpointingLayer):
             self.cross_attn_norm = new_norm(config)
         self.transition = config.part("transition")(config, causal)
         self.transition_norm = new_norm(config)
+        self.dropout = Dropout(config)
 
     def forward(
         self, x: Tensor, view: View, store: Store
@@ -2512,7 +2657,7 @@ class Layer(GradientCheckpointingLayer):
         return norm(x) if self.pre_norm else x
 
     def _add(self, x: Tensor, update: Tensor, norm: nn.Module) -> Tensor:
-        x = x + (F.dropout(update, self.config.dropout) if self.training else update)
+        x = x + (self.dropout(update) if self.training else update)
         return x if self.pre_norm else norm(x)
 
 
@@ -2669,7 +2814,7 @@ def _if_any(tokens: Any, work: Callable[..., Any], inputs: tuple[Tensor, ...], f
     """In a graph: `work(*inputs)` if there are any tokens, and else the inputs from `first` on."""
 
     def done(*inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(result.contiguous() for result in work(*inputs))
+        return tuple(result.clone(memory_format=torch.contiguous_format) for result in work(*inputs))
 
     def skipped(*inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(given.clone(memory_format=torch.contiguous_format) for given in inputs[first:])
@@ -2716,6 +2861,7 @@ class Signals:
         self.first = self.later = None if signal is None else signal(positions).to(like.dtype)
         self.table = None if coordinates.steps is None else coordinates.steps(torch.arange(cap, device=like.device))
         self.base = coordinates.base
+        self.packed: tuple[Tokens, Tensor, Tensor] | None = None  # The latest, since tokens change only by halting.
         self.sinusoid = _kept_step_sinusoid if can_read(like) and type(like) is Tensor else _step_sinusoid
 
     def inject(self, start: Tensor) -> None:
@@ -2725,7 +2871,9 @@ class Signals:
     def add(self, state: Tensor, tokens: Tokens, step: int) -> Tensor:
         """state + coordinate(i, step). Steps count from 1; a prelude is step 0, which has no signal of its own."""
         if (by_place := self.later if step > 1 else self.first) is not None:
-            state = state + tokens.pack(by_place)
+            if self.packed is None or self.packed[0] is not tokens or self.packed[1] is not by_place:
+                self.packed = tokens, by_place, tokens.pack(by_place)
+            state = state + self.packed[2]
         if step and self.table is not None:
             return state + self.table[step - 1]
         if step and self.base is not None:
@@ -2924,6 +3072,7 @@ class _Judge:
 
     def __init__(self, recurrence: Recurrence, call: Call, cap: int, trace: Trace, cached: bool) -> None:
         self.rule, self.trace, self.is_last = recurrence.halting, trace, recurrence.is_last
+        self.foreign = not is_built_in(type(self.rule))
         self.every_step = call.steps or (call.scored and recurrence.config.loss_at_every_step)
         threshold = recurrence.config.halting_threshold if call.threshold is None else call.threshold
         head = call.head if self.is_last else None
@@ -2940,6 +3089,8 @@ class _Judge:
     def __call__(self, running: Running, number: int, before: Tensor, state: Tensor) -> Verdict:
         step = self.step(number=number, before=before, state=state, tokens=running.tokens)
         verdict = self.rule(step, running.memory)
+        if self.foreign:
+            check_verdict(verdict, self.rule, state.shape[0])
         self.trace.judged(verdict, state, running.tokens)
         if self.is_last and (self.every_step or verdict.loss_weight is not None):
             as_cap = verdict if step.last else self.rule(step._replace(cap=number), running.memory)
@@ -2985,6 +3136,8 @@ class Stack(nn.Module):
     def _given(self, ids: Tensor | None, embeddings: Tensor | None, prefix: str = "") -> tuple[int, int, Ids | None]:
         """The input's batch and length, and its ids to inspect."""
         self.blueprint.check(self.config)
+        if self.training:
+            refuse_redrawn_dropout(self.recurrence)
         if ids is None and embeddings is not None:
             check_grid(f"{prefix}inputs_embeds", embeddings, self.width)
             return embeddings.shape[0], embeddings.shape[1], None
@@ -3120,11 +3273,13 @@ class Decoder(Stack):
         first = None if cache is None else open_cache(cache, self.config, cap, device)
 
         source_mask = None
+        known = _known_source(cache, states, encoder_attention_mask)
         if states is not None:
             check_grid("encoder_outputs", states, self.config.hidden_size)
             if states.shape[0] != batch:
                 raise ValueError(f"The encoder's input has {len(states)} rows, but the decoder's has {batch}.")
-            source_mask = mask_of("attention_mask", encoder_attention_mask, batch, 0, states.shape[1])
+            if known is None:
+                source_mask = mask_of("attention_mask", encoder_attention_mask, batch, 0, states.shape[1])
         others = (source_mask, ids, self._types(token_type_ids, batch, length))
         places, source_padding = self._places(attention_mask, first, batch, length, device, others)
         if position_ids is not None or (first is not None and SHIFTS in first.channels):
@@ -3134,14 +3289,16 @@ class Decoder(Stack):
         else:
             encoder_documents = None  # With no documents of its own, it reads the whole source.
 
-        source = None
-        if states is not None:
+        source = known
+        if states is not None and known is None:
             seen = Places.counted(source_padding, states.shape[1], states.shape[1], 0, states.device)
             if encoder_positions is not None or encoder_documents is not None:
                 positions = seen.positions if encoder_positions is None else encoder_positions
                 seen = seen._replace(positions=positions, documents=encoder_documents)
             copies = _source_copies(states, seen, cache)
             source = Source(states[::copies] if copies > 1 else states, seen.every(copies), copies)
+            if isinstance(cache, EncoderDecoderCache) and can_read(states):
+                cache.cross_attention_cache.layers[0].known = states, encoder_attention_mask, source
 
         if inputs_embeds is None:
             inputs_embeds = (embed or self.embed_tokens)(input_ids)
@@ -3194,6 +3351,14 @@ def _all_positions(places: Places, given: Tensor | None, first: Any, batch: int)
     return counted + remember(latest.expand(-1, places.length))
 
 
+def _known_source(cache: Cache | None, states: Tensor | None, mask: Tensor | None) -> Source | None:
+    """The source of the cache's last call, if this one brings the very same tensors, as `generate` does."""
+    if not isinstance(cache, EncoderDecoderCache) or torch.compiler.is_compiling():
+        return None
+    known = cache.cross_attention_cache.layers[0].known
+    return known[2] if known is not None and known[0] is states and known[1] is mask else None
+
+
 def _source_copies(states: Tensor, places: Places, cache: Cache | None) -> int:
     """How many consecutive rows have the same source, as they do under beams or several samples."""
     if not isinstance(cache, EncoderDecoderCache):
@@ -3220,7 +3385,7 @@ class Transition(Part):
     """
 
     def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
-        super().__init__()
+        super().__init__(config, causal)
 
     def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
         raise NotImplementedError
@@ -3295,6 +3460,7 @@ register_transition("sepconv", SeparableConvolution)
 
 
 _INTERFACES = {"halting": HaltingRule, "transition": Transition, "position_embedding": PositionEmbedding}
+_SPECIAL_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
 # By `is_encoder_decoder` and `is_decoder`.
 _HOLDS = {
     (True, False): "an encoder and a decoder that reads it. Open it with `AutoModelForSeq2SeqLM` "
@@ -3335,6 +3501,15 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         config.validate()
         super().__init__(config)
         self._given_stacks, self._built_from, self._built_tied = given, config, config.tie_word_embeddings
+        self._token_ids = {name: getattr(config, name) for name in _SPECIAL_TOKENS}
+
+    def initialize_weights(self) -> None:
+        users = [module for module in self.modules() if isinstance(module, Part) and not is_built_in(type(module))]
+        waiting = [part for part in users if not getattr(part, "_is_hf_initialized", False)]
+        super().initialize_weights()
+        with torch.no_grad():
+            for part in waiting:
+                fill_as_written(part)
 
     def _init_weights(self, module: nn.Module) -> None:
         gain = getattr(module, "init_gain", 1.0)
@@ -3403,7 +3578,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
                     built = table.num_embeddings - config.max_extra_steps
                     require_as_built(module.steps_name, getattr(config, module.steps_name), built)
             for name, interface in _INTERFACES.items():
-                if isinstance(module, interface) and type(module).__qualname__ != config.part(name).__qualname__:
+                if isinstance(module, interface) and not is_same_part(type(module), config.part(name)):
                     raise ValueError(
                         f"The model holds a {type(module).__name__}, but `{name}={getattr(config, name)!r}` "
                         f"would reload as {config.part(name).__name__}. Register the class, and name it in the config."
@@ -3418,6 +3593,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
             self.config.auto_map = {**getattr(self.config, "auto_map", {}), **AUTO_MAP}
             save_code(Path(save_directory))
         if isinstance(self, UniversalTransformerGenerationMixin):
+            self._follow_token_ids()
             self._keep_call_settings()
         super().save_pretrained(save_directory, is_main_process, *args, **kwargs)
 
@@ -3584,7 +3760,6 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         )
         refuse_unknown(kwargs, position_ids)
         self.check_config()
-        self._first_stack().blueprint.check(config)
         offset = None
         if self.training and (config.max_position_offset or config.max_extra_steps):
             continued = cache is not None or bool(use_cache) or encoder_outputs is not None
@@ -3594,6 +3769,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         inputs.update(position_ids=position_ids, token_type_ids=token_type_ids)
 
         if not config.is_encoder_decoder:
+            self._first_stack().blueprint.check(config)
             second = (decoder_input_ids, decoder_attention_mask, decoder_inputs_embeds, decoder_position_ids)
             if encoder_outputs is not None or any(given is not None for given in second):
                 raise ValueError("This model has a single stack, which reads `input_ids` or `inputs_embeds`.")
@@ -4087,13 +4263,14 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
 class _EncoderHead(Head):
     stacks = ("encoder",)
 
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        super().__init__(config)
+        self.drop = Dropout(self.config)
+
     def encode(self, scored: bool, by_row: int, **inputs: Any) -> tuple[Any, Any]:
         settings = [inputs.pop(name, None) for name in ("num_encoder_steps", "num_decoder_steps", "halting_threshold")]
         call = self.begin(inputs, scored, *settings)._replace(by_row=by_row)
         return self.model(**inputs, call=call, return_dict=True), call
-
-    def drop(self, states: Tensor) -> Tensor:
-        return F.dropout(states, self.config.dropout, self.training)
 
     def refuse_rule_that_reads(self, what: str) -> None:
         if self.config.part("halting").reads_head:
