@@ -14,6 +14,8 @@ from tests.processes import python
 from tests.tiny import close
 from transformers_ut.convert import convert
 
+pytestmark = pytest.mark.slow
+
 FOLDED = {"num_prelude_layers": 1, "num_coda_layers": 1, "layers_per_step": 1}
 IDS = tiny.inputs((6, 6))["input_ids"]
 
@@ -66,8 +68,6 @@ import re, sys
 
 sys.modules["transformers_ut"] = None
 import torch, transformers
-
-pytestmark = pytest.mark.slow
 
 ids, logits = torch.load("ids.pt"), {}
 for name in ("albert", "llama"):
