@@ -84,6 +84,11 @@ def load_tokenizer(name: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
 
     Its ids stay its own, and a missing token is added: size the model by `len(tokenizer)`.
     """
+    return tokenizer_within(name, None)
+
+
+def tokenizer_within(name: str | os.PathLike[str], vocab_size: int | None) -> "PreTrainedTokenizerBase":
+    """If a trained model has no row to spare for a padding token, as in the Llama family, its end token pads."""
     from transformers import AutoTokenizer
 
     if Path(name).is_dir() and not any(_TOKENIZER_FILE.search(file) for file in os.listdir(name)):
@@ -100,7 +105,7 @@ def load_tokenizer(name: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or _EOS})
     if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
-        tokenizer.add_special_tokens({"pad_token": _PAD})
+        tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token if len(tokenizer) == vocab_size else _PAD})
     if tokenizer.eos_token_id not in tokenizer("a").input_ids:
         if not tokenizer.is_fast:
             raise DataError(f"The tokenizer of {name} appends no end token. Choose another, or train one.")

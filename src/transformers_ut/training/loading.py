@@ -11,8 +11,9 @@ from transformers.utils import CONFIG_NAME, logging
 
 from .. import UniversalTransformerConfig
 from .. import modeling_universal_transformer as models
-from ..data import causal_tokenizer, load_tokenizer
+from ..data import causal_tokenizer
 from ..data.configs import read_config
+from ..data.tokenization import tokenizer_within
 from ..errors import gist
 from .heads import Head, saved_head
 from .output import is_unfinished
@@ -71,12 +72,13 @@ def open_model(name: str | os.PathLike[str], config: dict[str, Any]) -> tuple[Pr
     if unfit := sorted([*missing, *(key for key, *_ in found["mismatched_keys"]), *unused]):
         changes = " with the given " + ", ".join(f"`{field}`" for field in config) if config else ""
         raise ValueError(f"The weights in {name} do not fit its config{changes}, such as {unfit[0]}.")
-    tokenizer = load_tokenizer(name)  # which sees to an end token, even where a causal model was saved with none
+    # This sees to an end token, even where a causal model was saved with none.
+    tokenizer = tokenizer_within(name, size := model.config.vocab_size)
     if model.config.is_decoder and AutoTokenizer.from_pretrained(name, trust_remote_code=False)("").input_ids == [
         tokenizer.bos_token_id
     ]:
         tokenizer = causal_tokenizer(tokenizer)
-    if len(tokenizer) > (size := model.config.vocab_size):
+    if len(tokenizer) > size:
         raise ValueError(f"The tokenizer in {name} has {len(tokenizer):,} tokens, but the model only {size:,}.")
     return model, tokenizer
 

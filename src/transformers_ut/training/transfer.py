@@ -28,6 +28,7 @@ def with_head(
         depth = config["num_decoder_steps" if old.config.is_decoder else "num_encoder_steps"]
         config |= {"num_encoder_steps": depth, "num_decoder_steps": depth, **given}
         config |= {"eos_token_id": tokenizer.eos_token_id, "decoder_start_token_id": tokenizer.pad_token_id}
+        config["pad_token_id"] = tokenizer.pad_token_id
     if old.config.is_decoder and tokenizer("").input_ids == [tokenizer.bos_token_id]:  # made to leave a prompt open
         tokenizer.add_bos_token, tokenizer.add_eos_token = tokenizer.bos_token != tokenizer.eos_token, True
     if config.get("embedding_size") not in (
