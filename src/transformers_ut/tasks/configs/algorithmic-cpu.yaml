@@ -15,7 +15,9 @@ parts:
   copy:
   reverse:
   # Positions restart after the plus sign, whose id is 3, so that digits of one rank share a position.
-  addition: {position_restart_token_id: 3, max_steps: 1200, curriculum: 0.5, optim: muon, weight_decay: 0.1}
+  # Half the heads count from the end, to no use here. With only two others, both can settle on a wrong column.
+  addition:
+    {position_restart_token_id: 3, num_attention_heads: 8, max_steps: 2000, curriculum: 0.5, optim: muon, weight_decay: 0.1}
 models:
   act: &short {per_device_train_batch_size: 16, eval_steps: 1200}
   fixed: {<<: *short, halting: none}
