@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from datasets import Dataset
 from huggingface_hub import ModelCard, upload_folder
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
@@ -10,8 +11,10 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from tests import tiny
 from tests.convert.original import Original
 from tests.convert.sources import save
+from tests.data.conftest import cache  # noqa: F401
 from tests.processes import python
 from tests.tiny import close
+from transformers_ut import training
 from transformers_ut.convert import convert
 
 pytestmark = pytest.mark.slow
@@ -63,6 +66,26 @@ def test_the_static_cache_gives_the_same_scores(options, tmp_path):
     close(model.generate(**call, cache_implementation="static").logits, model.generate(**call).logits)
 
 
+@pytest.mark.parametrize(
+    "columns", [{}, {"target": ["b", "a"]}, {"label": ["x", "y"]}], ids=["causal", "seq2seq", "classifier"]
+)
+def test_our_command_trains_a_llama_that_has_no_padding_token_and_no_row_for_one(columns, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = None
+    save(tmp_path / "source", "LlamaForCausalLM", vocab_size=len(tokenizer), pad_token_id=None)
+    tokenizer.add_special_tokens({"bos_token": tokenizer.eos_token})
+    tokenizer.save_pretrained(tmp_path / "source")
+    convert(tmp_path / "source", tmp_path / "out")
+    rows = Dataset.from_dict({"source": ["a b c d", "c"], **columns})
+    training.train(rows, tmp_path / "run", validation=rows, start_from=tmp_path / "out", max_steps=1)
+    model, tokenizer = training.load_model(tmp_path / "run")
+    assert tokenizer.pad_token == tokenizer.eos_token and model.config.vocab_size == len(tokenizer)
+    alone, together = (training.evaluate(model, tokenizer, rows, batch_size=size) for size in (1, 2))
+    assert alone == {
+        name: pytest.approx(value, 1e-4) if type(value) is float else value for name, value in together.items()
+    }
+
+
 WITHOUT_THE_PACKAGE = """
 import re, sys
 
@@ -104,7 +127,9 @@ def test_the_card_names_the_source_and_its_licence(hub, tmp_path):
     assert "convert them/base --output out --layers-per-step 1 --num-prelude-layers 1 --num-coda-layers 1" in card.text
     assert (tmp_path / "out" / "LICENSE").read_text() == "The terms."
 
-    AutoModelForCausalLM.from_pretrained(tmp_path / "out").push_to_hub("me/mine")
+    for _ in range(2):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out").push_to_hub("me/mine")
+        assert ModelCard.load("me/mine").text.count("from `them/base`, whose licence is `<b>own</b>`.") == 1
     origin = AutoModelForCausalLM.from_pretrained("me/mine").config.converted_from
     assert origin == {"name": "them/base", "license": "other", "license_name": "<b>own</b>"}
 

@@ -9,7 +9,8 @@ from huggingface_hub import ModelCardData, metadata_load
 from transformers import PreTrainedModel
 
 from ..errors import count, gist
-from ..training.card import code_block, code_span
+from ..model.credit import code_span
+from ..training.card import code_block
 from ..training.ownership import CARD, TAG
 from .source import find_file
 

@@ -15,6 +15,7 @@ from transformers import initialization as init
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from .blueprint import require_as_built
+from .credit import add_credit
 from .generation import UniversalTransformerGenerationMixin
 from .halting import HaltingRule
 from .parts import Part, fill_as_written, is_built_in, is_same_part
@@ -165,3 +166,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         """A push uploads the files that are not listed here or are newer, which must include the code."""
         listed = super()._get_files_timestamps(working_dir)
         return {name: time for name, time in listed.items() if name not in CODE_FILES}
+
+    def _upload_modified_files(self, working_dir: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        add_credit(Path(working_dir) / "README.md", self.config)
+        return super()._upload_modified_files(working_dir, *args, **kwargs)

@@ -4,7 +4,8 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from ..training.card import code_block, code_span
+from ..model.credit import code_span
+from ..training.card import code_block
 from .task import Result, Task
 
 

@@ -1,6 +1,5 @@
 """The model card: how to use a model, what it scored and how it was trained."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from transformers import PreTrainedModel
 
 from ..errors import count
+from ..model.credit import code_span, credit, fence
 from .heads import head_of
 from .ownership import CURVES, TAG
 
@@ -64,7 +64,7 @@ def model_card(
         f"parameters, {f'fine-tuned from {code_span(base)}' if base else 'trained from scratch'} "
         f"on {count(rows, head.row)} for {steps:,} updates.",
         code_block("python", f"import transformers_ut\nfrom transformers import pipeline\n\n{call}"),
-        *_credit(model.config),
+        *credit(model.config),
         "## Results",
         f"Measured on {count(results['rows'], head.row)} {origin}. Text unlike them may score far lower.",
         "\n".join(["| metric | value |", "|---|---|", *table]),
@@ -76,25 +76,6 @@ def model_card(
     return "\n\n".join(sections) + "\n"
 
 
-def _credit(config: Any) -> list[str]:
-    """For weights that were converted. What else the training data demands is unknown, so no licence is claimed."""
-    if not (source := getattr(config, "converted_from", None)):
-        return []
-    licence = source.get("license_name") or source.get("license") or []
-    names = ", ".join(code_span(str(name)) for name in (licence if isinstance(licence, list) else [licence]))
-    return [f"Its weights come from {code_span(source['name'])}" + (f", whose licence is {names}." if names else ".")]
-
-
-def _fence(text: str, least: int) -> str:
-    """More backticks than the text has in a row, so that nothing in it becomes Markdown or HTML."""
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def code_span(text: str) -> str:
-    fence, text = _fence(text, 1), " ".join(text.split())
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
-
-
 def code_block(language: str, text: str) -> str:
-    fence = _fence(text, 3)
-    return f"{fence}{language}\n{text}\n{fence}"
+    ticks = fence(text, 3)
+    return f"{ticks}{language}\n{text}\n{ticks}"
