@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from transformers_ut import UniversalTransformerConfig
-from transformers_ut.tasks import algorithmic, execution, neural_gpu, parity
+from transformers_ut.tasks import algorithmic, execution, links, neural_gpu, parity, tagging
 from transformers_ut.tasks.presets import plan
 from transformers_ut.tasks.strings import accuracies
 from transformers_ut.tasks.task import grown
@@ -105,7 +105,30 @@ def test_the_cap_on_steps_grows_with_the_length_only_outside_training(think_long
 
 
 def test_the_correlation_is_over_single_bits_and_not_over_the_means_of_places():
-    assert parity._rise(torch.tensor([[0.0, 2], [2, 4]])) == pytest.approx(0.5**0.5)
+    assert tagging.rise(torch.arange(2), torch.tensor([[0.0, 2], [2, 4]])) == pytest.approx(0.5**0.5)
+
+
+@seeded
+@given(st.integers(1, 70), st.integers(1, 40), generators)
+def test_a_label_is_the_letter_where_the_links_end(places, depth, rng):
+    row = links.example(places, depth, rng)
+    words = row["source"].split()
+    for word, label, expected in zip(words, row["target"], row["depths"], strict=True):
+        followed = 0
+        while word.isdigit():
+            word, followed = words[int(word)], followed + 1
+        assert (word, followed) == (label, expected)
+    assert max(row["depths"]) == min(depth, places - 1)
+
+
+def test_links_train_to_their_depth_validate_at_twice_that_and_test_two_unlike_chains_at_four_times():
+    task = links.Links("links", None, depth=3, curriculum=0.5)
+    task.load(100, seed=0)
+    deepest = task._rows("test", 50, 12)
+    assert [max(max(row["depths"]) for row in rows) for rows in (task.training, task.validation)] == [3, 6]
+    assert {len(row["target"]) for row in (task.training[50], task.validation[0], deepest[0])} == {26}
+    assert all(list(Counter(row["target"]).values()) == [13, 13] for row in deepest)
+    assert task.tokenizer.unk_token_id not in task.collate(deepest)["input_ids"]
 
 
 def test_the_longest_quarter_is_scored_alone(monkeypatch):

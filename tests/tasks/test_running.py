@@ -26,12 +26,14 @@ SMALL = {
     "algorithmic": {"parts": ["copy"], "length": 4, "validation_length": 5, "test_length": 10, **FEW},
     "neural-gpu": {"parts": ["consecutive"], "bits": 2, **FEW},
     "parity": {"bits": 2, **FEW},
+    "links": {"depth": 2, **FEW},
     "babi": {"parts": ["qa1"]},
     "agreement": {},
     "lambada": {"context": 16},
     "translation": {"max_length": 6, "num_beams": 2},
     "learning-to-execute": {"parts": ["program"], **FEW},
 }
+DEEP = ("parity", "links")
 
 
 def copy(output, **settings):
@@ -41,7 +43,7 @@ def copy(output, **settings):
 
 
 @pytest.mark.parametrize("preset", ["cpu", "paper"])
-@pytest.mark.parametrize("task", [task for task in TASKS if task != "parity"])
+@pytest.mark.parametrize("task", [task for task in TASKS if task not in DEEP])
 def test_each_preset_compares_three_models_on_one_budget(task, preset):
     runs = plan(task, preset, None, None, None, {})
     for part in {run.part for run in runs}:
@@ -53,12 +55,14 @@ def test_each_preset_compares_three_models_on_one_budget(task, preset):
 
 
 @pytest.mark.parametrize(
-    ("task", "part", "loop"), [("parity", "parity", "loop"), ("neural-gpu", "interleaved", "neural-gpu")]
+    ("task", "part", "loop"), [*((task, task, "loop") for task in DEEP), ("neural-gpu", "interleaved", "neural-gpu")]
 )
 def test_the_untied_model_has_the_loops_budget_and_its_depth_in_training(task, part, loop):
     looped, untied = plan(task, "cpu", [part], [loop, "untied"], [0], {})
-    assert looped.arguments == untied.arguments and looped.options["bits"] == untied.options["bits"]
-    steps = looped.config["num_encoder_steps"] + looped.config["max_extra_steps"] if task == "parity" else 17
+    assert looped.arguments == untied.arguments and looped.options.items() - untied.options.items() <= {
+        ("think_longer", True)
+    }
+    steps = looped.config["num_encoder_steps"] + looped.config["max_extra_steps"] if task in DEEP else 17
     assert untied.config["layers_per_step"] >= steps and untied.config["num_encoder_steps"] == 1
 
 
@@ -79,7 +83,7 @@ def test_a_part_that_the_preset_leaves_out_runs_with_its_general_settings():
 @pytest.mark.parametrize("task", TASKS)
 def test_a_run_leaves_a_model_a_result_and_a_card_whose_example_runs(task, data, tmp_path, monkeypatch):
     files = {"data": data} if TASKS[task].needs_data else {}
-    model = "loop" if task == "parity" else "act"
+    model = "loop" if task in DEEP else "act"
     (result,) = reproduce(task, tmp_path, models=[model], seeds=[3], max_steps=2, **SMALL[task], **TINY, **files)
     (saved,) = tmp_path.rglob("result.json")
     assert json.loads(saved.read_text()) == result

@@ -13,8 +13,8 @@ flags too, such as --max-steps 5000, --learning-rate 1e-3, --optim muon, --hidde
 --vocab-size 4000, --push-to-hub and --hub-model-id me/my-model. After Ctrl-C or a kill, the same command resumes."""
 _TASK_SETTINGS = """Any setting of the task, of UniversalTransformerConfig or of Seq2SeqTrainingArguments is a flag too,
 such as --length 20, --hidden-size 128 or --max-steps 10. The same command resumes, and skips finished runs."""
-_TASKS = """copy, reverse, addition, algorithmic (those three), parity, neural-gpu, babi, agreement, lambada,
-translation or learning-to-execute"""
+_TASKS = """copy, reverse, addition, algorithmic (those three), parity, links, neural-gpu, babi, agreement,
+lambada, translation or learning-to-execute"""
 _DATA = "CSV, TSV, JSON Lines, JSON, Parquet, CoNLL or text, two aligned text files, or a data set's folder or Hub name"
 _HEAD = "text to text, a label for each text, a tag for each word, or a language model"
 

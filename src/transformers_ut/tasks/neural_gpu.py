@@ -11,6 +11,7 @@ from .tagging import Tagging, accuracies
 from .task import Generated, Row, grown
 
 _TEST_FACTORS = (1, 2, 10)
+_BLANK = 2  # among the labels
 
 
 def example(layout: str, bits: int, rng: random.Random) -> Row:
@@ -48,12 +49,12 @@ class NeuralGpu(Tagging):
         return {"vocab_size": len(self.tokenizer), "id2label": dict(enumerate(self.labels))}
 
     def validate(self, model: PreTrainedModel) -> float:
-        return sum(accuracies(self.passes(model, self.validation))) / 2
+        return sum(accuracies(self.passes(model, self.validation), _BLANK)) / 2
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         scores = {}
         for bits in (factor * self.bits for factor in _TEST_FACTORS):
-            both = accuracies(self.passes(model, self._rows("test", self.test_rows, bits)))
+            both = accuracies(self.passes(model, self._rows("test", self.test_rows, bits)), _BLANK)
             scores[f"bit_accuracy_{bits}"], scores[f"sequence_accuracy_{bits}"] = both
         return scores
 

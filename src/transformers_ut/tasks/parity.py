@@ -5,17 +5,15 @@ import random
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import xor
-from statistics import StatisticsError, correlation
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..plots import Picture
-from ..plots.depth import plot_depth
+from ..plots.depth import PARITY, plot_depth
 from .strings import character_tokenizer
-from .tagging import Tagging, accuracies
+from .tagging import Tagging, accuracies, rise, tests_by_model
 from .task import Generated, Result, Row, grown
 
 _TEST_FACTORS = (0.5, 1, 1.5, 2, 4, 7, 10)
@@ -29,14 +27,6 @@ def example(bits: int, rng: random.Random) -> Row:
 
 def _cap(bits: int) -> int:
     return math.ceil(_STEPS_PER_BIT * bits)
-
-
-def _rise(steps: Tensor) -> float:
-    """Pearson's r of a bit's place and its steps, over all bits of (rows, bits). It is 0 if all take as many."""
-    try:
-        return correlation(list(range(steps.shape[1])) * len(steps), steps.flatten().tolist())
-    except StatisticsError:
-        return 0.0
 
 
 @dataclass
@@ -85,7 +75,7 @@ class Parity(Tagging):
             by_length.append({"bits": bits, **scores, "mean_steps": steps.mean().item()})
         return {
             **by_length[-1],
-            "correlation_of_place_and_steps": _rise(steps),
+            "correlation_of_place_and_steps": rise(torch.arange(bits), steps),
             "by_length": by_length,
             "steps_by_place": {"mean": [round(mean, 2) for mean in steps.mean(0).tolist()]},
         }
@@ -105,7 +95,4 @@ class Parity(Tagging):
 
     @classmethod
     def draw_results(cls, results: list[Result]) -> dict[str, Picture]:
-        tests: dict[str, list[dict[str, Any]]] = {}
-        for result in results:
-            tests.setdefault(result["model"], []).append(result["test"])
-        return {"think-longer.png": plot_depth(tests, results[0]["options"]["bits"])}
+        return {"think-longer.png": plot_depth(tests_by_model(results), results[0]["options"]["bits"], PARITY)}

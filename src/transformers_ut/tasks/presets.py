@@ -14,6 +14,7 @@ from .algorithmic import Algorithmic
 from .babi import Babi
 from .execution import Execution
 from .lambada import Lambada
+from .links import Links
 from .neural_gpu import NeuralGpu
 from .parity import Parity
 from .task import Task
@@ -23,6 +24,7 @@ TASKS: dict[str, type[Task]] = {
     "algorithmic": Algorithmic,
     "neural-gpu": NeuralGpu,
     "parity": Parity,
+    "links": Links,
     "babi": Babi,
     "agreement": Agreement,
     "lambada": Lambada,
