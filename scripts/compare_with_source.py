@@ -35,7 +35,6 @@ def main() -> None:
     parser.add_argument("converted", help="its conversion, unfolded")
     parser.add_argument("file", type=Path, help="sentences, one a line")
     parser.add_argument("--lines", type=int, default=40, help="how many of its first lines to take")
-    parser.add_argument("--folds", nargs="+", default=[], metavar="DIR", help="folded language models to score too")
     args = parser.parse_args()
     logging.disable_progress_bar()
 
@@ -62,12 +61,6 @@ def main() -> None:
     ids = tokenizer(" ".join(lines), return_tensors="pt").input_ids
     for name, model in zip(names, models, strict=True):
         print(f"{name}: perplexity {perplexity(model, ids):,.2f} on {ids.numel():,} tokens")
-    for name in args.folds:
-        model = auto.from_pretrained(name)
-        looped = perplexity(model, ids)
-        model.config.num_decoder_steps = 1
-        once = perplexity(model, ids)
-        print(f"{name}: {model.num_parameters():,} parameters, perplexity {looped:,.1f}, in one step {once:,.1f}")
 
 
 if __name__ == "__main__":

@@ -8,12 +8,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks import commands, folding
 from tests import tiny
 from tests.convert.sources import edit_config, edit_tensors, refused, save
+from tests.data.conftest import cache  # noqa: F401
 from tests.processes import ROOT
 from tests.tiny import close
+from transformers_ut import cli
 from transformers_ut.convert import convert, from_llama
 
 FOLDED = {"num_prelude_layers": 2, "num_coda_layers": 1, "layers_per_step": 2}
@@ -115,13 +118,12 @@ def test_act_starts_at_full_depth(source):
 def test_the_script_that_compares_with_the_source(source, monkeypatch, capsys):
     monkeypatch.chdir(source.parent)
     convert(source, "whole")
-    convert(source, "folded", **FOLDED)
     (source.parent / "lines").write_text("a b c\nd e\n")
-    monkeypatch.setattr("sys.argv", ["compare", "llama", "whole", "lines", "--folds", "folded"])
+    monkeypatch.setattr("sys.argv", ["compare", "llama", "whole", "lines"])
     runpy.run_path(str(ROOT / "scripts/compare_with_source.py"), run_name="__main__")
     printed = capsys.readouterr().out
-    original, whole, folded = re.findall(r"perplexity ([\d.]+)", printed)
-    assert "continuations: 2 of 2" in printed and original == whole and abs(float(folded) - float(whole)) > 0.1
+    original, whole = re.findall(r"perplexity ([\d.]+)", printed)
+    assert "continuations: 2 of 2" in printed and original == whole
 
 
 LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
@@ -170,3 +172,26 @@ def test_a_feature_that_we_lack_is_refused_by_name(family, changes, message, tmp
 )
 def test_a_wrong_option(options, message, source):
     refused(source, message, **options)
+
+
+@pytest.mark.slow
+def test_the_benchmark_trains_the_fold_and_its_layers_run_once_on_other_novels_than_it_scores(
+    source, tmp_path, monkeypatch, capsys
+):
+    (novels := tmp_path / "train-novels").mkdir()
+    for name, line in (("held", "a b c"), ("other", "d e f")):
+        (novels / f"{name}.txt").write_text(f"{line}\n" * 4)
+    monkeypatch.setattr(commands, "run", lambda words, **_: cli.main(words[3:]))  # saves four start-ups
+    monkeypatch.setattr(folding, "FOLD", {"layers_per_step": 1})
+    monkeypatch.setattr(folding, "WORDS", 4)
+    monkeypatch.setitem(folding.TRAINING, "learning_rate", 0.02)
+    arguments = [tmp_path, "--source", source, "--updates", 2, "--work", work := tmp_path / "work"]
+    monkeypatch.setattr("sys.argv", ["folding", *map(str, arguments)])
+    folding.main()
+    assert [(work / f"{name}.txt").read_text() for name in ("train", "test")] == [
+        "d e f d e f\n" * 2,
+        "a b c a b c\n" * 2,
+    ]
+    assert [AutoConfig.from_pretrained(work / name).num_decoder_steps for name in ("looped", "once")] == [7, 1]
+    table = capsys.readouterr().out.partition("| perplexity | untrained")[2]
+    assert len(set(re.findall(r"\d+\.\d", table))) == 5
