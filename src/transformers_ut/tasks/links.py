@@ -59,10 +59,10 @@ class Links(Tagging):
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         def make(rng: random.Random, at: float) -> Row:
-            # Among many places attention never finds a link's goal. So first the rows grow, and then the chains.
-            half = self.curriculum / 2
-            depth = 1 if at < half else grown(self.depth, at - half, half)
-            return example(grown(self.places, at, half), depth, rng)
+            # Among many places attention never finds a link's goal. So the rows grow, and after a pause the chains.
+            span = 0.4 * self.curriculum
+            depth = 1 if at < self.curriculum - span else grown(self.depth, at - self.curriculum + span, span)
+            return example(min(grown(self.places, at, span) + 4, self.places), depth, rng)
 
         words = ["<pad>", "<unk>", *_ENDS, *map(str, range(self.places))]
         backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))

@@ -11,9 +11,9 @@ settings:
   dropout: 0.1
   input_injection: true
   num_encoder_steps: 4
-  max_extra_steps: 8
-  max_steps: 1000
-  eval_steps: 1000
+  max_extra_steps: 12
+  max_steps: 1200
+  eval_steps: 1200
   per_device_train_batch_size: 24
   learning_rate: 6.0e-3
   optim: muon
@@ -22,4 +22,4 @@ settings:
 models:
   loop: {halting: confidence, halting_threshold: 0.9, halting_patience: 4}
   # As deep as the loop ever runs in training.
-  untied: {halting: none, layers_per_step: 12, num_encoder_steps: 1, max_extra_steps: 0, think_longer: false}
+  untied: {halting: none, layers_per_step: 16, num_encoder_steps: 1, max_extra_steps: 0, think_longer: false}
