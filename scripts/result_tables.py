@@ -147,6 +147,8 @@ _TRANSLATION |= {"sentences/s": "{sentences_a_second:.0f}"}
 _BITS = {f"{n} bits": f"{{sequence_accuracy_{n}:.3f}}" for n in (8, 16, 80)}
 _PARITY = {f"{n} bits": f"{{by_length[{at}][sequence_accuracy]:.3f}}" for n, at in ((32, 1), (64, 3), (320, 6))}
 _PARITY |= {"r of place and steps": "{correlation_of_place_and_steps:.3f}"}
+_LINKS = {f"{n} links": f"{{by_depth[{at}][sequence_accuracy]:.3f}}" for n, at in ((8, 1), (16, 3), (32, 5))}
+_LINKS |= {"r of depth and steps": "{correlation_of_depth_and_steps:.3f}"}
 _LAMBADA = {name: f"{{{name}_perplexity:,.0f}}/{{{name}_accuracy:.3f}}" for name in ("control", "test")}
 _LAMBADA |= {"mean steps": "{mean_steps:.2f}"}
 
@@ -161,6 +163,7 @@ def _each(parts: str, form: str) -> dict[str, tuple[str, str]]:
 
 TABLES: dict[str, Callable[[list[Result]], Rows]] = {
     "parity": Comparison("parity", _of("parity", _PARITY)),
+    "links": Comparison("links", _of("links", _LINKS)),
     "algorithmic": Comparison(
         "algorithmic",
         _each("copy reverse addition", "{sequence_accuracy:.3f}"),
