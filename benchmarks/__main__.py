@@ -42,17 +42,20 @@ def measure(workload: Workload, names: list[str], setup: worker.Setup, rounds: i
         lines[name].send(seed)
         return lines[name].recv()
 
-    rates: dict[str, list[float]] = {name: [] for name in names}
     first = {}
-    for seed in range(rounds + 1):
+    # The first round warms up. Beside a GPU there are cores enough for all to compile at once.
+    for group in [names] if setup.device == "cuda" else [[name] for name in names]:
+        for name in group:
+            lines[name].send(0)
+        first |= {name: round(lines[name].recv(), 1) for name in group}
+    rates: dict[str, list[float]] = {name: [] for name in names}
+    for seed in range(1, rounds + 1):
         tokens = int((workload.inputs(seed)["labels"] >= 0).sum())
         for name in names:
-            seconds = ask(name, seed)
-            rates[name].append(tokens / seconds)
-            first.setdefault(name, round(seconds, 1))
+            rates[name].append(tokens / ask(name, seed))
 
     results = {}
-    for name, (_, *timed) in rates.items():  # The first round warms up.
+    for name, timed in rates.items():
         low, median, high = statistics.quantiles(timed, method="inclusive")
         spread = round((high - low) / 2 / median, 3)
         results[name] = {

@@ -1,7 +1,7 @@
 """Fine-tunes ALBERT on CoNLL-2003 with and without halting, then scores and times both. Run it on an idle machine.
 
-The threshold is chosen on the development set, and no other sees the test set. The same command resumes, and repeats
-only the timed runs.
+Threshold and patience are chosen on the development set, and no others see the test set.
+The same command resumes, and repeats only the timed runs.
 """
 
 import argparse
@@ -14,24 +14,28 @@ from typing import Any
 import torch
 from transformers import AlbertForTokenClassification
 
+from transformers_ut.tasks.record import hardware
 from transformers_ut.training import load_model
 
 from . import pictures
 from .scoring import Scores, Sentences, Tagger, choose, race, run
-from .training import train_ours, train_stock
+from .training import schedule, train_ours, train_stock
 
 FILES = ("eng.train", "eng.testa", "eng.testb")
-THRESHOLDS = (0.5, 0.7, 0.9, 0.95, 0.99)
+THRESHOLDS = (0.5, 0.7, 0.9, 0.97, 0.99, 0.997, 0.999)
+PATIENCES = (1, 2)
 MARGIN = 0.5  # how far below stock ALBERT's development F1 a choice may lie
-SCORED, TIMED = 3, 4  # The sweep scores one development sentence in 3, and times one of their batches in 4.
+TIMED = 6  # The sweep times so many development batches, from short to long.
 
 
-def taggers_in(work: Path) -> tuple[dict[str, Tagger], Any]:
-    stock = AlbertForTokenClassification.from_pretrained(work / "stock")
-    halting, tokenizer = load_model(work / "ours", device="cpu")
-    fixed, _ = load_model(work / "ours", device="cpu", halting="none")
+def taggers_in(work: Path, device: str) -> tuple[dict[str, Tagger], Any]:
+    stock = AlbertForTokenClassification.from_pretrained(work / "stock").to(device)
+    fixed, tokenizer = load_model(work / "ours", device=device, halting="none")
     taggers: dict[str, Tagger] = {"stock": stock}
-    taggers |= {f"threshold {each}": partial(halting, halting_threshold=each) for each in THRESHOLDS}
+    for patience in PATIENCES:
+        model, _ = load_model(work / "ours", device=device, halting_patience=patience)
+        for each in THRESHOLDS:
+            taggers[f"patience {patience}, threshold {each}"] = partial(model, halting_threshold=each)
     depths = range(1, stock.config.num_hidden_layers + 1)
     return taggers | {f"steps {each}": partial(fixed, num_encoder_steps=each) for each in depths}, tokenizer
 
@@ -55,14 +59,14 @@ def develop(taggers: dict[str, Tagger], sentences: Sentences, depth: int, path: 
     return {name: scores[name] for name in taggers}
 
 
-def measure(data: Path, work: Path) -> dict[str, Any]:
-    taggers, tokenizer = taggers_in(work)
+def measure(data: Path, work: Path, device: str, every: int) -> dict[str, Any]:
+    taggers, tokenizer = taggers_in(work, device)
     config = taggers["stock"].config
     names, depth = [config.id2label[number] for number in range(config.num_labels)], config.num_hidden_layers
-    development = Sentences(data / FILES[1], tokenizer, names, SCORED)
-    test = Sentences(data / FILES[2], tokenizer, names)
-    scores = develop(taggers, development, depth, work / "development.json")
-    halting = {name: each for name, each in scores.items() if name.startswith("threshold")}
+    development = Sentences(data / FILES[1], tokenizer, names, device, every)
+    test = Sentences(data / FILES[2], tokenizer, names, device)
+    scores = develop(taggers, development, depth, work / f"development-{every}.json")
+    halting = {name: each for name, each in scores.items() if name.startswith("patience")}
     threshold = choose(halting, scores["stock"]["f1"] - MARGIN)
     efforts = {name: each.pop("effort", None) for name, each in scores.items()}
 
@@ -70,7 +74,8 @@ def measure(data: Path, work: Path) -> dict[str, Any]:
     tested = {name: test.scores(each, depth) | {"seconds": round(seconds[name], 3)} for name, each in outputs.items()}
 
     skipped = {f"steps {each}" for each in range(5, depth) if each not in (6, 8)}  # to save time
-    sample = development.batches[min(TIMED, len(development.batches)) // 2 :: TIMED]
+    stride = max(len(development.batches) // TIMED, 1)
+    sample = development.batches[stride // 2 :: stride]
     _, seconds = race({name: tagger for name, tagger in taggers.items() if name not in skipped}, sample)
     for name in seconds:
         scores[name]["time"] = round(seconds[name] / seconds["stock"], 3)
@@ -83,7 +88,7 @@ def summary(result: dict[str, Any]) -> str:
     stock, halting = (each["seconds"] for each in result["test"].values())
     rows = [f"| {name} | {each['f1']:.1f} | {each['mean_steps']:.3g} |" for name, each in result["test"].items()]
     return "\n".join(["| tagger | test F1 | mean steps |", "|---|--:|--:|", *rows]) + (
-        f"\n\nStock ALBERT takes {stock:.0f} s, halting {halting:.0f} s ({stock / halting:.1f} times as fast), "
+        f"\n\nStock ALBERT takes {stock:.3g} s, halting {halting:.3g} s ({stock / halting:.1f} times as fast), "
         f"on {result['hardware']}, threads: {result['threads']}."
     )
 
@@ -99,7 +104,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tagging", description=__doc__)
     parser.add_argument("data", type=Path, help=f"a folder with {', '.join(FILES)}")
     parser.add_argument("--source", default="albert/albert-base-v2")
-    parser.add_argument("--updates", type=int, default=200, help="of 8 sentences, for each model")
+    parser.add_argument("--updates", type=int, default=2000, help="for each model")
+    parser.add_argument("--batch-size", type=int, default=32, help="in training")
+    parser.add_argument("--every", type=int, default=1, help="scores one development sentence in so many")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for scoring and timing")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for scoring and timing")
     parser.add_argument("--work", type=Path, default=Path("runs/tagging"), help="folder for the models")
     parser.add_argument("--result", type=Path, default=Path("benchmarks/tagging/result.json"))
@@ -107,18 +115,20 @@ def main() -> None:
     args = parser.parse_args()
     if missing := [file for file in FILES if not (args.data / file).is_file()]:
         parser.error(f"{args.data} lacks {', '.join(missing)}")
-    if min(args.updates, args.threads) < 1:
-        parser.error("--updates and --threads must be at least 1")
-    recipe, record = {"source": args.source, "updates": args.updates}, args.work / "recipe.json"
+    if min(args.updates, args.batch_size, args.every, args.threads) < 1:
+        parser.error("--updates, --batch-size, --every and --threads must be at least 1")
+    recipe = {"source": args.source, "updates": args.updates, "batch_size": args.batch_size}
+    record = args.work / "recipe.json"
     if record.exists() and (earlier := json.loads(record.read_text())) != recipe:
         parser.error(f"{args.work} holds the models of {earlier}. Choose another --work")
     write(record, recipe)
 
     for train in (train_ours, train_stock):
-        train(args.source, args.data, args.work, args.updates)
+        train(args.source, args.data, args.work, schedule(args.updates, args.batch_size))
     torch.set_num_threads(args.threads)
-    result = recipe | {"hardware": torch.cpu.get_capabilities()["cpu_name"], "threads": args.threads}
-    result |= {name: version(name) for name in ("torch", "transformers")} | measure(args.data, args.work)
+    result = recipe | hardware(torch.device(args.device))
+    result |= {name: version(name) for name in ("torch", "transformers")}
+    result |= measure(args.data, args.work, args.device, args.every)
     write(args.result, result)
     pictures.f1_against_time(result).save(args.pictures / "tagging-time.png")
     pictures.slowest_words(result).save(args.pictures / "tagging-words.png")

@@ -1,17 +1,17 @@
 """F1 against time, and the words that took longest."""
 
-from itertools import cycle
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from transformers_ut.plots import Picture
 from transformers_ut.plots.labels import readable
-from transformers_ut.plots.style import BLUE, INK, ORANGE, styled
+from transformers_ut.plots.style import BLUE, INK, MUTED, ORANGE, styled
 
 _CURVES = {
-    "threshold": ("halting, by threshold", BLUE, [(-2, 8), (-2, 18)], "center"),
-    "steps": ("the same model, by number of fixed steps", ORANGE, [(5, -11)], "left"),
+    "patience 1": ("halting by threshold, patience 1", BLUE, (-4, 5), "right"),
+    "patience 2": ("patience 2", MUTED, (3, -11), "left"),
+    "steps": ("the same model, by number of fixed steps", ORANGE, (5, -11), "left"),
 }
 
 
@@ -22,11 +22,11 @@ def f1_against_time(result: dict[str, Any]) -> Picture:
         figure = Figure((6.4, 4), layout="constrained")
         axes = figure.add_subplot(title=title, xlabel="time, as a share of stock ALBERT's")
         axes.set_ylabel(f"F1 on {result['sentences']['development']:,} development sentences")
-        for kind, (label, colour, offsets, side) in _CURVES.items():
+        for kind, (label, colour, offset, side) in _CURVES.items():
             points = {name: point for name, point in timed.items() if name.startswith(kind)}
             axes.plot(*zip(*points.values(), strict=True), color=colour, marker="o", markersize=4, label=label)
-            for (name, point), offset in zip(points.items(), cycle(offsets)):
-                axes.annotate(name.split()[1], point, offset, textcoords="offset points", ha=side, color=colour)
+            for name, point in points.items():
+                axes.annotate(name.split()[-1], point, offset, textcoords="offset points", ha=side, color=colour)
         axes.plot(*timed["stock"], "s", color=INK, label="stock ALBERT")
         chosen = [timed[name] for name in result["test"] if name != "stock"]
         axes.plot(*zip(*chosen, strict=True), "o", color=INK, fillstyle="none", markersize=10, label="chosen")

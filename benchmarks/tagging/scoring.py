@@ -24,12 +24,13 @@ Scores = dict[str, Any]
 class Sentences:
     """A file's sentences, or one in `every`, in batches from short to long."""
 
-    def __init__(self, path: Path, tokenizer: Any, names: list[str], every: int = 1) -> None:
+    def __init__(self, path: Path, tokenizer: Any, names: list[str], device: str = "cpu", every: int = 1) -> None:
         data = read_tagged(path)[0].shard(every, 0, contiguous=False)
         rows = tokenize_tagged(data, tokenizer, names).to_list()
         order = sorted(range(len(rows)), key=lambda row: len(rows[row]["input_ids"]))
         collate = DataCollatorForTokenClassification(tokenizer)
-        self.batches = [collate([rows[row] for row in order[at : at + BATCH]]) for at in range(0, len(rows), BATCH)]
+        groups = (order[at : at + BATCH] for at in range(0, len(rows), BATCH))
+        self.batches = [collate([rows[row] for row in group]).to(device) for group in groups]
         self.firsts = [batch.pop("labels") >= 0 for batch in self.batches]
         self.names, self.words, self.tags = names, data[order]["words"], data[order]["tags"]
 
@@ -78,7 +79,8 @@ def race(taggers: dict[str, Tagger], batches: list[Any]) -> tuple[dict[str, list
     for number, batch in enumerate(batches):
         for name in reversed(taggers) if number % 2 else taggers:
             start = time.perf_counter()
-            outputs[name].append(taggers[name](**batch))
+            outputs[name].append(output := taggers[name](**batch))
+            output.logits.cpu()  # waits for a GPU
             seconds[name] += time.perf_counter() - start
     return outputs, seconds
 

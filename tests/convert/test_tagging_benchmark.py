@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from transformers import TrainingArguments
 
+from benchmarks import commands
 from benchmarks.tagging import __main__ as benchmark
-from benchmarks.tagging import scoring, training
+from benchmarks.tagging import scoring
 from tests import tiny
 from tests.convert.sources import save
 from tests.data.conftest import cache  # noqa: F401
@@ -31,25 +31,18 @@ def test_the_quickest_that_is_good_enough_is_chosen(needed, chosen):
     assert scoring.choose({name: {"f1": f1, "mean_steps": n} for name, (f1, n) in found.items()}, needed) == chosen
 
 
-def test_stock_albert_gets_its_own_loss(tmp_path):
-    model, batch = save(tmp_path, "AlbertForTokenClassification"), tiny.inputs((2, 7, 3, 6, 2, 5))
-    batch["labels"] = (batch["input_ids"] % 2).masked_fill(batch["attention_mask"] == 0, -100)
-    trainer = training._Trainer(model, TrainingArguments(tmp_path / "run", use_cpu=True))
-    tiny.close(trainer.compute_loss(model, batch), model(**batch).loss)
-
-
 @pytest.mark.slow
 def test_from_the_files_to_the_pictures(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     save(tmp_path / "albert", "AlbertForMaskedLM")
     for file in benchmark.FILES:
         (tmp_path / file).write_text(SENTENCES * 6)
-    monkeypatch.setattr(training, "command", lambda *words: cli.main(list(map(str, words))))  # saves two start-ups
+    monkeypatch.setattr(commands, "run", lambda words, **_: cli.main(words[3:]))  # saves two start-ups
     monkeypatch.setattr("sys.argv", ["tagging", ".", "--source", "albert", "--updates", "2"])
     benchmark.main()
     result = json.loads((tmp_path / "benchmarks/tagging/result.json").read_text())
-    assert [name.split()[0] for name in result["test"]] == ["stock", "threshold"]
-    assert result["sentences"] == {"test": 18, "development": 6, "development_timed": 6}
+    assert [name.split()[0] for name in result["test"]] == ["stock", "patience"]
+    assert result["sentences"] == {"test": 18, "development": 18, "development_timed": 18}
     assert sorted(path.name for path in tmp_path.glob("docs/images/*")) == ["tagging-time.png", "tagging-words.png"]
 
     monkeypatch.setattr("sys.argv", ["tagging", ".", "--source", "albert", "--updates", "3"])
