@@ -1,6 +1,7 @@
 """The optimizer, the order of rows and the starting weights that the presets choose."""
 
 import copy
+import random
 from collections import Counter
 
 import pytest
@@ -11,7 +12,7 @@ from transformers import TrainingArguments
 
 from tests import tiny
 from transformers_ut import UniversalTransformerConfig
-from transformers_ut.tasks.babi import Babi
+from transformers_ut.tasks.babi import Babi, renamed
 from transformers_ut.tasks.batches import Batched
 from transformers_ut.training.muon import Muon
 
@@ -65,3 +66,21 @@ def test_under_matching_a_new_model_reads_the_fact_that_shares_a_name(data, seed
     lines = ["where is mary", "john office", "kitchen mary", "sandra garden"]
     output = model(**task.embed(model, task.collate([{"lines": lines, "answer": "kitchen"}])), output_attentions=True)
     assert output.attentions[0][0, 0, 0, 2] > 0.5
+
+
+@given(st.integers(0, 10**6).map(random.Random))
+def test_renaming_keeps_a_story_true(rng):
+    lines = ["where was the milk before the office", "mary went to the office", "john went to the garden"]
+    row = renamed({"lines": [*lines, "mary took the milk", "mary went to the garden"], "answer": "garden"}, rng)
+    question, moved, other, took, first = (line.split() for line in row["lines"])
+    assert moved[0] == took[0] == first[0] != other[0] and question[3] == took[-1]
+    assert question[-1] == moved[-1] != first[-1] == other[-1] == row["answer"]
+
+
+def test_only_training_rows_are_multiplied(data):
+    once, more = Babi("joint", str(data)), Babi("joint-renamed", str(data))
+    once.load(1, 0), more.load(1, 0)
+    before, after = (Counter(row["task"] for row in task.training) for task in (once, more))
+    assert {n: after[n] / before[n] for n in before if after[n] != before[n]} == {3: 10}
+    assert (once.validation, once.tests) == (more.validation, more.tests)
+    assert any("daniel" in line for row in more.training for line in row["lines"])  # who is not in these files

@@ -1,5 +1,6 @@
 """bAbI: answer a question about a story. Each fact is one vector, so the model attends to facts and ponders on them."""
 
+import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from .task import Result, Row, Task
 _PLACES = 16  # The most words in a fact. The last rows of the embedding table are a mask for each place.
 SOLVED = 0.05
 _LINE = re.compile(r"(\d+) ([^\t]+)(?:\t([^\t]+)\t([\d ]+))?")
+_COPIES = 10  # of task 3's small training set, to match the others in size
+_NAMES = ("mary john sandra daniel", "bathroom bedroom garden hallway kitchen office", "apple football milk")
 Story = list[tuple[str, str | None, list[int]]]  # each line's text, and a question's answer and supporting lines
 
 _USAGE = """import torch
@@ -58,15 +61,27 @@ def questions(number: int, stories: list[Story]) -> list[Row]:
     return rows
 
 
+def renamed(row: Row, rng: random.Random) -> Row:
+    """The same story, with people, rooms and things each swapped among themselves."""
+    kinds = [names.split() for names in _NAMES]
+    new = {old: name for kind in kinds for old, name in zip(kind, rng.sample(kind, len(kind)), strict=True)}
+    answer, *lines = (" ".join(new.get(word, word) for word in text.split()) for text in (row["answer"], *row["lines"]))
+    return row | {"lines": lines, "answer": answer}
+
+
 @dataclass
 class Babi(Task):
-    """A part is `qa1` to `qa20`, or `joint` for all at once. With `-1k` after it, it takes the small training set."""
+    """A part is `qa1` to `qa20`, or `joint` for all at once. With `-1k` after it, it takes the small training set.
+
+    `joint-renamed` fills up task 3's training set, if it is the small one, with copies that have other names.
+    """
 
     facts: int = 1000  # How many of a story's latest facts the model reads.
     matching: float = 0.0  # Above 0 the model starts out matching words, and this is how alike the masks are.
 
     head = UniversalTransformerForSequenceClassification
     parts = tuple(name + size for size in ("", "-1k") for name in (*(f"qa{n}" for n in range(1, 21)), "joint"))
+    parts += ("joint-renamed",)
     kind = "question-answering"
     summary = (
         "It answers bAbI questions about short stories. It reads each fact as one vector, through `inputs_embeds`."
@@ -81,15 +96,18 @@ class Babi(Task):
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         if not 0 <= self.matching <= 1:
             raise ValueError(f"`matching` must be from 0 to 1, got {self.matching}.")
-        name, _, small = self.part.partition("-")
+        name, _, variant = self.part.partition("-")
         training: list[Row] = []
         validation: list[Row] = []
         self.tests, self._sizes = {}, {}
         for number in range(1, 21) if name == "joint" else [int(name.removeprefix("qa"))]:
-            folder = "en" if small or not self._has_10k(number) else "en-10k"
+            folder = "en" if variant == "1k" or not self._has_10k(number) else "en-10k"
             stories, self._sizes[number] = self._read(folder, number, "train"), "1k" if folder == "en" else "10k"
             held = max(len(stories) // 10, 1)
-            training += questions(number, stories[:-held])
+            training += (rows_of_task := questions(number, stories[:-held]))
+            if (variant, number, folder) == ("renamed", 3, "en"):
+                rng = random.Random(0)
+                training += [renamed(row, rng) for row in rows_of_task * (_COPIES - 1)]
             validation += questions(number, stories[-held:])
             self.tests[number] = questions(number, self._read(folder, number, "test"))
             if not (training and validation and self.tests[number]):

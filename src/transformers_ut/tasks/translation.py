@@ -21,6 +21,7 @@ from .task import Result, Row, Task
 # Multi30k's names, then WMT's.
 _FILES = {"train": ("train",), "validation": ("val", "newstest2013"), "test": ("test_2016_flickr", "newstest2014")}
 _THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
+_DEPTH_FACTORS = (0, 1, 2, 4)  # Times the configured steps, with 0 for one step.
 
 
 @dataclass
@@ -62,7 +63,10 @@ class Translation(Task):
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         scores = self._scores(model, model.config.halting_threshold)
         sweep = [self._scores(model, threshold) for threshold in _THRESHOLDS if model.config.learns_to_halt]
-        return {name: value for name, value in scores.items() if name != "halting_threshold"} | {"by_threshold": sweep}
+        del scores["halting_threshold"]
+        loops = model.config.num_decoder_steps > 1 and model.config.step_embedding != "learned"
+        depths = [self._at_depth(model, factor) for factor in _DEPTH_FACTORS if loops]
+        return scores | {"by_threshold": sweep, "by_depth": depths}
 
     def usage(self, name: str) -> str:
         return pipeline_usage(name, "A dog runs on the beach.")
@@ -87,6 +91,13 @@ class Translation(Task):
         scores = evaluate(model, self.tokenizer, self.tests["test"], max_new_tokens=self.max_length, **options)
         kept = {name: scores[name] for name in ("bleu", "chrf", "mean_steps", "bleu_signature")}
         return {"halting_threshold": threshold, **kept, "sentences_a_second": speed}
+
+    def _at_depth(self, model: PreTrainedModel, factor: int) -> dict[str, Any]:
+        """At the highest threshold, at which the confidence rule halts no token."""
+        caps = {name: factor * getattr(model.config, name) or 1 for name in ("num_encoder_steps", "num_decoder_steps")}
+        options: dict[str, Any] = {"num_beams": self.num_beams, "halting_threshold": 1.0, "batch_size": 128, **caps}
+        scores = evaluate(model, self.tokenizer, self.tests["test"], max_new_tokens=self.max_length, **options)
+        return {**caps, "bleu": scores["bleu"], "mean_steps": scores["mean_steps"]}
 
     def _translate(self, model: PreTrainedModel, pairs: Any, **options: Any) -> list[str]:
         texts = pairs["source"][:]

@@ -17,6 +17,7 @@ settings:
 parts:
   # Most tasks share their skills, and are learnt far sooner together than one by one.
   joint: {matching: 0.7, sinusoid_base: 100, max_steps: 8000, eval_steps: 2000}
+  joint-renamed: {matching: 0.7, sinusoid_base: 100, max_steps: 12000, eval_steps: 3000}
   # These three do not, and need more passes than the joint run gives them. Induction also needs one wide head that
   # starts out matching names, with no positions to blur it.
   qa16:
@@ -25,6 +26,7 @@ parts:
   qa17: {max_steps: 4000, dropout: 0.1}
   qa19:
 models:
+  loop: {halting: confidence, halting_threshold: 0.99, halting_patience: 1}
   act:
   fixed: {halting: none}
   transformer: {halting: none, layers_per_step: 4, num_encoder_steps: 1, step_embedding: none}

@@ -13,6 +13,10 @@ settings:
   optim: muon
   learning_rate: 4.0e-3
 models:
+  # For any depth. Only the decoder has a head, and so can halt.
+  loop:
+    {halting: confidence, halting_threshold: 0.5, halting_patience: 1, input_injection: true, max_extra_steps: 3,
+     num_encoder_steps: 2, num_decoder_steps: 4, step_embedding: none, norm_position: post}
   act:
   fixed: {halting: none}
   # As deep, and narrower, for as many parameters.
