@@ -50,9 +50,9 @@ def short_strings(task, model, test):
     return claimed, pytest.approx(accuracies(rows, task.write(model, rows))["sequence_accuracy"], abs=0.01)
 
 
-def long_parity(task, model, test):
+def long_rows(task, model, test):
     task.test_rows = 10
-    names = ("sequence_accuracy", "mean_steps", "correlation_of_place_and_steps")
+    names = ["sequence_accuracy", "mean_steps", *(name for name in test if name.startswith("correlation"))]
     earned = task.test(model)
     return [test[name] for name in names], pytest.approx([earned[name] for name in names], rel=0.01)
 
@@ -70,7 +70,7 @@ def bleu(task, model, test):
     return test["bleu"], pytest.approx(earned, abs=0.1)
 
 
-FIGURES = {"algorithmic": short_strings, "parity": long_parity, "babi": one_babi_task, "translation": bleu}
+FIGURES = dict(algorithmic=short_strings, parity=long_rows, links=long_rows, babi=one_babi_task, translation=bleu)
 
 
 def test_the_tables_are_made_from_the_results():

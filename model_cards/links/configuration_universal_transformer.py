@@ -1,0 +1,1 @@
+../_code/configuration_universal_transformer.py

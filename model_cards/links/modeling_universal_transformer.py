@@ -1,0 +1,1 @@
+../_code/modeling_universal_transformer.py
