@@ -21,5 +21,6 @@ settings:
   curriculum: 0.7
 models:
   loop: {halting: confidence, halting_threshold: 0.9, halting_patience: 4}
-  # As deep as the loop ever runs in training.
-  untied: {halting: none, layers_per_step: 16, num_encoder_steps: 1, max_extra_steps: 0, think_longer: false}
+  # As deep as the loop ever runs in training. With post-norm, so many layers stay at chance.
+  untied:
+    {halting: none, layers_per_step: 16, num_encoder_steps: 1, max_extra_steps: 0, think_longer: false, norm_position: pre}
