@@ -16,8 +16,8 @@ settings:
   weight_decay: 0.1
 parts:
   # Most tasks share their skills, and are learnt far sooner together than one by one.
-  joint: {matching: 0.7, sinusoid_base: 100, max_steps: 8000, eval_steps: 2000}
-  joint-renamed: {matching: 0.7, sinusoid_base: 100, max_steps: 12000, eval_steps: 3000}
+  joint: &joint {matching: 0.7, sinusoid_base: 100, max_steps: 8000, eval_steps: 2000}
+  joint-renamed: *joint
   # These three do not, and need more passes than the joint run gives them. Induction also needs one wide head that
   # starts out matching names, with no positions to blur it.
   qa16:
