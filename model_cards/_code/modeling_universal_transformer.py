@@ -1884,22 +1884,36 @@ class Basic(Accumulated):
 
 
 class Confidence(HaltingRule):
-    """Trains every step to give the answer. Outside training, a token halts once the head has been sure for a while."""
+    """Trains every step to give the answer. A token halts once the head has been sure for a while.
+
+    In training it halts only with `halting_in_training`, from which the others learn to attend to halted tokens.
+    """
 
     reads_head = True
+    settings = {"halting_in_training": False}
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
         self.config = config
 
+    @classmethod
+    def check(cls, config: UniversalTransformerConfig) -> None:
+        super().check(config)
+        if not isinstance(value := config.part_settings()["halting_in_training"], bool):
+            raise ValueError(f"`halting_in_training` must be True or False, got {value!r}.")
+
     def start(self, state: Tensor) -> Memory:
         return {"streak": state.new_zeros(state.shape[0], 1, dtype=torch.int64)}
 
     def forward(self, step: Step, memory: Memory) -> Verdict:
-        if self.training:
-            return Verdict(
-                False, memory, loss_weight=torch.full_like(memory["streak"], 1 / step.cap, dtype=torch.float)
-            )
+        if not self.training:
+            return self._decide(step, memory)
+        verdict = self._decide(step, memory) if self.config.halting_in_training else Verdict(False, memory)
+        # A token that halts gives this answer at all later steps too.
+        answers = 1 + torch.ones_like(memory["streak"]) * verdict.halts * (step.cap - step.number)
+        return verdict._replace(loss_weight=answers / step.cap)
+
+    def _decide(self, step: Step, memory: Memory) -> Verdict:
         if step.last or (logits := step.logits()) is None:
             return Verdict(False, memory)
         sure = logits.softmax(-1, dtype=_wide(logits)).amax(-1, keepdim=True) > step.threshold

@@ -86,6 +86,18 @@ def test_confidence_trains_every_step_at_full_depth(head):
         assert set(output.get("ponder_steps", output.get("decoder_ponder_steps")).flatten().tolist()) == {0, patience}
 
 
+@pytest.mark.parametrize("head", list(LABELS)[:-1])
+def test_halting_in_training_has_the_loss_of_the_halting_model_at_every_step(head):
+    tops = torch.stack(tiny.model(head, halting="none")(**tiny.inputs(), **LABELS[head], output_steps=True).step_logits)
+    rule = {"halting": "confidence", "halting_patience": 1}
+    rule["halting_threshold"] = tops.softmax(-1).amax(-1).quantile(0.6).item()
+    model, plain = tiny.model(head, **rule, halting_in_training=True).train(), tiny.model(head, **rule)
+    output, expected = capped(model, 5), sum(capped(plain, cap).loss for cap in range(1, 6)) / 5
+    assert set(output.get("ponder_steps", output.get("decoder_ponder_steps")).flatten().tolist()) - {0, 5}
+    close(output.loss, expected)
+    close(tiny.gradients(model, output.loss), tiny.gradients(plain, expected))
+
+
 @pytest.mark.parametrize("pooling", ["mean", "first"])
 def test_a_confident_classifier_halts_whole_rows(pooling):
     head, inputs = ut.UniversalTransformerForSequenceClassification, tiny.inputs((7, 3, 5, 2, 6, 4), side="left")
@@ -107,6 +119,7 @@ def test_a_confident_classifier_halts_whole_rows(pooling):
         (ut.UniversalTransformerForQuestionAnswering, {}, "unlike question answering"),
         (ut.UniversalTransformerForSequenceClassification, {"num_labels": 1}, "unlike regression"),
         (ut.UniversalTransformerForCausalLM, {"num_coda_layers": 1}, "`num_coda_layers` must be 0"),
+        (ut.UniversalTransformerForCausalLM, {"halting_in_training": "yes"}, "must be True or False"),
     ],
 )
 def test_confidence_is_refused_where_it_has_no_meaning(head, config, message):
