@@ -22,8 +22,8 @@ from .scoring import Scores, Sentences, Tagger, choose, race, run
 from .training import schedule, train_ours, train_stock
 
 FILES = ("eng.train", "eng.testa", "eng.testb")
-THRESHOLDS = (0.5, 0.7, 0.9, 0.97, 0.99, 0.997, 0.999)
-PATIENCES = (1, 2)
+THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
+PATIENCES = (2, 3, 4)
 MARGIN = 0.5  # how far below stock ALBERT's development F1 a choice may lie
 TIMED = 6  # The sweep times so many development batches, from short to long.
 

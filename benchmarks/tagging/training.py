@@ -12,6 +12,8 @@ from transformers_ut.training.settings import training_arguments
 
 from ..commands import command, is_model
 
+HALTING = {"halting_in_training": True, "halting_threshold": 0.9, "halting_patience": 3}
+
 
 def schedule(updates: int, batch_size: int) -> dict[str, Any]:
     batches = {"per_device_train_batch_size": batch_size, "train_sampling_strategy": "group_by_length"}
@@ -26,7 +28,7 @@ def train_ours(source: str, data: Path, work: Path, schedule: dict[str, Any]) ->
     # The command scores its model for the card. A few sentences do for that.
     few = "\n\n".join((data / "eng.testa").read_text(encoding="utf-8").split("\n\n")[:10])
     (work / "few.conll").write_text(few + "\n", encoding="utf-8")
-    settings = {"from": work / "converted", "head": "tagger", "halting": "confidence"}
+    settings = {"from": work / "converted", "head": "tagger", "halting": "confidence", **HALTING}
     settings |= {"train": data / "eng.train", "validation": work / "few.conll", "output": work / "ours"}
     command("train", **settings, **schedule)
 
