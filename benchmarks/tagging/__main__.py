@@ -23,7 +23,7 @@ from .training import schedule, train_ours, train_stock
 
 FILES = ("eng.train", "eng.testa", "eng.testb")
 THRESHOLDS = (0.5, 0.7, 0.9, 0.99)
-PATIENCES = (2, 3, 4)
+PATIENCES = (1, 2, 3)
 MARGIN = 0.5  # how far below stock ALBERT's development F1 a choice may lie
 TIMED = 6  # The sweep times so many development batches, from short to long.
 

@@ -9,8 +9,9 @@ from transformers_ut.plots.labels import readable
 from transformers_ut.plots.style import BLUE, INK, MUTED, ORANGE, styled
 
 _CURVES = {
-    "patience 1": ("halting by threshold, patience 1", BLUE, (-4, 5), "right"),
-    "patience 2": ("patience 2", MUTED, (3, -11), "left"),
+    "patience 3": ("halting by threshold, patience 3", BLUE, (-4, 5), "right"),
+    "patience 2": ("patience 2", INK, (-4, 5), "right"),
+    "patience 1": ("patience 1", MUTED, (-4, 5), "right"),
     "steps": ("the same model, by number of fixed steps", ORANGE, (5, -11), "left"),
 }
 
