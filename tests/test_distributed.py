@@ -41,5 +41,8 @@ def test_two_processes_make_the_update_of_one(tmp_path):
     if not trainers.SHARDS_ON_CPU:
         pytest.skip("DDP passed, but this torch cannot run FSDP2 on a CPU")
     assert first["fsdp"]["units"].count("FSDPRecurrence") == 2
+    *weights, refusal = first["every-step"]
+    assert first["every-step"] == second["every-step"] and "cannot read a tied head" in refusal
+    assert all(torch.tensor(each).isfinite().all() for each in weights)
     alone = trainers.trainer(model, tmp_path / "one", predict_with_generate=True, generation_max_length=6)
     assert first["fsdp"]["predictions"] == alone.predict(data * 2).predictions.tolist()

@@ -22,6 +22,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from tests import tiny
 from transformers_ut import UniversalTransformerForCausalLM
+from transformers_ut.model import head
 
 SHARDS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # FSDP2 needs it, and torch 2.6 lacks it.
 
@@ -166,6 +167,21 @@ def extra_steps(folder, rank):
     return depths
 
 
+def read_at_every_step(folder, rank):
+    """Under FSDP, with one rank that halts at once and one that never does: the head's weights, or the refusal."""
+    sure = {"halting": "confidence", "halting_in_training": True, "halting_patience": 1}
+    found = []
+    head._MAX_LOGITS = {True: (0, 2**30)[rank], False: 2**30}  # as if only one rank's logits were large
+    for config in ({"loss_at_every_step": True}, sure | {"tie_word_embeddings": False}, sure):
+        model = tiny.model(**config, halting_threshold=(0.01, 1)[rank])
+        try:
+            trainer(model, folder, shard=True, ddp_backend="gloo", per_device_train_batch_size=2).train()
+            found.append(model.lm_head.weight.full_tensor().tolist())
+        except ValueError as error:
+            found.append(str(error))
+    return found
+
+
 def on_two_ranks(folder):
     rank, report = int(os.environ["RANK"]), {}
 
@@ -210,6 +226,7 @@ def on_two_ranks(folder):
             type(unit).__name__ for unit in sharded.model.modules() if "FSDP" in type(unit).__name__
         ]
         report["fsdp"]["predictions"] = sharded.predict(uneven_pairs() * 2).predictions.tolist()
+        report["every-step"] = read_at_every_step(folder, rank)
     (folder / f"rank-{rank}.json").write_text(json.dumps(report))
     torch.distributed.barrier()
     os._exit(0)  # Gloo can deadlock with the interpreter's lock while a process group is freed.

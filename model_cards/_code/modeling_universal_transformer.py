@@ -3939,6 +3939,14 @@ class Reading(NamedTuple):
     labelled: Tensor | None = None  # Which tokens have one, if labels belong to tokens.
 
 
+def _refuse_sharded_head(states: Tensor, tokens: Tokens) -> Tensor:
+    """FSDP2 makes one unit of tied embeddings, and ranks that read it at different steps would hang."""
+    raise ValueError(
+        "Under FSDP, a halting rule cannot read a tied head in training, as `halting_in_training` does. "
+        "Use DDP, or `tie_word_embeddings=False`."
+    )
+
+
 class Head(UniversalTransformerPreTrainedModel):
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
@@ -3948,9 +3956,14 @@ class Head(UniversalTransformerPreTrainedModel):
         """(count, width) -> (count, classes). A halting rule may ask for these at any step."""
         raise NotImplementedError
 
+    def _is_sharded(self) -> bool:
+        """Whether the head is a unit of FSDP2 in training. Then every rank must call it as often, or they hang."""
+        return self.training and hasattr(self.get_output_embeddings(), "unshard")
+
     def begin(self, kwargs: dict[str, Any], scored: bool, *settings: Any) -> Call:
         self.check_config()
-        return Call.of(self.config, kwargs, *settings)._replace(head=self.logits_of, scored=scored)
+        head = _refuse_sharded_head if self._is_sharded() and self.config.tie_word_embeddings else self.logits_of
+        return Call.of(self.config, kwargs, *settings)._replace(head=head, scored=scored)
 
     def by_token(self, body: Any, steps: Tensor | None, labels: Tensor | None, classes: int) -> Reading:
         """For a head with a label for each token. Padding, which `steps` marks, costs nothing and has zero logits."""
@@ -3976,7 +3989,8 @@ class Head(UniversalTransformerPreTrainedModel):
             return logits, None if labels is None else cross_entropy(logits, labels, smoothing)
         grid: Any = None
         losses = None
-        for part in tokens.index.chunk(_PIECES if len(tokens.index) * classes > _MAX_LOGITS[self.training] else 1):
+        large = len(tokens.index) * classes > _MAX_LOGITS[self.training]
+        for part in tokens.index.chunk(_PIECES if large and not self._is_sharded() else 1):
             piece = Packed(tokens.batch, tokens.length, index=part)
             logits = self.logits_of(piece.pack(states), piece).to(states.device)
             if labels is not None:
@@ -3991,8 +4005,8 @@ class Head(UniversalTransformerPreTrainedModel):
         stepwise = losses is not None and (self.config.loss_at_every_step or body.loss_weights is not None)
         if call.steps or stepwise:
             # Once all tokens have halted, the further steps hold the last one's very tensor.
-            last = (fields["logits"], losses)
-            steps = [last if states is body.last_hidden_state else reading.read(states) for states in body.step_states]
+            last, known = (fields["logits"], losses), None if self._is_sharded() else body.last_hidden_state
+            steps = [last if states is known else reading.read(states) for states in body.step_states[:-1]] + [last]
             if call.steps:
                 fields["step_logits"] = tuple(logits for logits, _ in steps)
             if stepwise:
