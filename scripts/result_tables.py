@@ -26,7 +26,7 @@ MODELS = {
     "paper-fixed": "fixed, paper's recipe",
     "paper-transformer": "Transformer, paper's recipe",
 }
-_COMPARED = ("act", "fixed", "transformer")
+_BABI = {"joint": ("act", "fixed", "transformer"), "joint-renamed": ("loop", "transformer")}
 Rows = list[list[str]]
 
 
@@ -108,9 +108,9 @@ def _longest(runs: list[Result]) -> Rows:
     return [row[: 1 + len(columns)] for row in rows]
 
 
-def _babi_tasks(runs: list[Result], model: str) -> list[float]:
+def _babi_tasks(runs: list[Result], part: str, model: str) -> list[float]:
     """Each task's error: that of its own model if it has one, or else the joint model's."""
-    joint = _scores(runs, "babi", "joint", model)["by_task"]
+    joint = _scores(runs, "babi", part, model)["by_task"]
     return [(_scores(runs, "babi", f"qa{test['task']}", model) or test)["error"] for test in joint]
 
 
@@ -119,22 +119,29 @@ def _babi(runs: list[Result]) -> Rows:
     rows = [["", "joint", "with own models", *_budget_headings(runs)]]
     paper = {"ACT": ["0.29%", "0.21%"], "UT": ["0.47%", "0.23%"], "Transformer": ["22.1%", "15.2%"]}
     rows += [[f"paper's {name}", *cells] for name, cells in paper.items()]
-    for model in _COMPARED:
-        errors = _babi_tasks(runs, model)
-        joint = "{error:.2%}/{solved}".format(**_scores(runs, "babi", "joint", model))
-        own = [run for run in runs if run["model"] == model]
-        rows.append([_name(own), joint, f"{fmean(errors):.2%}/{sum(e <= SOLVED for e in errors)}", *_budget(own)])
+    for part, models in _BABI.items():
+        for model in models:
+            errors = _babi_tasks(runs, part, model)
+            joint = "{error:.2%}/{solved}".format(**_scores(runs, "babi", part, model))
+            own = [run for run in runs if run["model"] == model and (run["part"] == part or run["part"] not in _BABI)]
+            name = ", ".join([MODELS[model], *part.split("-")[1:]])
+            rows.append([name, joint, f"{fmean(errors):.2%}/{sum(e <= SOLVED for e in errors)}", *_budget(own)])
     return rows
 
 
 def _babi_ponder(runs: list[Result]) -> Rows:
-    tests = _scores(runs, "babi", "joint-1k", "act")["by_task"][:3]
-    return [
-        ["supporting facts", "1", "2", "3"],
-        ["paper's mean steps", "2.3", "3.1", "3.8"],
-        ["our mean steps", *(f"{test['mean_steps']:.2f}" for test in tests)],
-        ["our error", *(f"{test['error']:.1%}" for test in tests)],
-    ]
+    rows = [["supporting facts", "1", "2", "3"], ["paper's ACT", "2.3", "3.1", "3.8"]]
+    for name, part, model in (("loop, renamed", "joint-renamed", "loop"), ("ACT, 1k", "joint-1k", "act")):
+        tests = _scores(runs, "babi", part, model)["by_task"][:3]
+        rows.append([name, *("{mean_steps:.2f}/{error:.1%}".format(**test) for test in tests)])
+    return rows
+
+
+def _depths(runs: list[Result]) -> Rows:
+    test = _scores(runs, "translation", "translation", "loop")
+    names = ["{num_encoder_steps} + {num_decoder_steps}".format(**each) for each in test["by_depth"]]
+    rows = [["encoder + decoder steps", *names, "halting"]]
+    return rows + [[name, *(form.format(**each) for each in (*test["by_depth"], test))] for name, form in _BLEU.items()]
 
 
 def _thresholds(runs: list[Result], forms: dict[str, str]) -> Rows:
@@ -142,8 +149,8 @@ def _thresholds(runs: list[Result], forms: dict[str, str]) -> Rows:
     return [[name, *(form.format(**point) for point in sweep)] for name, form in forms.items()]
 
 
-_TRANSLATION = {"sacreBLEU": "{bleu:.1f}", "mean steps": "{mean_steps:.2f}"}
-_TRANSLATION |= {"sentences/s": "{sentences_a_second:.0f}"}
+_BLEU = {"sacreBLEU": "{bleu:.1f}", "mean steps": "{mean_steps:.2f}"}
+_TRANSLATION = _BLEU | {"sentences/s": "{sentences_a_second:.0f}"}
 _BITS = {f"{n} bits": f"{{sequence_accuracy_{n}:.3f}}" for n in (8, 16, 80)}
 _PARITY = {f"{n} bits": f"{{by_length[{at}][sequence_accuracy]:.3f}}" for n, at in ((32, 1), (64, 3), (320, 6))}
 _PARITY |= {"r of place and steps": "{correlation_of_place_and_steps:.3f}"}
@@ -192,6 +199,7 @@ TABLES: dict[str, Callable[[list[Result]], Rows]] = {
         _of("translation", _TRANSLATION),
         {"UT, WMT14": ["28.9"], "Transformer, WMT14": ["28.0"]},
     ),
+    "depths": _depths,
     "thresholds": partial(_thresholds, forms={"halting threshold": "{halting_threshold:g}", **_TRANSLATION}),
 }
 
