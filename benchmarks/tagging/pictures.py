@@ -8,12 +8,7 @@ from transformers_ut.plots import Picture
 from transformers_ut.plots.labels import readable
 from transformers_ut.plots.style import BLUE, INK, MUTED, ORANGE, styled
 
-_CURVES = {
-    "patience 3": ("halting by threshold, patience 3", BLUE, (-4, 5), "right"),
-    "patience 2": ("patience 2", INK, (-4, 5), "right"),
-    "patience 1": ("patience 1", MUTED, (-4, 5), "right"),
-    "steps": ("the same model, by number of fixed steps", ORANGE, (5, -11), "left"),
-}
+_CURVES = {"patience 3": BLUE, "patience 2": INK, "patience 1": MUTED, "steps": ORANGE}
 
 
 def f1_against_time(result: dict[str, Any]) -> Picture:
@@ -23,11 +18,13 @@ def f1_against_time(result: dict[str, Any]) -> Picture:
         figure = Figure((6.4, 4), layout="constrained")
         axes = figure.add_subplot(title=title, xlabel="time, as a share of stock ALBERT's")
         axes.set_ylabel(f"F1 on {result['sentences']['development']:,} development sentences")
-        for kind, (label, colour, offset, side) in _CURVES.items():
-            points = {name: point for name, point in timed.items() if name.startswith(kind)}
+        for kind, colour in _CURVES.items():
+            points = {name.split()[-1]: point for name, point in timed.items() if name.startswith(kind)}
+            label = "the same model, by fixed steps" if kind == "steps" else f"{kind}, thresholds {', '.join(points)}"
             axes.plot(*zip(*points.values(), strict=True), color=colour, marker="o", markersize=4, label=label)
-            for name, point in points.items():
-                axes.annotate(name.split()[-1], point, offset, textcoords="offset points", ha=side, color=colour)
+            if kind == "steps":  # The other curves lie too close together for labels.
+                for name, point in points.items():
+                    axes.annotate(name, point, (-4, 8), textcoords="offset points", ha="right", color=colour)
         axes.plot(*timed["stock"], "s", color=INK, label="stock ALBERT")
         chosen = [timed[name] for name in result["test"] if name != "stock"]
         axes.plot(*zip(*chosen, strict=True), "o", color=INK, fillstyle="none", markersize=10, label="chosen")
