@@ -19,6 +19,7 @@ from transformers_ut.cli.parser import parse
 from transformers_ut.model.shipping import AUTO_CLASSES
 from transformers_ut.tasks.card import model_card
 from transformers_ut.tasks.presets import TASKS, plan
+from transformers_ut.tasks.record import options_of
 from transformers_ut.tasks.strings import accuracies
 from transformers_ut.training import Bleu, generate
 
@@ -87,6 +88,7 @@ def test_a_results_command_still_gives_its_settings(path):
     planned = json.loads(json.dumps(asdict(run)))
     for each in (planned, result):  # A default counts the same whether it is named or not.
         each["config"] = UniversalTransformerConfig(**each["config"]).to_dict()
+        each["options"] = options_of(each)
     assert planned == {name: result[name] for name in planned}
 
 

@@ -191,6 +191,15 @@ def test_validation_chooses_the_seed():
     assert best_seeds(results) == [results[1]]
 
 
+def test_a_result_from_before_a_setting_existed_counts_as_run_with_its_default(tmp_path):
+    (result,) = copy(tmp_path, repetitive=0.0)
+    del result["options"]["repetitive"]
+    (tmp_path / "copy/act-seed0/result.json").write_text(json.dumps(result))
+    assert copy(tmp_path, repetitive=0.0) == [result]
+    with pytest.raises(ValueError, match="differs in `repetitive`"):
+        copy(tmp_path, repetitive=0.5)
+
+
 def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_path):
     (untested,) = copy(tmp_path, validation_only=True)
     weights = tmp_path / "copy/act-seed0/model.safetensors"

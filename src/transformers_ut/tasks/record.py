@@ -12,7 +12,7 @@ import torch
 
 from ..model.compat import cpu_capabilities
 from ..training.output import DRAFT, describe, differences, writing
-from .presets import TASKS, Run
+from .presets import TASKS, Run, own_fields
 from .task import Result
 
 RESULT = "result.json"
@@ -38,9 +38,14 @@ def results_in(output: Path) -> list[Result]:
     return [_read(path) for depth in ("*", "*/*") for path in sorted(output.glob(f"{depth}-seed*/{RESULT}"))]
 
 
+def options_of(result: Result) -> dict[str, Any]:
+    """The task's settings. A result that is older than a setting ran with its default."""
+    return {field.name: field.default for field in own_fields(result["task"])} | result["options"]
+
+
 def identity(result: Result) -> dict[str, Any]:
     """All that decides a run's weights."""
-    options = {name: value for name, value in result["options"].items() if name not in TASKS[result["task"]].test_only}
+    options = {name: value for name, value in options_of(result).items() if name not in TASKS[result["task"]].test_only}
     settings = describe(
         **options, **result["config"], **result["arguments"], ponder_warmup_steps=result["ponder_warmup_steps"]
     )

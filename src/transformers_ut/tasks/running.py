@@ -18,7 +18,7 @@ from ..training.ownership import CARD
 from ..training.settings import Arguments, training_arguments
 from .card import model_card
 from .presets import TASKS, Run, plan
-from .record import command, earlier_result, hardware, identity, results_in, software, write_result
+from .record import command, earlier_result, hardware, identity, options_of, results_in, software, write_result
 from .task import Result, Task
 from .validation import CHOICE, Validation
 
@@ -104,7 +104,7 @@ def _result(
                 write_result(place, result)
                 folder.publish(place)
                 folder.write_record(place, identity(wanted), finished=True)
-        if main and not validation_only and ("test" not in result or result["options"] != wanted["options"]):
+        if main and not validation_only and ("test" not in result or options_of(result) != wanted["options"]):
             result |= {"options": wanted["options"], "command": about["command"]}
             _test(task, place, result, args.device)
     PartialState().wait_for_everyone()
