@@ -14,9 +14,15 @@ _TEST_FACTORS = (1, 2, 10)
 _BLANK = 2  # among the labels
 
 
-def example(layout: str, bits: int, rng: random.Random) -> Row:
-    """Two numbers and their sum, lowest bit first, in 2 * bits + 1 places. Places without a bit of the sum are `_`."""
+def example(layout: str, bits: int, rng: random.Random, runs: bool = False) -> Row:
+    """Two numbers and their sum, lowest bit first, in 2 * bits + 1 places. Places without a bit of the sum are `_`.
+
+    With `runs`, the row draws its own odds that a column's bits differ, which is what passes a carry on.
+    """
     first, second = rng.getrandbits(bits), rng.getrandbits(bits)
+    if runs:
+        odds = rng.random()
+        second = first ^ sum((rng.random() < odds) << place for place in range(bits))
     a, b, total = f"{first:0{bits}b}"[::-1], f"{second:0{bits}b}"[::-1], f"{first + second:0{bits + 1}b}"[::-1]
     if layout == "interleaved":
         return {"source": "".join(x + y for x, y in zip(a, b, strict=True)) + "+", "target": "_".join(total)}
@@ -29,6 +35,7 @@ class NeuralGpu(Tagging):
     validation_rows: int = 200
     test_rows: int = 200
     curriculum: float = 0.0
+    long_carries: bool = False  # Whether training and validation have many. Tests have random bits.
 
     labels = "01_"
     parts = ("consecutive", "interleaved")
@@ -40,7 +47,7 @@ class NeuralGpu(Tagging):
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         def make(rng: random.Random, at: float) -> Row:
-            return example(self.part, rng.randint(1, grown(self.bits, at, self.curriculum)), rng)
+            return example(self.part, rng.randint(1, grown(self.bits, at, self.curriculum)), rng, self.long_carries)
 
         self.tokenizer = character_tokenizer("01+")
         self.training = Generated(f"training {seed}", rows, make)
@@ -69,4 +76,5 @@ class NeuralGpu(Tagging):
         )
 
     def _rows(self, name: str, rows: int, bits: int) -> list[Row]:
-        return list(Generated(f"{name} {bits}", rows, lambda rng, _: example(self.part, bits, rng)))
+        runs = self.long_carries and name != "test"
+        return list(Generated(f"{name} {bits}", rows, lambda rng, _: example(self.part, bits, rng, runs)))

@@ -13,7 +13,8 @@ parts:
   consecutive:
   interleaved:
     {input_injection: true, max_extra_steps: 8, dropout: 0.1, max_steps: 1600, per_device_train_batch_size: 16,
-     optim: muon, learning_rate: 5.0e-3, weight_decay: 0.1, eval_steps: 800, validation_rows: 2000, test_rows: 500}
+     optim: muon, learning_rate: 5.0e-3, weight_decay: 0.1, eval_steps: 800, validation_rows: 2000, test_rows: 500,
+     long_carries: true}
 models:
   # The reduction: no attention, no positions, a convolution, and as many steps as symbols.
   neural-gpu: &reduction

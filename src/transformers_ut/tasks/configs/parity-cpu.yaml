@@ -12,14 +12,15 @@ settings:
   input_injection: true
   num_encoder_steps: 8
   max_extra_steps: 6
-  max_steps: 800
-  eval_steps: 800
+  max_steps: 1200
+  eval_steps: 1200
   per_device_train_batch_size: 16
   learning_rate: 1.0e-2
   optim: muon
   weight_decay: 0.1
-  curriculum: 0.3
+  # If the rows grow faster, some seeds settle for fewer than three bits a step, and make rare errors.
+  curriculum: 0.6
 models:
-  loop: {halting: confidence, halting_threshold: 0.9, halting_patience: 4}
+  loop: {halting: confidence, halting_threshold: 0.99, halting_patience: 4}
   # As deep as the loop ever runs in training. It runs once, so it has no use for injection or halting.
   untied: {halting: none, layers_per_step: 14, num_encoder_steps: 1, max_extra_steps: 0, think_longer: false}
