@@ -1,6 +1,7 @@
 """Generated examples have the right answers, sizes and scores."""
 
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -69,14 +70,26 @@ def test_lengths_are_uniform_and_only_training_rows_depend_on_the_seed():
 
 
 @seeded
-@given(st.integers(1, 200), generators)
-def test_binary_sums(bits, rng):
-    row = neural_gpu.example("consecutive", bits, rng)
+@given(st.integers(1, 200), generators, st.booleans())
+def test_binary_sums(bits, rng, runs):
+    row = neural_gpu.example("consecutive", bits, rng, runs)
     assert len(row["source"]) == len(row["target"]) == 2 * bits + 1
     assert sum(int(number, 2) for number in row["source"][::-1].split("+")) == int(row["target"][bits::-1], 2)
-    row = neural_gpu.example("interleaved", bits, rng)
+    row = neural_gpu.example("interleaved", bits, rng, runs)
     assert len(row["source"]) == len(row["target"]) == 2 * bits + 1
     assert sum(int(row["source"][at:-1:2][::-1], 2) for at in (0, 1)) == int(row["target"][::-2], 2)
+
+
+def test_long_carries_reach_training_and_validation_but_not_the_test():
+    def unbroken(rows):  # The share whose first eight columns all pass a carry on: 1/256 of random rows.
+        return sum(bool(re.match("(01|10){8}", row["source"])) for row in rows) / len(rows)
+
+    plain, hard = (neural_gpu.NeuralGpu("interleaved", None, bits=16, long_carries=each) for each in (False, True))
+    for task in (plain, hard):
+        task.load(400, seed=0)
+    assert max(map(unbroken, (plain.training, plain.validation))) < 0.02
+    assert min(map(unbroken, (hard.training, hard.validation))) > 0.04
+    assert hard._rows("test", 20, 80) == plain._rows("test", 20, 80)
 
 
 @seeded
@@ -109,11 +122,12 @@ def test_the_correlation_is_over_single_bits_and_not_over_the_means_of_places():
 
 
 @seeded
-@given(st.integers(1, 70), st.integers(1, 40), generators)
-def test_a_label_is_the_letter_where_the_links_end(places, depth, rng):
-    row = links.example(places, depth, rng)
-    words = row["source"].split()
-    for word, label, expected in zip(words, row["target"], row["depths"], strict=True):
+@given(st.integers(1, 70), st.integers(1, 40), generators, st.sampled_from([None, 70]))
+def test_a_label_is_the_letter_where_the_links_end(places, depth, rng, among):
+    row = links.example(places, depth, rng, among)
+    assert row["positions"] == sorted(row["positions"])  # Or else the model would see several documents.
+    words = dict(zip(row["positions"], row["source"].split(), strict=True))
+    for word, label, expected in zip(words.values(), row["target"], row["depths"], strict=True):
         followed = 0
         while word.isdigit():
             word, followed = words[int(word)], followed + 1
@@ -129,6 +143,21 @@ def test_links_train_to_their_depth_validate_at_twice_that_and_test_two_unlike_c
     assert {len(row["target"]) for row in (task.training[50], task.validation[0], deepest[0])} == {26}
     assert all(list(Counter(row["target"]).values()) == [13, 13] for row in deepest)
     assert task.tokenizer.unk_token_id not in task.collate(deepest)["input_ids"]
+
+
+def test_the_first_short_rows_of_links_use_every_position():
+    task = links.Links("links", None, depth=3, curriculum=0.5)
+    task.load(10_000, seed=0)
+    positions = task.collate([task.training[at] for at in range(50)])["position_ids"]
+    assert positions.shape == (50, 6) and positions.unique().tolist() == list(range(26))
+
+
+def test_links_start_with_even_attention():
+    task = links.Links("links", None, depth=1, validation_rows=2)
+    model = task.head(UniversalTransformerConfig(hidden_size=8, num_attention_heads=1, **task.load(1, seed=0))).eval()
+    task.initialise(model)
+    first = model(**task.collate(task.validation), output_attentions=True).attentions[0]
+    torch.testing.assert_close(first, torch.full_like(first, 1 / task.places))
 
 
 def test_the_longest_quarter_is_scored_alone(monkeypatch):

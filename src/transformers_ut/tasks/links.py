@@ -2,11 +2,14 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from ..plots import Picture
@@ -18,19 +21,20 @@ _TEST_FACTORS = (0.5, 1, 1.5, 2, 3, 4)
 _ENDS = "abcdefgh"
 
 
-def example(places: int, depth: int, rng: random.Random) -> Row:
+def example(places: int, depth: int, rng: random.Random, among: int | None = None) -> Row:
     """All places, dealt into chains of `depth` links, of which the last may be shorter.
 
     A place holds the number of the next in its chain or, at the end, a letter, which is the label of the whole chain.
-    Two chains share a letter only once all letters are in use.
+    Two chains share a letter only once all letters are in use. With `among`, the places are a few of that many.
     """
+    positions = sorted(rng.sample(range(among), places)) if among else list(range(places))
     order, letters = rng.sample(range(places), places), rng.sample(_ENDS, len(_ENDS))
     words, labels, depths = [""] * places, [""] * places, [0] * places
     for at, place in enumerate(order):
         chain, depths[place] = divmod(at, depth + 1)
         labels[place] = letters[chain % len(letters)]
-        words[place] = str(order[at - 1]) if depths[place] else labels[place]
-    return {"source": " ".join(words), "target": "".join(labels), "depths": depths}
+        words[place] = str(positions[order[at - 1]]) if depths[place] else labels[place]
+    return {"source": " ".join(words), "target": "".join(labels), "depths": depths, "positions": positions}
 
 
 @dataclass
@@ -62,7 +66,8 @@ class Links(Tagging):
             # Among many places attention never finds a link's goal. So the rows grow, and after a pause the chains.
             span = 0.4 * self.curriculum
             depth = 1 if at < self.curriculum - span else grown(self.depth, at - self.curriculum + span, span)
-            return example(min(grown(self.places, at, span) + 4, self.places), depth, rng)
+            # Short rows use every number: one that came in when attention was already sharp might never be learnt.
+            return example(min(grown(self.places, at, span) + 4, self.places), depth, rng, among=self.places)
 
         words = ["<pad>", "<unk>", *_ENDS, *map(str, range(self.places))]
         backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
@@ -71,6 +76,16 @@ class Links(Tagging):
         self.training = Generated(f"training {seed}", rows, make)
         self.validation = self._rows("validation", self.validation_rows, 2 * self.depth)
         return {"vocab_size": len(words), "eos_token_id": None, "id2label": dict(enumerate(self.labels))}
+
+    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        positions = pad_sequence([torch.tensor(row["positions"]) for row in rows], batch_first=True)
+        return {**super().collate(rows), "position_ids": positions}
+
+    def initialise(self, model: PreTrainedModel) -> None:
+        """Attention starts even. From random queries a few numbers turn away from their goals, and never come back."""
+        for name, weight in model.named_parameters():
+            if name.endswith("q_proj.weight"):
+                torch.nn.init.zeros_(weight)
 
     def embed(self, model: PreTrainedModel, batch: dict[str, Any]) -> dict[str, Any]:
         if model.training or not self.think_longer:
