@@ -34,21 +34,24 @@ def results() -> list[Result]:
     return [json.loads(path.read_text()) for path in sorted((ROOT / "results").rglob("*.json"))]
 
 
-def _scores(runs: list[Result], task: str, part: str, model: str) -> Result | None:
-    seeds = [run for run in runs if (run["task"], run["part"], run["model"]) == (task, part, model)]
-    return best_seeds(seeds)[0]["test"] if seeds else None
+def _runs(runs: list[Result], task: str, part: str, model: str) -> list[Result]:
+    return [run for run in runs if (run["task"], run["part"], run["model"]) == (task, part, model)]
 
 
-def _cell(seeds: list[Result], form: str) -> str:
-    """Each figure of `form` as the mean over the seeds, then their range if they differ as written."""
+def _cell(tests: list[Result], form: str) -> str:
+    """Each figure of `form` as the mean over the seeds' tests, then their range if they differ as written."""
 
     def figure(match: re.Match[str]) -> str:
         name, _, style = match[1].partition(":")
-        values = [Formatter().get_field(name, (), run["test"])[0] for run in seeds]
+        values = [Formatter().get_field(name, (), test)[0] for test in tests]
         mean, low, high = (format(of(values), style) for of in (fmean, min, max))
         return mean if low == high else f"{mean} ({low}\N{EN DASH}{high})"
 
-    return re.sub(r"\{(.*?)\}", figure, form) if seeds else "not run"
+    return re.sub(r"\{(.*?)\}", figure, form) if tests else "not run"
+
+
+def _tests(runs: list[Result]) -> list[Result]:
+    return [run["test"] for run in runs]
 
 
 def _span(values: list[float]) -> str:
@@ -93,7 +96,8 @@ class Comparison:
         for model in MODELS:
             if own := [run for run in runs if run["model"] == model]:
                 seeds = [[run for run in own if run["part"] == part] for part, _ in self.columns.values()]
-                cells = [_cell(each, form) for each, (_, form) in zip(seeds, self.columns.values(), strict=True)]
+                forms = [form for _, form in self.columns.values()]
+                cells = [_cell(_tests(each), form) for each, form in zip(seeds, forms, strict=True)]
                 name = _name(own)
                 if len(set(map(len, seeds))) > 1:  # Then each cell says how many it has.
                     name = MODELS[model]
@@ -108,45 +112,51 @@ def _longest(runs: list[Result]) -> Rows:
     return [row[: 1 + len(columns)] for row in rows]
 
 
-def _babi_tasks(runs: list[Result], part: str, model: str) -> list[float]:
-    """Each task's error: that of its own model if it has one, or else the joint model's."""
-    joint = _scores(runs, "babi", part, model)["by_task"]
-    return [(_scores(runs, "babi", f"qa{test['task']}", model) or test)["error"] for test in joint]
+def _all_tasks(runs: list[Result]) -> Result:
+    """Of one run for each part. A task's error is that of its own model if it has one, or else the joint model's."""
+    joint_first = sorted(runs, key=lambda run: run["part"] not in _BABI)
+    errors = {each["task"]: each["error"] for run in joint_first for each in run["test"]["by_task"]}.values()
+    return {"error": fmean(errors), "solved": sum(error <= SOLVED for error in errors)}
 
 
 def _babi(runs: list[Result]) -> Rows:
     runs = [run for run in runs if run["task"] == "babi" and "-1k" not in run["part"]]
-    rows = [["", "joint", "with own models", *_budget_headings(runs)]]
-    paper = {"ACT": ["0.29%", "0.21%"], "UT": ["0.47%", "0.23%"], "Transformer": ["22.1%", "15.2%"]}
+    rows = [["", "joint", "with own models", "best seeds", *_budget_headings(runs)]]
+    paper = {"ACT": ["0.29%", "", "0.21%"], "UT": ["0.47%", "", "0.23%"], "Transformer": ["22.1%", "", "15.2%"]}
     rows += [[f"paper's {name}", *cells] for name, cells in paper.items()]
     for part, models in _BABI.items():
         for model in models:
-            errors = _babi_tasks(runs, part, model)
-            joint = "{error:.2%}/{solved}".format(**_scores(runs, "babi", part, model))
-            own = [run for run in runs if run["model"] == model and (run["part"] == part or run["part"] not in _BABI)]
-            name = ", ".join([MODELS[model], *part.split("-")[1:]])
-            rows.append([name, joint, f"{fmean(errors):.2%}/{sum(e <= SOLVED for e in errors)}", *_budget(own)])
+            joint = _runs(runs, "babi", part, model)
+            used = joint + [run for run in runs if run["model"] == model and run["part"] not in _BABI]
+            seeds = [_all_tasks([run for run in used if run["seed"] == each["seed"]]) for each in joint]
+            cells = [_cell(tests, "{error:.2%}") for tests in (_tests(joint), seeds)]
+            best = "{error:.2%}/{solved}".format(**_all_tasks(best_seeds(used)))
+            name = ", ".join([MODELS[model], *part.split("-")[1:]]) + _seeds(joint)
+            rows.append([name, *cells, best, *_budget(used)])
     return rows
 
 
 def _babi_ponder(runs: list[Result]) -> Rows:
-    rows = [["supporting facts", "1", "2", "3"], ["paper's ACT", "2.3", "3.1", "3.8"]]
+    rows = [["supporting facts", "1", "2", "3"], ["paper's ACT: steps", "2.3", "3.1", "3.8"]]
     for name, part, model in (("loop, renamed", "joint-renamed", "loop"), ("ACT, 1k", "joint-1k", "act")):
-        tests = _scores(runs, "babi", part, model)["by_task"][:3]
-        rows.append([name, *("{mean_steps:.2f}/{error:.1%}".format(**test) for test in tests)])
+        seeds = _runs(runs, "babi", part, model)
+        for figure, form in (("steps", "{mean_steps:.2f}"), ("error", "{error:.1%}")):
+            cells = [_cell([test["by_task"][at] for test in _tests(seeds)], form) for at in range(3)]
+            rows.append([f"{name}{_seeds(seeds)}: {figure}", *cells])
     return rows
 
 
 def _depths(runs: list[Result]) -> Rows:
-    test = _scores(runs, "translation", "translation", "loop")
-    names = ["{num_encoder_steps} + {num_decoder_steps}".format(**each) for each in test["by_depth"]]
+    tests = _tests(_runs(runs, "translation", "translation", "loop"))
+    names = ["{num_encoder_steps} + {num_decoder_steps}".format(**each) for each in tests[0]["by_depth"]]
+    columns = [*map(list, zip(*(test["by_depth"] for test in tests), strict=True)), tests]
     rows = [["encoder + decoder steps", *names, "halting"]]
-    return rows + [[name, *(form.format(**each) for each in (*test["by_depth"], test))] for name, form in _BLEU.items()]
+    return rows + [[name, *(_cell(column, form) for column in columns)] for name, form in _BLEU.items()]
 
 
 def _thresholds(runs: list[Result], forms: dict[str, str]) -> Rows:
-    sweep = _scores(runs, "translation", "translation", "act")["by_threshold"]
-    return [[name, *(form.format(**point) for point in sweep)] for name, form in forms.items()]
+    (best,) = best_seeds(_runs(runs, "translation", "translation", "act"))
+    return [[name, *(form.format(**point) for point in best["test"]["by_threshold"])] for name, form in forms.items()]
 
 
 _BLEU = {"sacreBLEU": "{bleu:.1f}", "mean steps": "{mean_steps:.2f}"}

@@ -42,7 +42,7 @@ class NeuralGpu(Tagging):
     test_only = ("test_rows",)
     summary = "It adds two binary numbers of one length, lowest bit first, and labels each place with a bit of the sum."
     credit = "The data is generated. The task is from Kaiser and Sutskever 2016, Neural GPUs Learn Algorithms."
-    limits = "It was trained on random bits, among which long carries are rare."
+    limits = "A carry may fail if it runs much further than any did in training."
     validated_by = "the mean of bit and sequence accuracy, at the training length and half as long again"
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
