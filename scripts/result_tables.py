@@ -112,6 +112,13 @@ def _longest(runs: list[Result]) -> Rows:
     return [row[: 1 + len(columns)] for row in rows]
 
 
+def _interleaved(runs: list[Result]) -> Rows:
+    rows = Comparison("neural-gpu", _of("interleaved", _BITS))(runs)
+    tests = _tests(_runs(runs, "neural-gpu", "interleaved", "neural-gpu"))
+    longer = [_cell(tests, form.replace(":", "_with_twice_the_steps:")) for form in _BITS.values()]
+    return [*rows[:2], ["the same models, with twice the steps", *longer], *rows[2:]]
+
+
 def _all_tasks(runs: list[Result]) -> Result:
     """Of one run for each part. A task's error is that of its own model if it has one, or else the joint model's."""
     joint_first = sorted(runs, key=lambda run: run["part"] not in _BABI)
@@ -187,7 +194,7 @@ TABLES: dict[str, Callable[[list[Result]], Rows]] = {
         {"UT": ["0.35", "0.46", "0.02"], "Transformer": ["0.03", "0.06", "0.00"]},
     ),
     "longest": _longest,
-    "interleaved": Comparison("neural-gpu", _of("interleaved", _BITS)),
+    "interleaved": _interleaved,
     "consecutive": Comparison("neural-gpu", _of("consecutive", _BITS)),
     "learning-to-execute": Comparison(
         "learning-to-execute",

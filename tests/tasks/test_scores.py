@@ -8,7 +8,7 @@ from tests import tiny
 from transformers_ut.tasks.algorithmic import Algorithmic
 from transformers_ut.tasks.babi import Babi
 from transformers_ut.tasks.lambada import Lambada
-from transformers_ut.tasks.neural_gpu import NeuralGpu
+from transformers_ut.tasks.neural_gpu import NeuralGpu, with_fixed_steps
 
 
 def answering(task, answer=None):
@@ -44,6 +44,24 @@ def test_an_adder_with_one_wrong_bit_in_every_other_row():
     scores = task.test(answering(task, answer))
     assert [scores[f"sequence_accuracy_{bits}"] for bits in (3, 6, 30)] == [0.5] * 3
     assert [scores[f"bit_accuracy_{bits}"] for bits in (3, 6, 30)] == pytest.approx([7 / 8, 13 / 14, 61 / 62])
+
+
+@torch.no_grad()
+def test_an_adder_is_also_scored_with_twice_its_steps():
+    task = NeuralGpu("interleaved", None, bits=1, test_rows=4)
+    model = tiny.model(task.head, **task.load(1, 0), halting="input_length").eval()
+    ids = task.collate(task.validation[:2])["input_ids"]
+    torch.testing.assert_close(with_fixed_steps(model, ids.shape[1])(ids).logits, model(ids).logits)
+
+    def right_if_doubled(module, args, inputs, output):
+        if isinstance(module, task.head):
+            doubled = (output.ponder_steps == 2 * inputs["input_ids"].shape[1]).long()
+            output["logits"] = F.one_hot((inputs["labels"] + 1 - doubled) % 3, 3).float()
+
+    with torch.nn.modules.module.register_module_forward_hook(right_if_doubled, with_kwargs=True):
+        scores = task.test(model)
+    for bits in (1, 2, 10):
+        assert (scores[f"sequence_accuracy_{bits}"], scores[f"sequence_accuracy_{bits}_with_twice_the_steps"]) == (0, 1)
 
 
 def test_babi_counts_solved_tasks(data):

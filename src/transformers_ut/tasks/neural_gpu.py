@@ -1,6 +1,7 @@
 """Binary addition as the Neural GPU does it: an encoder alone, which writes the sum over its input."""
 
 import random
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,14 @@ def example(layout: str, bits: int, rng: random.Random, runs: bool = False) -> R
     if layout == "interleaved":
         return {"source": "".join(x + y for x, y in zip(a, b, strict=True)) + "+", "target": "_".join(total)}
     return {"source": f"{a}+{b}", "target": total + "_" * bits}
+
+
+def with_fixed_steps(model: PreTrainedModel, steps: int) -> PreTrainedModel:
+    config = deepcopy(model.config)
+    config.halting, config.num_encoder_steps = "none", steps
+    fixed = type(model)(config)
+    fixed.load_state_dict(model.state_dict(), assign=True)
+    return fixed.to(model.device).eval()
 
 
 @dataclass
@@ -61,8 +70,12 @@ class NeuralGpu(Tagging):
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         scores = {}
         for bits in (factor * self.bits for factor in _TEST_FACTORS):
-            both = accuracies(self.passes(model, self._rows("test", self.test_rows, bits)), _BLANK)
+            rows = self._rows("test", self.test_rows, bits)
+            both = accuracies(self.passes(model, rows), _BLANK)
             scores[f"bit_accuracy_{bits}"], scores[f"sequence_accuracy_{bits}"] = both
+            if model.config.halting == "input_length":  # Training may leave it no step to spare.
+                longer = with_fixed_steps(model, 2 * len(rows[0]["source"]))
+                _, scores[f"sequence_accuracy_{bits}_with_twice_the_steps"] = accuracies(self.passes(longer, rows))
         return scores
 
     def usage(self, name: str) -> str:
