@@ -22,7 +22,7 @@ parts:
   # starts out matching names, with no positions to blur it.
   qa16:
     {matching: 0.95, num_attention_heads: 1, position_embedding: relative, step_embedding: none, norm_position: pre,
-     transition: gated, hidden_act: silu, learning_rate: 1.0e-3, max_steps: 1000, eval_steps: 100}
+     transition: gated, hidden_act: silu, learning_rate: 1.0e-3, max_steps: 4000}
   qa17: {max_steps: 4000, dropout: 0.1}
   qa19:
 models:
