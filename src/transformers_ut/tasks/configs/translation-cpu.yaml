@@ -17,6 +17,10 @@ models:
   loop:
     {halting: confidence, halting_threshold: 0.5, halting_patience: 1, input_injection: true, max_extra_steps: 3,
      num_encoder_steps: 2, num_decoder_steps: 4, step_embedding: none, norm_position: post}
+  # The loop's options and width, with six layers for its six steps.
+  untied:
+    {halting: none, input_injection: true, layers_per_step: 3, num_encoder_steps: 1, num_decoder_steps: 1,
+     step_embedding: none, norm_position: post}
   act:
   fixed: {halting: none}
   # As deep, and narrower, for as many parameters.
