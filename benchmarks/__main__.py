@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from transformers_ut.model.compat import cpu_capabilities
+from transformers_ut.integrations.compat import cpu_capabilities
 
 from . import models, report, worker
 from .workloads import CAUSES, ENGINES, FOR_GROWTH, INT8, SWEEP, WORKLOADS, Workload

@@ -15,7 +15,7 @@ from tests import tiny, trainers
 from tests.processes import python
 from tests.tiny import close
 from tests.trainers import summed_loss, updated
-from transformers_ut.model.compat import CACHE
+from transformers_ut.integrations.compat import CACHE
 
 # For each head: its settings, and a row's labels from its input and target.
 HEADS = {

@@ -24,6 +24,11 @@ from transformers.activations import ACT2CLS  # noqa: E402
 
 FORMAT_VERSION = 1
 MAX_STEPS = 100_000
+CALL_SETTINGS = (
+    "num_encoder_steps",
+    "num_decoder_steps",
+    "halting_threshold",
+)  # One call can override these.
 
 # The classes that these fields can name. `register_halting_rule` and its two siblings fill them.
 PARTS: dict[str, dict[str, Any]] = {"halting": {}, "transition": {}, "position_embedding": {}}

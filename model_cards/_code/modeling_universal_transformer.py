@@ -1,6 +1,6 @@
 # Part of transformers-ut (Apache-2.0), joined from its sources. The loop is `Recurrence.loop`; the heads come last.
 
-from .configuration_universal_transformer import PARTS, UniversalTransformerConfig, check_count, check_steps, check_threshold
+from .configuration_universal_transformer import CALL_SETTINGS, PARTS, UniversalTransformerConfig, check_count, check_steps, check_threshold
 
 import warnings
 import torch.nn.functional as F
@@ -56,11 +56,62 @@ from collections.abc import Callable, Iterator
 from collections.abc import Callable
 
 
+# ============================================ compat.py =============================================
+# All that differs between the releases of Transformers and torch that we support.
+
+
+# Transformers 5.24.1 renamed `past_key_values`. Our arguments and outputs answer to both names on every release.
+CACHE = "cache" if "cache" in modeling_outputs.BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+def either_cache_name(forward: Callable[..., Any]) -> Any:
+    # From the release that it names on, the decorator renames without a warning.
+    renaming = deprecate_kwarg("past_key_values", "5.40.0" if CACHE == "cache" else "5.0.0", new_name="cache")(forward)
+    if CACHE != "cache":  # `generate` looks for the name in the signature.
+        *named, further = signature(forward).parameters.values()
+        old = further.replace(name=CACHE, kind=further.KEYWORD_ONLY, default=None)
+        renaming.__signature__ = signature(forward).replace(parameters=[*named, old, further])
+    return renaming
+
+
+class HasCache:
+    if CACHE != "cache":
+        cache = property(lambda self: self.past_key_values)
+
+
+def generation_arguments(pipeline: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a pipeline passes to `generate`, and all the settings that result."""
+    if hasattr(pipeline, "_prepare_generate_kwargs"):
+        arguments = pipeline._prepare_generate_kwargs(given)
+        return arguments, pipeline._get_set_generation_params(arguments)
+    arguments = {"generation_config": pipeline.generation_config, **given}
+    return arguments, {
+        **pipeline.generation_config.to_diff_dict(),
+        **arguments["generation_config"].to_diff_dict(),
+        **given,
+    }
+
+
+def _keep_last(states: Tensor, kept: int | Tensor) -> Tensor:
+    return states[:, -kept:] if isinstance(kept, int) else states[:, kept]
+
+
+slice_logits_to_keep = getattr(modeling_utils, "slice_logits_to_keep", _keep_last)
+REMOVED_TASKS: dict[str, Any] = getattr(pipelines, "REMOVED_TASKS", {})
+
+
+def outside_graphs(reason: str) -> Callable[..., Any]:
+    explains = "reason" in signature(torch.compiler.disable).parameters
+    return partial(torch.compiler.disable, reason=reason) if explains else torch.compiler.disable
+
+
+# Without the first, the oneDNN kernel stays off. Without the second, a graph has none of the CPU's shortcuts.
+cpu_capabilities: Callable[[], Any] = getattr(torch.cpu, "get_capabilities", dict)
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+
+
 # ============================================= call.py ==============================================
 # The settings of one call, made once by whichever `forward` the caller reached.
-
-
-CALL_SETTINGS = ("num_encoder_steps", "num_decoder_steps", "halting_threshold")
 
 
 class Call(NamedTuple):
@@ -105,7 +156,7 @@ class Call(NamedTuple):
         )
 
 
-# ============================================ checks.py =============================================
+# ========================================== validation.py ===========================================
 # Turns bad input into an error that names the cause, before any work is done.
 
 
@@ -246,60 +297,6 @@ def refuse_unknown(kwargs: dict[str, Any], position_ids: Tensor | None) -> None:
             continue
         advice = " It tells documents apart by `position_ids`." if name in _BOUNDARIES else ""
         raise TypeError(f"The Universal Transformer takes no argument `{name}`.{advice}")
-
-
-# ============================================ compat.py =============================================
-# All that differs between the releases of Transformers and torch that we support.
-
-
-# Transformers 5.24.1 renamed `past_key_values`. Our arguments and outputs answer to both names on every release.
-CACHE = "cache" if "cache" in modeling_outputs.BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
-
-
-def either_cache_name(forward: Callable[..., Any]) -> Any:
-    # From the release that it names on, the decorator renames without a warning.
-    renaming = deprecate_kwarg("past_key_values", "5.40.0" if CACHE == "cache" else "5.0.0", new_name="cache")(forward)
-    if CACHE != "cache":  # `generate` looks for the name in the signature.
-        *named, further = signature(forward).parameters.values()
-        old = further.replace(name=CACHE, kind=further.KEYWORD_ONLY, default=None)
-        renaming.__signature__ = signature(forward).replace(parameters=[*named, old, further])
-    return renaming
-
-
-class HasCache:
-    if CACHE != "cache":
-        cache = property(lambda self: self.past_key_values)
-
-
-def generation_arguments(pipeline: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What a pipeline passes to `generate`, and all the settings that result."""
-    if hasattr(pipeline, "_prepare_generate_kwargs"):
-        arguments = pipeline._prepare_generate_kwargs(given)
-        return arguments, pipeline._get_set_generation_params(arguments)
-    arguments = {"generation_config": pipeline.generation_config, **given}
-    return arguments, {
-        **pipeline.generation_config.to_diff_dict(),
-        **arguments["generation_config"].to_diff_dict(),
-        **given,
-    }
-
-
-def _keep_last(states: Tensor, kept: int | Tensor) -> Tensor:
-    return states[:, -kept:] if isinstance(kept, int) else states[:, kept]
-
-
-slice_logits_to_keep = getattr(modeling_utils, "slice_logits_to_keep", _keep_last)
-REMOVED_TASKS: dict[str, Any] = getattr(pipelines, "REMOVED_TASKS", {})
-
-
-def outside_graphs(reason: str) -> Callable[..., Any]:
-    explains = "reason" in signature(torch.compiler.disable).parameters
-    return partial(torch.compiler.disable, reason=reason) if explains else torch.compiler.disable
-
-
-# Without the first, the oneDNN kernel stays off. Without the second, a graph has none of the CPU's shortcuts.
-cpu_capabilities: Callable[[], Any] = getattr(torch.cpu, "get_capabilities", dict)
-is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
 
 
 # =========================================== trainers.py ============================================
@@ -524,6 +521,37 @@ class AnswerOutput(stock.QuestionAnsweringModelOutput):
     halting_weights: Tensor | None = None
 
 
+# ========================================== model_card.py ===========================================
+# Names a converted model's source and licence on its card, which a push would otherwise leave blank.
+
+
+def fence(text: str, least: int) -> str:
+    """More backticks than the text has in a row, so that nothing in it becomes Markdown or HTML."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def code_span(text: str) -> str:
+    ticks, text = fence(text, 1), " ".join(text.split())
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def credit(config: Any) -> list[str]:
+    """For weights that were converted. What any later training data demands is unknown, so no licence is claimed."""
+    if not (source := getattr(config, "converted_from", None)):
+        return []
+    licence = source.get("license_name") or source.get("license") or []
+    names = ", ".join(code_span(str(name)) for name in (licence if isinstance(licence, list) else [licence]))
+    return [f"Its weights come from {code_span(source['name'])}" + (f", whose licence is {names}." if names else ".")]
+
+
+def add_credit(card: Path, config: Any) -> None:
+    """Unless the card names the source already."""
+    if (lines := credit(config)) and card.is_file():
+        text = card.read_text(encoding="utf-8")
+        if code_span(config.converted_from["name"]) not in text:
+            card.write_text(f"{text}\n\n## Source and licence\n\n{lines[0]}\n", encoding="utf-8")
+
+
 # =========================================== blueprint.py ===========================================
 # Keeps a config true to the model that was built from it.
 
@@ -582,37 +610,6 @@ class Blueprint:
         if not compiling:
             config.check_fields()
             self.checked = dict(config.__dict__)
-
-
-# ============================================ credit.py =============================================
-# Names a converted model's source and licence on its card, which a push would otherwise leave blank.
-
-
-def fence(text: str, least: int) -> str:
-    """More backticks than the text has in a row, so that nothing in it becomes Markdown or HTML."""
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def code_span(text: str) -> str:
-    ticks, text = fence(text, 1), " ".join(text.split())
-    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
-
-
-def credit(config: Any) -> list[str]:
-    """For weights that were converted. What any later training data demands is unknown, so no licence is claimed."""
-    if not (source := getattr(config, "converted_from", None)):
-        return []
-    licence = source.get("license_name") or source.get("license") or []
-    names = ", ".join(code_span(str(name)) for name in (licence if isinstance(licence, list) else [licence]))
-    return [f"Its weights come from {code_span(source['name'])}" + (f", whose licence is {names}." if names else ".")]
-
-
-def add_credit(card: Path, config: Any) -> None:
-    """Unless the card names the source already."""
-    if (lines := credit(config)) and card.is_file():
-        text = card.read_text(encoding="utf-8")
-        if code_span(config.converted_from["name"]) not in text:
-            card.write_text(f"{text}\n\n## Source and licence\n\n{lines[0]}\n", encoding="utf-8")
 
 
 # ============================================= cache.py =============================================
@@ -1326,64 +1323,6 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         return generator
 
 
-# ============================================= parts.py =============================================
-# The three things that a user can swap by name: what they have in common, and how they are registered.
-
-
-class Part(nn.Module):
-    """A halting rule, a transition or a position embedding."""
-
-    settings: dict[str, Any] = {}  # Config fields of its own, with their defaults. They are saved with the model.
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__()
-        self._arguments = arguments
-
-    @classmethod
-    def check(cls, config: UniversalTransformerConfig) -> None:
-        """Raises `ValueError` for a config that this part cannot serve."""
-
-
-def is_built_in(cls: type) -> bool:
-    return cls.__module__.rpartition(".")[0] == Part.__module__.rpartition(".")[0]
-
-
-def is_same_part(one: type, other: type) -> bool:
-    """A user's class may be defined anew, as when a notebook's cell runs again."""
-    return one.__qualname__ == other.__qualname__ and is_built_in(one) == is_built_in(other)
-
-
-def fill_as_written(part: Part) -> None:
-    """Gives each tensor that no checkpoint has filled the value that the part's `__init__` makes.
-
-    Transformers initialises layers anew, and to load a model it runs `__init__` without memory.
-    """
-    fresh = dict(type(part)(*part._arguments).named_modules())
-    for path, module in part.named_modules():
-        if (written := fresh.get(path)) is None:
-            continue
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            init.copy_(tensor, getattr(written, name))
-        for name, value in vars(module).items():
-            if isinstance(value, Tensor) and value.is_meta:
-                vars(module)[name] = getattr(written, name)
-
-
-def register_part(field: str, interface: type[Part], name: str, cls: type[Part]) -> None:
-    if not isinstance(name, str) or not name:
-        raise ValueError(f"The name of a {interface.__name__} must be a string, got {name!r}.")
-    if not (isinstance(cls, type) and issubclass(cls, interface)):
-        raise TypeError(f"{name!r} must be a subclass of {interface.__name__}, got {cls!r}.")
-    for owner in (UniversalTransformerConfig, GenerationConfig()):
-        if clashes := [setting for setting in cls.settings if hasattr(owner, setting)]:
-            kind = "config" if owner is UniversalTransformerConfig else "generation config"
-            raise ValueError(f"The {kind} has a `{clashes[0]}` already, so {cls.__name__} cannot have it as a setting.")
-    taken = PARTS[field].get(name, cls)
-    if not is_same_part(taken, cls):  # It would change saved models.
-        raise ValueError(f"`{field}={name!r}` is {taken.__name__} already. Choose another name.")
-    PARTS[field][name] = cls
-
-
 # ============================================ places.py =============================================
 # Where the tokens of one pass stand: their positions, their documents and the padding between them.
 
@@ -1701,6 +1640,64 @@ def lay_out(states: Tensor, real: Tensor | None, lengths: list[int] | None) -> T
         if lengths is not None:
             return Packed.of(real, lengths)
     return Dense(batch, length, None if real is None else real.flatten())
+
+
+# =========================================== registry.py ============================================
+# The three things that a user can swap by name: what they have in common, and how they are registered.
+
+
+class Part(nn.Module):
+    """A halting rule, a transition or a position embedding."""
+
+    settings: dict[str, Any] = {}  # Config fields of its own, with their defaults. They are saved with the model.
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__()
+        self._arguments = arguments
+
+    @classmethod
+    def check(cls, config: UniversalTransformerConfig) -> None:
+        """Raises `ValueError` for a config that this part cannot serve."""
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.rpartition(".")[0] == Part.__module__.rpartition(".")[0]
+
+
+def is_same_part(one: type, other: type) -> bool:
+    """A user's class may be defined anew, as when a notebook's cell runs again."""
+    return one.__qualname__ == other.__qualname__ and is_built_in(one) == is_built_in(other)
+
+
+def fill_as_written(part: Part) -> None:
+    """Gives each tensor that no checkpoint has filled the value that the part's `__init__` makes.
+
+    Transformers initialises layers anew, and to load a model it runs `__init__` without memory.
+    """
+    fresh = dict(type(part)(*part._arguments).named_modules())
+    for path, module in part.named_modules():
+        if (written := fresh.get(path)) is None:
+            continue
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            init.copy_(tensor, getattr(written, name))
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                vars(module)[name] = getattr(written, name)
+
+
+def register_part(field: str, interface: type[Part], name: str, cls: type[Part]) -> None:
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"The name of a {interface.__name__} must be a string, got {name!r}.")
+    if not (isinstance(cls, type) and issubclass(cls, interface)):
+        raise TypeError(f"{name!r} must be a subclass of {interface.__name__}, got {cls!r}.")
+    for owner in (UniversalTransformerConfig, GenerationConfig()):
+        if clashes := [setting for setting in cls.settings if hasattr(owner, setting)]:
+            kind = "config" if owner is UniversalTransformerConfig else "generation config"
+            raise ValueError(f"The {kind} has a `{clashes[0]}` already, so {cls.__name__} cannot have it as a setting.")
+    taken = PARTS[field].get(name, cls)
+    if not is_same_part(taken, cls):  # It would change saved models.
+        raise ValueError(f"`{field}={name!r}` is {taken.__name__} already. Choose another name.")
+    PARTS[field][name] = cls
 
 
 # ============================================ halting.py ============================================
@@ -2119,144 +2116,6 @@ register_position_embedding("aligned", Aligned)
 register_position_embedding("learned", Learned)
 
 
-# =========================================== shipping.py ============================================
-# Saves the model's code with its weights, so that a checkpoint opens where the package is not installed.
-
-
-_MARK = "# Part of transformers-ut"
-_CONFIGURATION, _MODELING = "configuration_universal_transformer", "modeling_universal_transformer"
-CODE_FILES = (f"{_CONFIGURATION}.py", f"{_MODELING}.py")
-# What the first release put beside those two.
-_FORMER_FILES = (
-    "attention block cache checks coordinates generation halting layer linear losses neighbours outputs packing "
-    "pipeline pretrained recurrence shipping stacks transitions"
-)
-
-AUTO_CLASSES = {
-    "AutoModel": "UniversalTransformerModel",
-    "AutoModelForSeq2SeqLM": "UniversalTransformerForSeq2SeqLM",
-    "AutoModelForTextEncoding": "UniversalTransformerEncoderModel",
-    "AutoModelForSequenceClassification": "UniversalTransformerForSequenceClassification",
-    "AutoModelForTokenClassification": "UniversalTransformerForTokenClassification",
-    "AutoModelForCausalLM": "UniversalTransformerForCausalLM",
-    "AutoModelForMaskedLM": "UniversalTransformerForMaskedLM",
-    "AutoModelForQuestionAnswering": "UniversalTransformerForQuestionAnswering",
-}
-AUTO_MAP = {
-    "AutoConfig": f"{_CONFIGURATION}.UniversalTransformerConfig",
-    **{auto: f"{_MODELING}.{name}" for auto, name in AUTO_CLASSES.items()},
-}
-
-
-class _Bundle:
-    """Source files as one, each after those that it imports."""
-
-    def __init__(self) -> None:
-        self.from_config: set[str] = set()
-        self.imports: set[str] = set()
-        self.sections: dict[Path, str] = {}
-
-    def add(self, path: Path) -> None:
-        text = path.read_text(encoding="utf-8")
-        tree, lines = ast.parse(text), text.splitlines()
-        body = next(node for node in tree.body[1:] if not isinstance(node, ast.Import | ast.ImportFrom))
-        heading = tree.body[1 : tree.body.index(body)]
-        for node in heading:
-            if not (isinstance(node, ast.ImportFrom) and node.level):
-                self.imports.add(ast.unparse(node))
-            elif node.module == _CONFIGURATION:
-                self.from_config.update(alias.name for alias in node.names)
-            elif (needed := path.parent / f"{str(node.module).replace('.', '/')}.py") not in self.sections:
-                self.add(needed)
-        about = "".join(f"# {line}".rstrip() + "\n" for line in (ast.get_docstring(tree) or "").splitlines())
-        code = "\n".join(lines[heading[-1].end_lineno :]).strip()
-        self.sections[path] = f"# {f' {path.name} ':=^100}\n{about}\n\n{code}\n"
-
-    def text(self) -> str:
-        return "\n\n".join(
-            (
-                f"{_MARK} (Apache-2.0), joined from its sources. The loop is `Recurrence.loop`; the heads come last.",
-                # First, because it checks the versions of the libraries.
-                f"from .{_CONFIGURATION} import {', '.join(sorted(self.from_config))}",
-                "\n".join(sorted(self.imports, reverse=True)) + "\n",
-                *self.sections.values(),
-            )
-        )
-
-
-@cache
-def shipped_code() -> dict[str, bytes]:
-    configuration = Path(inspect.getfile(UniversalTransformerConfig))
-    modeling = configuration.with_name(CODE_FILES[1])
-    code = modeling.read_text(encoding="utf-8")
-    if not code.startswith(_MARK):  # Else this is a checkpoint's code, which is joined already.
-        bundle = _Bundle()
-        bundle.add(modeling)
-        code = bundle.text()
-    return {configuration.name: configuration.read_bytes(), modeling.name: code.encode()}
-
-
-def _is_ours(path: Path) -> bool:
-    return path.is_file() and path.read_bytes().startswith(_MARK.encode())
-
-
-def _write_code(folder: Path) -> None:
-    for name, code in shipped_code().items():
-        path = folder / name
-        if path.exists() and not _is_ours(path):
-            warnings.warn(
-                f"{path} is not ours and stays as it is, so `trust_remote_code` will load it in place of the model's "
-                "code. Rename it and save again.",
-                stacklevel=4,
-            )
-        elif not path.exists() or path.read_bytes() != code:
-            path.unlink(missing_ok=True)  # It may be a link into the Hub's cache.
-            path.write_bytes(code)
-    if all(_is_ours(folder / name) for name in CODE_FILES):
-        for name in _FORMER_FILES.split():
-            if _is_ours(path := folder / f"{name}.py"):
-                path.unlink()
-
-
-def save_code(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    _write_code(folder)
-    # In mid-training, Trainer pushes the folder above its checkpoints, and copies only config and weights there.
-    if re.fullmatch(r"checkpoint-\d+", folder.name):
-        _write_code(folder.parent)
-
-
-# ============================================ dropout.py ============================================
-# Dropout that trainers can turn off, and that is never recomputed with other random numbers.
-
-
-class Dropout(nn.Dropout):
-    """Follows a field of the config, until someone sets `p`, as TRL's `disable_dropout` does."""
-
-    def __init__(self, config: UniversalTransformerConfig, field: str = "dropout") -> None:
-        super().__init__()
-        self.config, self.field = config, field
-        self.given: float | None = None
-
-    @property
-    def p(self) -> float:
-        return getattr(self.config, self.field) if self.given is None else self.given
-
-    @p.setter
-    def p(self, value: float) -> None:
-        self.given = value
-
-
-def refuse_redrawn_dropout(loop: nn.Module) -> None:
-    """Under FSDP2, Accelerate checkpoints the loop without its random state, which makes the gradient wrong."""
-    settings = getattr(getattr(loop, "checkpoint_fn", None), "keywords", {})
-    if settings.get("preserve_rng_state") is False and any(isinstance(m, nn.Dropout) and m.p for m in loop.modules()):
-        raise ValueError(
-            "The `activation_checkpointing` of FSDP's config draws dropout anew in the backward pass, so the gradient "
-            "would be wrong. Use the training argument of that name, or set `dropout=0` and `attention_dropout=0`."
-        )
-
-
 # ============================================= masks.py =============================================
 # Which keys the running tokens may see, in the form that attention takes.
 
@@ -2502,6 +2361,227 @@ class Neighbours:
             inside = inside & (documents.flatten()[flat] == places.new(documents)[..., None])
         windows = row.flatten(0, 1)[tokens.pack(flat)] * tokens.pack(inside.expand_as(flat))[..., None]
         return function(windows)[:, 0]
+
+
+# ========================================== transitions.py ==========================================
+# The transition function that follows attention in each layer.
+
+
+class Transition(Part):
+    """Maps the running tokens, (count, width), to their updates. The layer adds the norm, dropout and the residual.
+
+    Rows of `x` that lie side by side need not be neighbours in the text: `neighbours.slide` is the way to those.
+    """
+
+    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
+        super().__init__(config, causal)
+
+    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
+        raise NotImplementedError
+
+
+class FeedForward(Transition):
+    """Two dense layers, applied to each token alone."""
+
+    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
+        super().__init__(config, causal)
+        self.fc1 = nn.Linear(config.hidden_size, config.intermediate_size, config.use_bias)
+        self.act = ACT2FN[config.hidden_act]
+        self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size, config.use_bias)
+
+    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
+        return project(self.act(project(x, self.fc1)), self.fc2)
+
+
+class GatedFeedForward(FeedForward):
+    """The activation gates a second projection of the token (Shazeer 2020): GEGLU or SwiGLU, by `hidden_act`."""
+
+    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
+        super().__init__(config, causal)
+        self.up = nn.Linear(config.hidden_size, config.intermediate_size, config.use_bias)
+
+    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
+        return project(self.act(project(x, self.fc1)) * project(x, self.up), self.fc2)
+
+
+class DepthwiseConvolution(nn.Module):
+    """Mixes each feature with the same feature of nearby tokens: centred, or looking back only if causal."""
+
+    def __init__(self, width: int, taps: int, causal: bool) -> None:
+        super().__init__()
+        # Two-dimensional, because only that kernel reads features last, which is several times faster.
+        self.conv = nn.Conv2d(width, width, (1, taps), groups=width, bias=False)
+        self.before = taps - 1 if causal else taps // 2
+        self.after = taps - 1 - self.before
+
+    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
+        return neighbours.slide(x, self._convolve, self.before, self.after)
+
+    def _convolve(self, rows: Tensor) -> Tensor:
+        return self.conv(rows[:, None].permute(0, 3, 1, 2))[:, :, 0].transpose(1, 2)
+
+
+class SeparableConvolution(FeedForward):
+    """A depthwise convolution before each dense layer, with the authors' widths of 3 and 5 tokens."""
+
+    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
+        super().__init__(config, causal)
+        self.depthwise1 = DepthwiseConvolution(config.hidden_size, 3, causal)
+        self.depthwise2 = DepthwiseConvolution(config.intermediate_size, 5, causal)
+
+    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
+        x = self.act(project(self.depthwise1(x, neighbours), self.fc1))
+        return project(self.depthwise2(x, neighbours), self.fc2)
+
+
+def register_transition(name: str, cls: type[Transition]) -> None:
+    """Makes `transition=name` choose this class."""
+    register_part("transition", Transition, name, cls)
+
+
+register_transition("ffn", FeedForward)
+register_transition("gated", GatedFeedForward)
+register_transition("sepconv", SeparableConvolution)
+
+
+# =========================================== shipping.py ============================================
+# Saves the model's code with its weights, so that a checkpoint opens where the package is not installed.
+
+
+_MARK = "# Part of transformers-ut"
+_CONFIGURATION, _MODELING = "configuration_universal_transformer", "modeling_universal_transformer"
+CODE_FILES = (f"{_CONFIGURATION}.py", f"{_MODELING}.py")
+# What the first release put beside those two.
+_FORMER_FILES = (
+    "attention block cache checks coordinates generation halting layer linear losses neighbours outputs packing "
+    "pipeline pretrained recurrence shipping stacks transitions"
+)
+
+AUTO_CLASSES = {
+    "AutoModel": "UniversalTransformerModel",
+    "AutoModelForSeq2SeqLM": "UniversalTransformerForSeq2SeqLM",
+    "AutoModelForTextEncoding": "UniversalTransformerEncoderModel",
+    "AutoModelForSequenceClassification": "UniversalTransformerForSequenceClassification",
+    "AutoModelForTokenClassification": "UniversalTransformerForTokenClassification",
+    "AutoModelForCausalLM": "UniversalTransformerForCausalLM",
+    "AutoModelForMaskedLM": "UniversalTransformerForMaskedLM",
+    "AutoModelForQuestionAnswering": "UniversalTransformerForQuestionAnswering",
+}
+AUTO_MAP = {
+    "AutoConfig": f"{_CONFIGURATION}.UniversalTransformerConfig",
+    **{auto: f"{_MODELING}.{name}" for auto, name in AUTO_CLASSES.items()},
+}
+
+
+class _Bundle:
+    """Source files as one, each after those that it imports."""
+
+    def __init__(self) -> None:
+        self.from_config: set[str] = set()
+        self.imports: set[str] = set()
+        self.sections: dict[Path, str] = {}
+
+    def add(self, path: Path) -> None:
+        text = path.read_text(encoding="utf-8")
+        tree, lines = ast.parse(text), text.splitlines()
+        body = next(node for node in tree.body[1:] if not isinstance(node, ast.Import | ast.ImportFrom))
+        heading = tree.body[1 : tree.body.index(body)]
+        for node in heading:
+            if not (isinstance(node, ast.ImportFrom) and node.level):
+                self.imports.add(ast.unparse(node))
+            elif node.module == _CONFIGURATION:
+                self.from_config.update(alias.name for alias in node.names)
+            elif (
+                needed := path.parents[node.level - 1] / f"{str(node.module).replace('.', '/')}.py"
+            ) not in self.sections:
+                self.add(needed)
+        about = "".join(f"# {line}".rstrip() + "\n" for line in (ast.get_docstring(tree) or "").splitlines())
+        code = "\n".join(lines[heading[-1].end_lineno :]).strip()
+        self.sections[path] = f"# {f' {path.name} ':=^100}\n{about}\n\n{code}\n"
+
+    def text(self) -> str:
+        return "\n\n".join(
+            (
+                f"{_MARK} (Apache-2.0), joined from its sources. The loop is `Recurrence.loop`; the heads come last.",
+                # First, because it checks the versions of the libraries.
+                f"from .{_CONFIGURATION} import {', '.join(sorted(self.from_config))}",
+                "\n".join(sorted(self.imports, reverse=True)) + "\n",
+                *self.sections.values(),
+            )
+        )
+
+
+@cache
+def shipped_code() -> dict[str, bytes]:
+    configuration = Path(inspect.getfile(UniversalTransformerConfig))
+    modeling = configuration.with_name(CODE_FILES[1])
+    code = modeling.read_text(encoding="utf-8")
+    if not code.startswith(_MARK):  # Else this is a checkpoint's code, which is joined already.
+        bundle = _Bundle()
+        bundle.add(modeling)
+        code = bundle.text()
+    return {configuration.name: configuration.read_bytes(), modeling.name: code.encode()}
+
+
+def _is_ours(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(_MARK.encode())
+
+
+def _write_code(folder: Path) -> None:
+    for name, code in shipped_code().items():
+        path = folder / name
+        if path.exists() and not _is_ours(path):
+            warnings.warn(
+                f"{path} is not ours and stays as it is, so `trust_remote_code` will load it in place of the model's "
+                "code. Rename it and save again.",
+                stacklevel=4,
+            )
+        elif not path.exists() or path.read_bytes() != code:
+            path.unlink(missing_ok=True)  # It may be a link into the Hub's cache.
+            path.write_bytes(code)
+    if all(_is_ours(folder / name) for name in CODE_FILES):
+        for name in _FORMER_FILES.split():
+            if _is_ours(path := folder / f"{name}.py"):
+                path.unlink()
+
+
+def save_code(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    _write_code(folder)
+    # In mid-training, Trainer pushes the folder above its checkpoints, and copies only config and weights there.
+    if re.fullmatch(r"checkpoint-\d+", folder.name):
+        _write_code(folder.parent)
+
+
+# ============================================ dropout.py ============================================
+# Dropout that trainers can turn off, and that is never recomputed with other random numbers.
+
+
+class Dropout(nn.Dropout):
+    """Follows a field of the config, until someone sets `p`, as TRL's `disable_dropout` does."""
+
+    def __init__(self, config: UniversalTransformerConfig, field: str = "dropout") -> None:
+        super().__init__()
+        self.config, self.field = config, field
+        self.given: float | None = None
+
+    @property
+    def p(self) -> float:
+        return getattr(self.config, self.field) if self.given is None else self.given
+
+    @p.setter
+    def p(self, value: float) -> None:
+        self.given = value
+
+
+def refuse_redrawn_dropout(loop: nn.Module) -> None:
+    """Under FSDP2, Accelerate checkpoints the loop without its random state, which makes the gradient wrong."""
+    settings = getattr(getattr(loop, "checkpoint_fn", None), "keywords", {})
+    if settings.get("preserve_rng_state") is False and any(isinstance(m, nn.Dropout) and m.p for m in loop.modules()):
+        raise ValueError(
+            "The `activation_checkpointing` of FSDP's config draws dropout anew in the backward pass, so the gradient "
+            "would be wrong. Use the training argument of that name, or set `dropout=0` and `attention_dropout=0`."
+        )
 
 
 # =========================================== attention.py ===========================================
@@ -3417,87 +3497,6 @@ def _source_copies(states: Tensor, places: Places, cache: Cache | None) -> int:
         if marks is not None and len(marks) > 1:
             differs |= (marks[1:] != marks[:-1]).any(1)
     return math.gcd(len(states), *(row for row, new in enumerate(differs.tolist(), 1) if new))
-
-
-# ========================================== transitions.py ==========================================
-# The transition function that follows attention in each layer.
-
-
-class Transition(Part):
-    """Maps the running tokens, (count, width), to their updates. The layer adds the norm, dropout and the residual.
-
-    Rows of `x` that lie side by side need not be neighbours in the text: `neighbours.slide` is the way to those.
-    """
-
-    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
-        super().__init__(config, causal)
-
-    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
-        raise NotImplementedError
-
-
-class FeedForward(Transition):
-    """Two dense layers, applied to each token alone."""
-
-    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
-        super().__init__(config, causal)
-        self.fc1 = nn.Linear(config.hidden_size, config.intermediate_size, config.use_bias)
-        self.act = ACT2FN[config.hidden_act]
-        self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size, config.use_bias)
-
-    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
-        return project(self.act(project(x, self.fc1)), self.fc2)
-
-
-class GatedFeedForward(FeedForward):
-    """The activation gates a second projection of the token (Shazeer 2020): GEGLU or SwiGLU, by `hidden_act`."""
-
-    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
-        super().__init__(config, causal)
-        self.up = nn.Linear(config.hidden_size, config.intermediate_size, config.use_bias)
-
-    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
-        return project(self.act(project(x, self.fc1)) * project(x, self.up), self.fc2)
-
-
-class DepthwiseConvolution(nn.Module):
-    """Mixes each feature with the same feature of nearby tokens: centred, or looking back only if causal."""
-
-    def __init__(self, width: int, taps: int, causal: bool) -> None:
-        super().__init__()
-        # Two-dimensional, because only that kernel reads features last, which is several times faster.
-        self.conv = nn.Conv2d(width, width, (1, taps), groups=width, bias=False)
-        self.before = taps - 1 if causal else taps // 2
-        self.after = taps - 1 - self.before
-
-    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
-        return neighbours.slide(x, self._convolve, self.before, self.after)
-
-    def _convolve(self, rows: Tensor) -> Tensor:
-        return self.conv(rows[:, None].permute(0, 3, 1, 2))[:, :, 0].transpose(1, 2)
-
-
-class SeparableConvolution(FeedForward):
-    """A depthwise convolution before each dense layer, with the authors' widths of 3 and 5 tokens."""
-
-    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
-        super().__init__(config, causal)
-        self.depthwise1 = DepthwiseConvolution(config.hidden_size, 3, causal)
-        self.depthwise2 = DepthwiseConvolution(config.intermediate_size, 5, causal)
-
-    def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
-        x = self.act(project(self.depthwise1(x, neighbours), self.fc1))
-        return project(self.depthwise2(x, neighbours), self.fc2)
-
-
-def register_transition(name: str, cls: type[Transition]) -> None:
-    """Makes `transition=name` choose this class."""
-    register_part("transition", Transition, name, cls)
-
-
-register_transition("ffn", FeedForward)
-register_transition("gated", GatedFeedForward)
-register_transition("sepconv", SeparableConvolution)
 
 
 # ========================================== pretrained.py ===========================================

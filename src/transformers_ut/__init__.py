@@ -3,11 +3,11 @@
 import transformers
 
 from .configuration_universal_transformer import UniversalTransformerConfig
-from .model.halting import HaltingRule, Step, Verdict, register_halting_rule
 from .model.neighbours import Neighbours
-from .model.positions import PositionEmbedding, register_position_embedding
+from .model.parts.halting import HaltingRule, Step, Verdict, register_halting_rule
+from .model.parts.positions import PositionEmbedding, register_position_embedding
+from .model.parts.transitions import Transition, register_transition
 from .model.shipping import AUTO_CLASSES
-from .model.transitions import Transition, register_transition
 from .modeling_universal_transformer import (
     UniversalTransformerEncoderModel,
     UniversalTransformerForCausalLM,

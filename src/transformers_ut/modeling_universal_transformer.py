@@ -10,9 +10,8 @@ from transformers.cache_utils import Cache
 from transformers.utils import ModelOutput, can_return_tuple
 
 from .configuration_universal_transformer import UniversalTransformerConfig
+from .integrations.compat import either_cache_name, slice_logits_to_keep
 from .model.body import UniversalTransformerModel, shift_right
-from .model.checks import IGNORED, check_grid, check_shape
-from .model.compat import either_cache_name, slice_logits_to_keep
 from .model.dropout import Dropout
 from .model.generation import UniversalTransformerGenerationMixin
 from .model.head import Head, Reading
@@ -23,6 +22,7 @@ from .model.outputs import AnswerOutput, CausalLMOutput, ClassifierOutput, Seq2S
 from .model.pretrained import UniversalTransformerPreTrainedModel  # noqa: F401
 from .model.registration import register_with_libraries
 from .model.tokens import Tokens
+from .model.validation import IGNORED, check_grid, check_shape
 
 
 class UniversalTransformerEncoderModel(UniversalTransformerModel):

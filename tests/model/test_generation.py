@@ -10,7 +10,7 @@ from transformers import DynamicCache, EncoderDecoderCache, TextIteratorStreamer
 from tests import tiny
 from tests.tiny import close
 from transformers_ut import UniversalTransformerForCausalLM, UniversalTransformerForSeq2SeqLM
-from transformers_ut.model.compat import CACHE
+from transformers_ut.integrations.compat import CACHE
 
 HEADS = pytest.mark.parametrize("head", [UniversalTransformerForSeq2SeqLM, UniversalTransformerForCausalLM])
 # Random weights would repeat one token, which hides a stale cache.

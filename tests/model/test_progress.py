@@ -7,7 +7,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from tests import tiny
 from tests.model.test_generation import HEADS, VARIED, prompts
 from transformers_ut import UniversalTransformerForCausalLM
-from transformers_ut.model.compat import CACHE
+from transformers_ut.integrations.compat import CACHE
 
 WITH_STEPS = {"return_dict_in_generate": True, "return_ponder_steps": True}
 

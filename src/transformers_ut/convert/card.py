@@ -9,7 +9,7 @@ from huggingface_hub import ModelCardData, metadata_load
 from transformers import PreTrainedModel
 
 from ..errors import count, gist
-from ..model.credit import code_span
+from ..integrations.model_card import code_span
 from ..training.card import code_block
 from ..training.ownership import CARD, TAG
 from .source import find_file

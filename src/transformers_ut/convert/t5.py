@@ -6,7 +6,7 @@ import torch
 from transformers import MT5Config, T5Config
 
 from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
-from ..model.positions import RelativeBias
+from ..model.parts.positions import RelativeBias
 from .folding import block_of, block_size, halting_bias, halting_unit
 from .rescaling import fit_float16
 from .source import Source

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..integrations.compat import is_exporting
 from .cache import LayerCache
-from .compat import is_exporting
 from .layer import Store
 from .scene import Scene
 from .tokens import Dense, Tokens, lay_out

@@ -10,14 +10,14 @@ from transformers.cache_utils import Cache
 from transformers.utils import ModelOutput, can_return_tuple
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..integrations.compat import CACHE, either_cache_name, is_exporting, outside_graphs
 from .call import Call
-from .checks import IGNORED, check_positions, refuse_unknown
-from .compat import CACHE, either_cache_name, is_exporting, outside_graphs
 from .losses import weighted_mean
 from .outputs import Seq2SeqModelOutput, StackOutput, with_lengths, with_ponder_loss
 from .pretrained import UniversalTransformerPreTrainedModel
 from .riding import miss_labels, ride
 from .stacks import Decoder, Encoder, logger
+from .validation import IGNORED, check_positions, refuse_unknown
 
 
 def shift_right(config: UniversalTransformerConfig, ids: Tensor, positions: Tensor | None = None) -> Tensor:

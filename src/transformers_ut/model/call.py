@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ..configuration_universal_transformer import UniversalTransformerConfig, check_steps, check_threshold
 
-CALL_SETTINGS = ("num_encoder_steps", "num_decoder_steps", "halting_threshold")
-
 
 class Call(NamedTuple):
     num_encoder_steps: int | None = None  # None is the config's.

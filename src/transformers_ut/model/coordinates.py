@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
-from .checks import can_read
-from .positions import sinusoid
+from .parts.positions import sinusoid
 from .tokens import Tokens
+from .validation import can_read
 
 
 def _step_sinusoid(step: int, width: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteriaList
 from transformers.cache_utils import Cache, StaticCache
 
-from ..configuration_universal_transformer import check_steps
+from ..configuration_universal_transformer import CALL_SETTINGS, check_steps
+from ..integrations.compat import CACHE
 from .cache import MIN_DEPTH, new_cache, open_cache, own_cache
-from .call import CALL_SETTINGS
-from .compat import CACHE
 from .linear import constant_weights, is_hooked
 from .progress import DecodedStopStrings, Progress, QuickProcessors, WatchedCriteria, current_progress
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from .body import UniversalTransformerModel
 from .call import Call
-from .checks import IGNORED, check_shape
 from .losses import cost_by_labels, cross_entropy, total_loss
 from .outputs import with_ponder_loss
 from .pretrained import UniversalTransformerPreTrainedModel
 from .tokens import Dense, Packed, Tokens, lay_out
+from .validation import IGNORED, check_shape
 
 _NOT_FOR_CALLERS = ("last_hidden_state", "ponder_cost", "step_states", "loss_weights", "document_excess")
 # More logits than this are made in pieces, so that they are held once. In training, pieces slow the backward pass.

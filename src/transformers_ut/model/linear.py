@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .compat import cpu_capabilities, is_exporting
+from ..integrations.compat import cpu_capabilities, is_exporting
 
 _AVX512 = cpu_capabilities().get("avx512_f")
 # oneDNN has a fixed cost per call. With AVX-512 it pays from this many multiplications...

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
-from .checks import IGNORED, Ids, check_shape, inspect_inputs
 from .trainers import Update
+from .validation import IGNORED, Ids, check_shape, inspect_inputs
 
 SINGLE_LABEL = "single_label_classification"
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from transformers import modeling_outputs as stock
 
-from .compat import HasCache
+from ..integrations.compat import HasCache
 
 
 def with_ponder_loss(output: Any, ponder_loss: Tensor | None, listed: bool) -> Any:

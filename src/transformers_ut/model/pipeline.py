@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig, Pipeline, pipelines
 
-from .compat import REMOVED_TASKS, generation_arguments
+from ..integrations.compat import REMOVED_TASKS, generation_arguments
 
 _STOCK_NAME = "text2text-generation"
 _OWN_NAME = "universal-transformer"

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checks import Padding, can_read
+from .validation import Padding, can_read
 
 
 def _latest(values: Tensor, marked: Tensor, default: int) -> Tensor:

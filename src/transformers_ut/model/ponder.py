@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .halting import Memory, Verdict
+from .parts.halting import Memory, Verdict
 from .tokens import Tokens
 
 

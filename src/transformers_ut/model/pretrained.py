@@ -14,15 +14,15 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..integrations.model_card import add_credit
 from .blueprint import require_as_built
-from .credit import add_credit
 from .generation import UniversalTransformerGenerationMixin
-from .halting import HaltingRule
-from .parts import Part, fill_as_written, is_built_in, is_same_part
-from .positions import PositionEmbedding
+from .parts.halting import HaltingRule
+from .parts.positions import PositionEmbedding
+from .parts.registry import Part, fill_as_written, is_built_in, is_same_part
+from .parts.transitions import Transition
 from .shipping import AUTO_MAP, CODE_FILES, save_code
 from .stacks import ScaledEmbedding, Stack
-from .transitions import Transition
 
 _INTERFACES = {"halting": HaltingRule, "transition": Transition, "position_embedding": PositionEmbedding}
 _SPECIAL_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")

@@ -13,9 +13,9 @@ from .block import Block
 from .cache import LayerCache, layer_caches
 from .call import Call
 from .coordinates import Coordinates, Signals
-from .halting import Step, Verdict, check_verdict
 from .layer import Layer, new_norm
-from .parts import is_built_in
+from .parts.halting import Step, Verdict, check_verdict
+from .parts.registry import is_built_in
 from .places import Places
 from .ponder import Halted, Running, gather
 from .scene import Scene, Source

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .compat import outside_graphs
+from ..integrations.compat import outside_graphs
 from .trainers import Update
 
 _OWN_LOSS = "To do that yourself, set `ponder_weight=0` and add your multiple of `outputs.ponder_loss`."

@@ -7,10 +7,10 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
-from .checks import can_read
 from .masks import Marks, MaskedSight, Sight
 from .places import Places
 from .tokens import Packed, Rows, Tokens
+from .validation import can_read
 
 
 class Source(NamedTuple):

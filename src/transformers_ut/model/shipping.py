@@ -52,7 +52,9 @@ class _Bundle:
                 self.imports.add(ast.unparse(node))
             elif node.module == _CONFIGURATION:
                 self.from_config.update(alias.name for alias in node.names)
-            elif (needed := path.parent / f"{str(node.module).replace('.', '/')}.py") not in self.sections:
+            elif (
+                needed := path.parents[node.level - 1] / f"{str(node.module).replace('.', '/')}.py"
+            ) not in self.sections:
                 self.add(needed)
         about = "".join(f"# {line}".rstrip() + "\n" for line in (ast.get_docstring(tree) or "").splitlines())
         code = "\n".join(lines[heading[-1].end_lineno :]).strip()

@@ -11,10 +11,16 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 from transformers.utils import can_return_tuple, logging
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..integrations.compat import CACHE, is_exporting
 from .blueprint import Blueprint
 from .cache import SHIFTS, StaticStepCacheLayer, new_cache, open_cache
 from .call import Call
-from .checks import (
+from .dropout import refuse_redrawn_dropout
+from .outputs import StackOutput, with_lengths
+from .places import Places
+from .recurrence import Recurrence
+from .scene import Source
+from .validation import (
     Ids,
     Mask,
     Padding,
@@ -26,12 +32,6 @@ from .checks import (
     inspect_inputs,
     mask_of,
 )
-from .compat import CACHE, is_exporting
-from .dropout import refuse_redrawn_dropout
-from .outputs import StackOutput, with_lengths
-from .places import Places
-from .recurrence import Recurrence
-from .scene import Source
 
 logger = logging.get_logger("transformers.universal_transformer")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import can_read
+from .validation import can_read
 
 Rows = Tensor | slice | None  # Some rows of a tensor; None is all of them.
 

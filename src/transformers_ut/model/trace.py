@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .call import Call
-from .halting import Verdict
+from .parts.halting import Verdict
 from .scene import Scene
 from .tokens import Tokens
 

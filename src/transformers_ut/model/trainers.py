@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import IGNORED
+from .validation import IGNORED
 
 
 class Update(NamedTuple):

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..configuration_universal_transformer import UniversalTransformerConfig, check_count
-from ..model.call import CALL_SETTINGS
+from ..configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig, check_count
 from .labels import readable, token_labels
 from .trace import MAX_TOKENS, MAX_WEIGHTS, Attention, Side, Trace
 

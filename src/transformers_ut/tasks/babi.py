@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from .. import UniversalTransformerForSequenceClassification
 from ..data import DataError, train_tokenizer
-from ..model.checks import IGNORED
+from ..model.validation import IGNORED
 from ..plots import Picture
 from ..plots.facts import plot_facts
 from . import sources

@@ -4,7 +4,7 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from ..model.credit import code_span
+from ..integrations.model_card import code_span
 from ..training.card import code_block
 from .task import Result, Task
 

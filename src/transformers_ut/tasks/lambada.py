@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from .. import UniversalTransformerForCausalLM
 from ..data import DataError, train_tokenizer
-from ..model.checks import IGNORED
+from ..model.validation import IGNORED
 from . import sources
 from .task import Row, Task
 

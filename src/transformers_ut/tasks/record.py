@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..model.compat import cpu_capabilities
+from ..integrations.compat import cpu_capabilities
 from ..training.output import DRAFT, describe, differences, writing
 from .presets import TASKS, Run, own_fields
 from .task import Result

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import UniversalTransformerForSeq2SeqLM
 from ..data import train_tokenizer
-from ..model.checks import IGNORED
+from ..model.validation import IGNORED
 from ..training import ExactMatch, TokenAccuracy
 from ..training.heads.base import decode
 from .task import Row, Task

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .. import UniversalTransformerForTokenClassification
-from ..model.checks import IGNORED
+from ..model.validation import IGNORED
 from .task import Result, Row, Task
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from ..model.checks import IGNORED
+from ..model.validation import IGNORED
 
 _ROW_TOKENS = 512  # a batch has room for this many tokens in each row, and so holds fewer of longer rows
 _FREE_PADDING = 32

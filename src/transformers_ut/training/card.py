@@ -8,7 +8,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from transformers import PreTrainedModel
 
 from ..errors import count
-from ..model.credit import code_span, credit, fence
+from ..integrations.model_card import code_span, credit, fence
 from .heads import head_of
 from .ownership import CURVES, TAG
 

@@ -9,8 +9,8 @@ from accelerate.utils import reduce
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..model.checks import IGNORED
 from ..model.losses import cost_by_labels, weighted_mean
+from ..model.validation import IGNORED
 
 _STEPS = ("encoder_ponder_steps", "decoder_ponder_steps", "ponder_steps")
 _LOGGED = (*_STEPS, "ponder_loss")

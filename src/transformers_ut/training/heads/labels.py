@@ -11,7 +11,7 @@ from ... import UniversalTransformerForSequenceClassification, UniversalTransfor
 from ...data import label_names, tokenize_labelled, tokenize_tagged
 from ...data.token_ids import MAX_ROW_TOKENS
 from ...errors import listed
-from ...model.checks import IGNORED
+from ...model.validation import IGNORED
 from ..metrics import entity_scores, label_scores, marks_entities
 from .base import Head, Lengths, Output, mean_steps, no_bars, within_positions
 

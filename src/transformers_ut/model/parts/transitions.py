@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from ..configuration_universal_transformer import UniversalTransformerConfig
-from .linear import project
-from .neighbours import Neighbours
-from .parts import Part, register_part
+from ...configuration_universal_transformer import UniversalTransformerConfig
+from ..linear import project
+from ..neighbours import Neighbours
+from .registry import Part, register_part
 
 
 class Transition(Part):

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..configuration_universal_transformer import UniversalTransformerConfig, check_count
-from .checks import Ids, can_read, inspect_inputs
-from .parts import Part, register_part
+from ...configuration_universal_transformer import UniversalTransformerConfig, check_count
+from ..validation import Ids, can_read, inspect_inputs
+from .registry import Part, register_part
 
 
 def _frequencies(width: int, base: float, device: torch.device) -> Tensor:

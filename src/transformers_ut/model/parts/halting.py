@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..configuration_universal_transformer import UniversalTransformerConfig
-from .linear import project
-from .parts import Part, register_part
-from .places import Places
-from .tokens import Tokens
+from ...configuration_universal_transformer import UniversalTransformerConfig
+from ..linear import project
+from ..places import Places
+from ..tokens import Tokens
+from .registry import Part, register_part
 
 Memory = dict[str, Tensor]  # A rule's own state. Each tensor has a row for each running token.
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers import initialization as init
 
-from ..configuration_universal_transformer import PARTS, UniversalTransformerConfig
+from ...configuration_universal_transformer import PARTS, UniversalTransformerConfig
 
 
 class Part(nn.Module):

@@ -1,0 +1,1 @@
+"""What we do for other software: `generate`, pipelines, Trainer, the Hub and oneDNN."""
