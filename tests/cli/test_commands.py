@@ -1,9 +1,12 @@
+import inspect
 import json
+from importlib.metadata import version
 
 import pytest
 from transformers import pipeline
 
 from transformers_ut.cli.parser import parse
+from transformers_ut.configuration_universal_transformer import PARTS
 
 from .conftest import TINY
 
@@ -31,7 +34,7 @@ def test_train_takes_a_yaml_file_under_its_flags(command, data, tmp_path):
         -1.5,
     ]
     assert out.split()[:3] == ["rows", "1", "exact_match"]  # and no log before it
-    assert "Held out 1 row." in err and "Drew no learning curves" in err
+    assert "1 row held out from" in err and "Drew no learning curves" in err
 
 
 @pytest.mark.slow
@@ -155,3 +158,72 @@ def test_reproduce_takes_settings_as_flags_and_prints_a_line_for_each_run(comman
     header, *rows = (line.split() for line in result.out.splitlines())
     assert result.status == 0 and "sequence_accuracy" in header
     assert [row[:3] for row in rows] == [["reverse", "fixed", "1"], ["reverse", "fixed", "2"]]
+
+
+def test_version(command):
+    assert command("--version") == (0, f"transformers-ut {version('transformers-ut')}\n", "")
+
+
+def test_evaluate_scores_the_test_split_of_a_data_set(command, model, data, tmp_path):
+    (tmp_path / "train.csv").write_bytes(data.read_bytes())
+    assert "no split 'test'" in command("evaluate", model, "--data", tmp_path).err
+    (tmp_path / "test.csv").write_text("input,output\none,1\ntwo,22\n")
+    scores = [
+        json.loads(command("evaluate", model, "--data", tmp_path, "--json", *more).out)
+        for more in ([], ["--split=train"])
+    ]
+    assert [(each["rows"], each["exact_match"]) for each in scores] == [(2, 0.5), (4, 1)]
+
+
+def test_evaluate_sweeps_the_depth_under_another_rule(command, model, data, tmp_path):
+    flags = ["--sweep-steps", 1, 2, 5, "--halting", "none", "--plot", tmp_path / "depth.svg"]
+    head, *rows = (line.split() for line in command("evaluate", model, "--data", data, *flags).out.splitlines()[:4])
+    assert head[:3] == ["steps", "mean_steps", "exact_match"]
+    assert [row[:2] for row in rows] == [["1", "1.00"], ["2", "2.00"], ["5", "5.00"]]
+    assert "against depth" in (tmp_path / "depth.svg").read_text()
+
+
+def test_untied_gives_each_step_its_layers_and_no_untrained_rule_is_switched_on(command, data, tmp_path):
+    flags = [*TINY, "--layers-per-step", 2, "--halting", "confidence", "--halting-in-training", "--untied"]
+    status, _, err = command("train", "--train", data, "--output", tmp_path, *flags)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert status == 0 and "without --halting, --halting-in-training" in err
+    names = ("layers_per_step", "num_encoder_steps", "num_decoder_steps", "halting")
+    assert [config[name] for name in names] == [4, 1, 1, "none"]
+    assert (
+        "do not fit its config with the given --halting" in command("generate", tmp_path, "a", "--halting", "act").err
+    )
+
+
+RULE = """
+from transformers_ut import HaltingRule, Verdict, register_halting_rule
+
+class After(HaltingRule):
+    settings = {"stop_after": 2}
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.after = config.stop_after
+
+    @classmethod
+    def check(cls, config):
+        if config.part_settings()["stop_after"] < 1:
+            raise ValueError("`stop_after` must be at least 1.")
+
+    def forward(self, step, memory):
+        return Verdict(step.number >= self.after, memory)
+
+register_halting_rule("after", After)
+"""
+
+
+def test_an_imported_part_and_its_settings_are_flags(command, model, data, tmp_path, monkeypatch):
+    monkeypatch.setitem(PARTS, "halting", dict(PARTS["halting"]))
+    (file := tmp_path / "json.py").write_text(RULE)  # must not hide the module of this name
+    rule = ["--import", file, "--halting", "after", "--stop-after"]
+    assert json.loads(command("evaluate", model, "--data", data, "--json", *rule, 1).out)["mean_steps"] == 1
+    assert inspect.getsourcefile(PARTS["halting"]["after"]) == str(file) and __import__("json") is json
+    training = ["train", "--train", data, "--output", tmp_path / "model", *TINY, *rule]
+    assert command(*training, 0).err.endswith("error: --stop-after must be at least 1.\n")
+    assert command(*training, 1).status == 0
+    assert json.loads((tmp_path / "model/config.json").read_text())["stop_after"] == 1

@@ -1,4 +1,5 @@
 import ast
+import json
 import re
 import shutil
 from pathlib import Path
@@ -57,6 +58,15 @@ def cause(result):
         ("train --train DATA --output out --ponder-weight -1e-3", "--ponder-weight must be a number of at least 0"),
         ("generate MODEL one --seed 1", "--seed applies to sampling"),
         ("evaluate MODEL --data DATA --plot a.png --plot-metric f1", "must be one of exact_match"),
+        ("generate MODEL one --import none.py", "none.py: no such file to import"),
+        ("generate MODEL one --temperature 0", "must be a number above 0"),
+        ("generate MODEL one --halting none --halting-threshold 0.5", "--halting-threshold has no effect"),
+        ("evaluate MODEL --data DATA --sweep --sweep-steps 2", "not both"),
+        ("train --train DATA --output out --untied --from MODEL", "Leave out --untied."),
+        ("train --train DATA --output out --untied --num-encoder-steps 3", "must be equal"),
+        ("train --train DATA --output out --learning-rate -1", "Invalid learning rate"),
+        ("train --train DATA --output out --lr-scheduler-type steep", "steep is not a valid"),
+        ("train --train DATA --output out --lr-scheduler-type cosine_with_min_lr", "min_lr"),
         ("dance", "invalid choice: 'dance'"),
     ],
 )
@@ -78,6 +88,17 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(command, model, data, tmp_pa
         ("config.json", lambda content: content[:50], "has a damaged config"),
         ("config.json", lambda content: b'{"model_type": "t5"}', "not a Universal Transformer"),
         ("config.json", lambda content: content.replace(b'per_step": 1', b'per_step": 2'), "do not fit its config"),
+        ("config.json", lambda content: b"[]", "config"),
+        (
+            "config.json",
+            lambda content: content.replace(b'"architectures": [', b'"architectures": 3, "a": ['),
+            "config",
+        ),
+        ("config.json", lambda content: content.replace(b'"float32"', b'"soup"'), "The config in"),
+        ("generation_config.json", lambda content: content[:50], "generation_config.json is damaged"),
+        ("generation_config.json", lambda content: b"[]", "generation_config.json is damaged"),
+        ("tokenizer_config.json", lambda content: content[:50], "No tokenizer loads"),
+        ("tokenizer_config.json", lambda content: b'{"model_max_length": "far"}', "No tokenizer loads"),
         ("tokenizer.json", lambda content: content[:50], "No tokenizer loads"),
     ],
 )
@@ -114,3 +135,10 @@ def test_a_diverged_run_ends_with_its_cause_on_a_line_below_the_bar(command, dat
     flags = [*TINY, "--learning-rate", 1e30, "--warmup-steps", 0]
     status, _, err = command("train", "--train", data, "--output", tmp_path, *flags)
     assert status == 1 and "%|" in err and err.splitlines()[-1].startswith("error: Training has diverged")
+
+
+@pytest.mark.parametrize("bug", [lambda *_: int("x"), lambda *_: json.loads("{"), lambda *_: [][0]])
+def test_a_bug_of_ours_keeps_its_traceback(command, data, monkeypatch, bug):
+    monkeypatch.setattr("transformers_ut.cli.commands._read", bug)
+    with pytest.raises((ValueError, IndexError)):
+        command("preview", data)

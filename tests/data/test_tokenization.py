@@ -3,9 +3,10 @@ from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast, T5Tokenizer
+from transformers import AlbertTokenizer, AutoTokenizer, BertTokenizer, PreTrainedTokenizerFast, T5Tokenizer
 
 from transformers_ut.data import DataError, load_tokenizer, tokenize_pairs, train_tokenizer
+from transformers_ut.data.tokenization import grow_vocabulary
 
 KINDS = ["characters", "words", "subwords"]
 SOURCES = ["the cat sat , didn't it ?", "a </s> and <pad><unk> <0x41>", " two  spaces\tand\na line ", "the cat"] * 2
@@ -101,3 +102,42 @@ def test_refusals_name_the_cause(reopened, tmp_path):
     T5Tokenizer().save_pretrained(tmp_path)
     with pytest.raises(DataError, match="has no vocabulary"):
         load_tokenizer(tmp_path)
+
+
+PIECES = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), ("▁", -2.0), ("a", -2.0), ("▁a", -1.0)]
+OLD = {
+    "characters": lambda: train_tokenizer(DATA, "characters"),
+    "words": lambda: train_tokenizer(DATA, "words"),
+    "t5": lambda: T5Tokenizer(vocab=list(PIECES), extra_ids=2),
+    "albert": lambda: AlbertTokenizer(
+        vocab=[("<pad>", 0.0), ("<unk>", 0.0), ("[CLS]", 0.0), ("[SEP]", 0.0), *PIECES[3:]]
+    ),
+    "bert": lambda: BertTokenizer(
+        {token: at for at, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b", "c"])}
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", OLD)
+def test_a_grown_vocabulary_spells_new_text_and_keeps_its_ids(kind, tmp_path):
+    OLD[kind]().save_pretrained(tmp_path)
+    tokenizer, text = load_tokenizer(tmp_path), "a aжa жщ"
+    before, rows = tokenizer.get_vocab(), Dataset.from_dict({"source": ["a"], "target": [text]})
+    added = grow_vocabulary(tokenizer, rows)
+    tokenizer.save_pretrained(tmp_path)
+    for grown in (tokenizer, AutoTokenizer.from_pretrained(tmp_path)):
+        assert grown.decode(grown(text).input_ids, skip_special_tokens=True) == text
+        assert before.items() < grown.get_vocab().items()
+        assert sorted(grown.get_vocab().values()) == list(range(len(grown))) == list(range(len(before) + added))
+    assert grow_vocabulary(tokenizer, rows) == 0
+
+
+def test_growth_stops_at_the_size_given_with_the_commonest_words():
+    tokenizer = OLD["words"]()
+    grow_vocabulary(tokenizer, Dataset.from_dict({"source": ["emu dog dog"]}), len(tokenizer) + 1)
+    assert tokenizer.tokenize("emu dog") == ["<unk>", " dog"]
+
+
+def test_subwords_are_not_learnt_from_the_whole_of_an_endless_word():
+    tokenizer = train_tokenizer(Dataset.from_dict({"source": ["ab" * 2000]}))
+    assert max(map(len, tokenizer.get_vocab())) <= 33

@@ -39,3 +39,10 @@ def test_one_result_is_enough():
 def test_bad_results_are_refused(results, cause):
     with pytest.raises(ValueError, match=cause):
         plot_tradeoff(results)
+
+
+def test_a_sweep_of_steps_is_drawn_against_its_depths():
+    results = [{"steps": steps, "mean_steps": 3, "f1": score} for steps, score in ((64, 0.9), (4, 0.2), (16, 0.7))]
+    (axes,) = plot_tradeoff(results, "f1").figure.axes
+    assert axes.lines[0].get_xydata().T.tolist() == [[4, 16, 64], [0.2, 0.7, 0.9]]
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["4", "16", "64"]

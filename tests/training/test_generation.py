@@ -1,6 +1,6 @@
 import pytest
 
-from transformers_ut.training import evaluate, generate, sweep_threshold
+from transformers_ut.training import evaluate, generate, sweep_steps, sweep_threshold
 
 from .conftest import WORDS, pairs
 
@@ -52,3 +52,11 @@ def test_a_sweep_needs_a_threshold(loaded):
     loaded[0].config.halting = "none"
     with pytest.raises(ValueError, match="no threshold to sweep"):
         sweep_threshold(*loaded, pairs())
+
+
+def test_a_sweep_of_steps_leaves_a_given_stack_alone(loaded):
+    loaded[0].config.halting_threshold = 1
+    (both,) = sweep_steps(*loaded, pairs(), [1])
+    assert both == {"steps": 1, **evaluate(*loaded, pairs(), num_encoder_steps=1, num_decoder_steps=1)}
+    (one,) = sweep_steps(*loaded, pairs(), [1], num_encoder_steps=2)
+    assert one["encoder_ponder_steps"] > one["decoder_ponder_steps"] == 1

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, BertTokenizer, pipeline
 
 from transformers_ut.training import evaluate, generate, load_model, train
 from transformers_ut.training.heads import HEADS
-from transformers_ut.training.preparation import trained_model
+from transformers_ut.training.transfer import trained_model
 
-from .conftest import TINY, pairs
+from .conftest import pairs
 
 pytestmark = pytest.mark.slow
 
@@ -70,11 +70,17 @@ def test_a_tagger(folders):
 
 
 @pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
-def test_an_entity_of_subwords_keeps_its_spaces_in_the_pipeline(tmp_path):
-    rows = Dataset.from_dict({"words": [["Ann", "Lee"]] * 2, "tags": [["B-PER", "I-PER"]] * 2})
-    train(rows, tmp_path, validation=rows, tokenizer="subwords", hidden_size=16, max_steps=15, learning_rate=0.03)
-    (entity,) = pipeline("token-classification", model=str(tmp_path))("Ann Lee", aggregation_strategy="first")
-    assert entity["word"].strip() == "Ann Lee"
+@pytest.mark.parametrize("kind", ["subwords", "words"])
+def test_an_entity_in_the_pipeline_spans_its_words_alone(tmp_path, kind):
+    names = [["Ann", "Lee"], ["Ann", "Lee"], ["Xu", "Lee"]]  # the last is too rare for either vocabulary
+    rows = Dataset.from_dict({"words": [["so", *name] for name in names], "tags": [["O", "B-PER", "I-PER"]] * 3})
+    settings = {"hidden_size": 16, "max_steps": 25, "learning_rate": 0.03, "vocab_size": 6 if kind == "words" else 300}
+    train(rows, tmp_path, validation=rows, tokenizer=kind, **settings)
+    tagger = pipeline("token-classification", model=str(tmp_path), aggregation_strategy="first")
+    for name in ("Ann Lee", "Xu Lee"):
+        (entity,) = tagger(text := f"so {name}")
+        assert text[entity["start"] : entity["end"]] == name
+    assert tagger("so Ann Lee")[0]["word"].strip() == "Ann Lee"
 
 
 def test_plain_tags_have_no_entities_to_choose_the_best_model_by(tmp_path):
@@ -91,7 +97,7 @@ def test_a_pretrained_tokenizer_leaves_a_prompt_open_when_it_is_loaded_again(tmp
     rows, folder = Dataset.from_dict({"source": ["a", "a a"]}), tmp_path / "model"
     train(rows, folder, tokenizer=tmp_path / "bert", hidden_size=8, max_steps=1)
     assert AutoTokenizer.from_pretrained(folder)("A").input_ids == load_model(folder)[1]("A").input_ids == [2, 5]
-    assert trained_model(HEADS["classifier"], [DATA["classifier"]], folder, None, {})[1]("A").input_ids == [2, 5, 3]
+    assert trained_model(HEADS["classifier"], [DATA["classifier"]], folder, {})[1]("A").input_ids == [2, 5, 3]
 
 
 @pytest.mark.filterwarnings("ignore:`max_position_embeddings` has no effect")
@@ -133,15 +139,18 @@ def test_the_card_has_the_heads_scores_and_an_example_that_runs(folders, name, m
 @pytest.mark.parametrize(("start", "name"), list(itertools.permutations(DATA, 2)))
 def test_another_head_starts_from_the_trained_stack(folders, start, name):
     old, head = load_model(folders[start])[0], HEADS[name]
-    new, tokenizer = trained_model(head, [DATA[name]], folders[start], None, {})
-    assert type(new) is head.kind and torch.equal(new.get_input_embeddings().weight, old.get_input_embeddings().weight)
+    new, tokenizer = trained_model(head, [DATA[name]], folders[start], {})
+    embeddings = old.get_input_embeddings().weight
+    assert type(new) is head.kind and torch.equal(new.get_input_embeddings().weight[: len(embeddings)], embeddings)
     for stack in {"encoder", "decoder"} & dict(new.model.named_children()).keys():
         source = stack if hasattr(old.model, stack) else "decoder" if stack == "encoder" else "encoder"
         ours, theirs = getattr(new.model, stack).state_dict(), getattr(old.model, source).state_dict()
-        assert all(torch.equal(weight, theirs[key]) for key, weight in ours.items() if key in theirs)
+        assert all(
+            torch.equal(weight[: len(theirs[key])], theirs[key]) for key, weight in ours.items() if key in theirs
+        )
         assert all("cross" in key or "embed_tokens" in key for key in ours.keys() - theirs.keys())
         assert getattr(new.config, f"num_{stack}_steps") == getattr(old.config, f"num_{source}_steps")
-    ids = head.adapt(tokenizer, {"max_source_length": 9})("one").input_ids
+    ids = head.adapt(tokenizer, 9)("one").input_ids
     assert [at for at, token in enumerate(ids) if token == 1] == [0 if name == "causal" else len(ids) - 1]
 
 
@@ -155,7 +164,7 @@ def test_a_classifier_keeps_its_output_layer_unless_the_labels_are_new(folders):
     old = load_model(folders["classifier"])[0]
     for labels, kept in ((["odd", "even"], True), (["big", "small"], False)):
         rows = Dataset.from_dict({"source": ["one", "ten"], "label": labels})
-        new, _ = trained_model(HEADS["classifier"], [rows], folders["classifier"], None, {})
+        new, _ = trained_model(HEADS["classifier"], [rows], folders["classifier"], {})
         assert torch.equal(new.classifier.weight, old.classifier.weight) is kept
         assert sorted(new.config.label2id) == sorted(labels)
 
@@ -166,12 +175,32 @@ def test_a_causal_model_fine_tuned_on_pairs_ends_its_texts_again(folders, tmp_pa
     assert tokenizer.decode(tokenizer("one").input_ids) == "one</s>"
 
 
+def test_a_regression_model_becomes_a_classifier_that_halts_by_confidence(folders, tmp_path):
+    model, tokenizer = load_model(folders["classifier"])
+    model.config.update({"id2label": {0: "score"}, "label2id": {"score": 0}, "problem_type": "regression"})
+    for part in (type(model)(model.config), tokenizer):
+        part.save_pretrained(tmp_path)
+    new, _ = trained_model(HEADS["classifier"], [DATA["classifier"]], tmp_path, {"halting": "confidence"})
+    assert (new.config.halting, new.config.id2label) == ("confidence", {0: "even", 1: "odd"})
+
+
+@pytest.mark.parametrize("name", ["seq2seq", "classifier", "causal"])
+def test_the_saved_model_cuts_texts_where_training_did(tmp_path, name):
+    train(DATA[name], tmp_path, validation=DATA[name], hidden_size=8, max_steps=1, max_source_length=5)
+    model, tokenizer = load_model(tmp_path)
+    widths = []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, out: widths.append(ids[0].numel()))
+    options = {} if name == "classifier" else {"max_new_tokens": 1}
+    list(generate(model, tokenizer, ["one two ten"], **options))
+    pipeline(HEADS[name].pipeline, model=model, tokenizer=str(tmp_path))("one two ten", truncation=True, **options)
+    assert max(widths) == 5 and widths.count(5) == 2
+
+
+@pytest.mark.filterwarnings("ignore:`max_position_embeddings` has no effect")
 @pytest.mark.parametrize(
-    ("settings", "told"), [({"halting_bias": -30}, True), ({"halting_bias": 30}, False), ({"halting": "none"}, False)]
+    ("name", "positions", "limit"), [("classifier", 600, 512), ("classifier", 20, 20), ("tagger", 20, 20)]
 )
-def test_tokens_that_hardly_halt_are_told_of(tmp_path, caplog, settings, told):
-    train(pairs(), tmp_path, **TINY | {"max_steps": 1, "eval_strategy": "no"}, **settings)
-    line = (
-        "they take 2.00 of at most 2 steps in the encoder and 2.00 of at most 2 steps in the decoder. For fewer, raise"
-    )
-    assert ("hardly halt" in caplog.text, f"{line} `ponder_weight`" in caplog.text) == (told, told)
+def test_the_saved_limit_is_never_above_the_models_own(tmp_path, name, positions, limit):
+    settings = {"hidden_size": 8, "max_steps": 1, "position_embedding": "learned", "max_position_embeddings": positions}
+    train(DATA[name], tmp_path, validation=DATA[name], **settings)
+    assert AutoTokenizer.from_pretrained(tmp_path).model_max_length == limit

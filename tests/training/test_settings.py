@@ -1,12 +1,17 @@
 from dataclasses import fields
+from typing import Any, Literal
 
 import pytest
 from datasets import Dataset
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import PreTrainedConfig
 
+from tests import tiny
 from transformers_ut import UniversalTransformerConfig
-from transformers_ut.training.preparation import default_tokenizer, hold_out
-from transformers_ut.training.settings import sort_settings, training_arguments
+from transformers_ut.training.muon import Muon
+from transformers_ut.training.preparation import default_tokenizer, hold_out, split
+from transformers_ut.training.settings import convert, sort_settings, training_arguments
 
 from .conftest import pairs
 
@@ -93,3 +98,46 @@ def test_two_sources_are_enough_to_hold_one_out():
         assert sorted(map(len, parts)) == [1, 99]
     with pytest.raises(ValueError, match="same source"):
         hold_out(pairs({"a": "b"}))
+
+
+@given(st.integers(100, 400), st.lists(st.integers(2, 150), max_size=4), st.integers(0, 99))
+def test_repeated_sources_do_not_swell_the_held_out_share(singles, repeats, salt):
+    sources = [f"{salt} {at}" for at, times in enumerate([*repeats, *[1] * singles]) for _ in range(times)]
+    training, validation = hold_out(Dataset.from_dict({"source": sources}))
+    assert 0.025 <= len(validation) / len(sources) <= 0.075
+    assert not set(training["source"][:]) & set(validation["source"][:])
+
+
+def test_validation_rows_that_are_trained_on_are_not_scored_as_new():
+    (training, validation), origin = split(pairs(), pairs({"one": "1", "six": "6"}))
+    assert (len(training), validation["source"][:], origin) == (4, ["six"], "from a separate validation set")
+    assert split(pairs(), pairs({"one": "1"}))[1] == "that are also in the training data"
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "value"),
+    [
+        ("true", bool | str, True),
+        ("No", bool | str, False),
+        ("concat", bool | str, "concat"),
+        ("none", int | None, None),
+        ("none", str | None, None),
+        ("none", str, "none"),
+        ("head", Literal["head", "all"] | None, "head"),
+        ("3,3,3,3", Any, [3, 3, 3, 3]),
+        (["3", "3"], list, [3, 3]),
+        ("9", list, [9]),
+        ('{"factor": 8}', Any, {"factor": 8}),
+        ("a,b", Any, "a,b"),
+    ],
+)
+def test_a_flag_spells_any_type_of_setting(text, kind, value):
+    assert repr(convert("setting", text, kind)) == repr(value)
+
+
+def test_muon_takes_every_matrix_of_every_layer():
+    model = tiny.model(num_prelude_layers=1, num_coda_layers=1)
+    groups = Muon(model, training_arguments(1, False, {"use_cpu": True})).param_groups
+    taken = {weight for group in groups if group["muon"] for weight in group["params"]}
+    left = [name for name, weight in model.named_parameters() if weight.dim() == 2 and weight not in taken]
+    assert left and all("embed" in name or "halting" in name for name in left)

@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback, pipeline
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from transformers_ut.training import load_model, train
+from transformers_ut.training import generate, load_model, train
+from transformers_ut.training.heads import HEADS
 
 from .conftest import TINY, WORDS, pairs
 
@@ -145,11 +146,13 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 @pytest.mark.slow
 def test_fine_tuning_starts_from_the_weights(tmp_path, trained, caplog):
+    caplog.set_level("INFO", "transformers_ut")
     options = {"start_from": trained[0], "max_steps": 1, "learning_rate": 0, "validation": pairs({"one": "1"})}
     train(pairs({"six": "6", "eleven": "11"}), tmp_path / "a", num_decoder_steps=5, max_source_length=5, **options)
-    torch.testing.assert_close(weights(tmp_path / "a"), weights(trained[0]))
+    old, new = weights(trained[0]), weights(tmp_path / "a")
+    torch.testing.assert_close({name: weight[: len(old[name])] for name, weight in new.items()}, old)
     assert config(tmp_path / "a")["num_decoder_steps"] == 5
-    assert "1 training row had characters" in caplog.text and "Cut 1 training row" in caplog.text
+    assert "Added 4 tokens" in caplog.text and "Cut 1 training row" in caplog.text
     with pytest.raises(ValueError, match="do not fit its config with the given `hidden_size`"):
         train(pairs(), tmp_path / "b", hidden_size=8, **options)
 
@@ -188,3 +191,53 @@ def test_dropping_the_last_batch_spares_the_validation_and_must_leave_one(tmp_pa
 def test_a_warm_up_with_nothing_to_warm_is_told_of(tmp_path, caplog):
     run(tmp_path, halting="none", max_steps=1)
     assert "`ponder_warmup_steps` has no effect, as `halting` is 'none'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("scores", "settings", "kept"),
+    [
+        ([0.7, 0.8, 0.8, 0.7], {}, 3),
+        ([0.8, 0.7, 0.7], {"save_steps": 3, "max_steps": 3}, 1),
+        ([0.8, 0.7, 0.7], {"eval_strategy": "epoch"}, 3),
+        ([0.8, 0.7], {"load_best_model_at_end": False, "max_steps": 2}, 2),
+    ],
+)
+def test_the_best_model_is_kept(tmp_path, monkeypatch, scores, settings, kept):
+    class Weights(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            seen[state.global_step] = model.model.encoder.embed_tokens.weight.detach().clone()
+
+    def evaluate(self, rows, scores=iter([*scores, 0.0]), real=HEADS["seq2seq"].evaluate):  # noqa: B008
+        return real(self, rows) | {"exact_match": next(scores), "chrf": 0.0}
+
+    seen = {}
+    monkeypatch.setattr(HEADS["seq2seq"], "evaluate", evaluate)
+    run(tmp_path, Weights(), **{"eval_strategy": "steps", "eval_steps": 1, "warmup_steps": 0} | settings)
+    assert torch.equal(load_model(tmp_path)[0].get_input_embeddings().weight, seen[kept])
+    assert (tmp_path / f"checkpoints/checkpoint-{max(seen)}").exists()  # from which a failed upload is retried
+
+
+def test_a_lucky_exact_match_does_not_beat_a_better_translation():
+    merit = HEADS["seq2seq"].merit
+    assert merit({"exact_match": 0.004, "chrf": 40}) < merit({"exact_match": 0.002, "chrf": 45})
+    assert merit({"exact_match": 0.7, "chrf": 96}) < merit({"exact_match": 0.8, "chrf": 95})
+    assert merit({"loss": 2}) < merit({"loss": 1})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
+def test_fine_tuning_learns_to_read_and_write_new_characters(tmp_path, tied):
+    run(tmp_path / "old", tie_word_embeddings=tied, hidden_size=32, max_steps=1)
+    rows = pairs({"ä": "é1", "ö": "ß"})
+    settings = {"max_steps": 40, "learning_rate": 0.01, "dropout": 0}
+    train(rows, tmp_path / "new", validation=rows, start_from=tmp_path / "old", **settings)
+    model, tokenizer = load_model(tmp_path / "new")
+    assert list(generate(model, tokenizer, ["ä", "ö"])) == ["é1", "ß"]
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) is tied
+
+
+def test_a_half_precision_model_is_fine_tuned_in_full(tmp_path, loaded):
+    for part in (loaded[0].bfloat16(), loaded[1]):
+        part.save_pretrained(tmp_path / "old")
+    train(pairs(), tmp_path / "new", start_from=tmp_path / "old", max_steps=1)
+    assert {weight.dtype for weight in weights(tmp_path / "new").values()} == {torch.float32}

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .messages import logger, messages_on_stderr
+from .messages import logger, messages_on_stderr, mistake
 from .parser import parse
 
 __all__ = ["main"]
@@ -23,10 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt as stop:
             logger.error(f"\nStopped. {stop}".rstrip())
             return 130
-        except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and "memory" not in str(error):  # torch's way to say it has none left
+        except Exception as error:
+            if (line := mistake(error)) is None:
                 raise
-            line = " ".join(map(str.strip, str(error).splitlines()))  # spaces inside may be a delimiter to type
-            logger.error(f"error: {line or type(error).__name__}")
+            logger.error(f"error: {line}")
             return 1
     return 0

@@ -15,7 +15,7 @@ from .tables import result_table, score_table, sweep_table
 from .values import text
 
 _READING = ("source_column", "target_column", "paragraphs", "header", "delimiter", "encoding", "subset", "split")
-_TRAINING = ("start_from", "tokenizer", "max_source_length", "max_target_length", "ponder_warmup_steps", "overwrite")
+_TRAINING = ("start_from", "tokenizer", "max_source_length", "max_target_length", "ponder_warmup_steps")
 _SAMPLING = ("temperature", "top_k", "top_p")
 _GENERATING = ("num_beams", "max_new_tokens", "num_encoder_steps", "num_decoder_steps", "halting_threshold")
 KINDS_OF_DATA = {"seq2seq": "pairs", "classifier": "labelled", "tagger": "tagged", "causal": "texts"}  # by head
@@ -39,7 +39,8 @@ def train(args: Namespace) -> None:
     from ..training import train
 
     with _resumable():
-        results = train(rows, args.output, validation=validation, curves=True, **_given(args, *_TRAINING), **settings)
+        options = _given(args, *_TRAINING, "overwrite", "untied", "trust_remote_code")
+        results = train(rows, args.output, validation=validation, curves=True, **options, **settings)
     if results:
         _write(score_table(results))
 
@@ -48,8 +49,6 @@ def generate(args: Namespace) -> None:
     if args.texts and args.input:
         raise ValueError("Give texts or --input, not both.")
     reading, sampling = _given(args, *_READING), _given(args, *_SAMPLING)
-    if args.seed is not None and not sampling:
-        raise ValueError("--seed applies to sampling. Set --temperature, --top-k or --top-p.")
     groups: Iterable[Iterable[str]]
     if args.input not in (None, "-"):
         from ..data import read_inputs
@@ -66,34 +65,44 @@ def generate(args: Namespace) -> None:
         groups = ([line] for line in _standard_input()) if sys.stdin.isatty() else [_standard_input()]
 
     model, tokenizer = _load(args)
+    if args.seed is not None and not sampling and getattr(model.config, "state_init", None) != "random":
+        raise ValueError("--seed applies to sampling. Set --temperature, --top-k or --top-p.")
     import torch
 
     from ..training import generate
 
     options = _given(args, "batch_size", *_GENERATING) | sampling | ({"do_sample": True} if sampling else {})
-    if args.seed is not None:
-        torch.manual_seed(args.seed)
+    if args.seed is not None or sampling:
+        torch.seed() if args.seed is None else torch.manual_seed(args.seed)
     for texts in groups:
         _write(_LINE_BREAK.sub(r"\\n", output) for output in generate(model, tokenizer, texts, **options))
 
 
 def evaluate(args: Namespace) -> None:
-    sweeping = args.sweep is not None or args.plot
-    if sweeping and args.halting_threshold:
+    sweeps_threshold = not args.sweep_steps and (args.sweep is not None or args.plot)
+    if args.sweep_steps and args.sweep is not None:
+        raise ValueError("Give --sweep or --sweep-steps, not both.")
+    if sweeps_threshold and args.halting_threshold:
         raise ValueError("A sweep sets the threshold itself. Leave out --halting-threshold.")
+    if args.plot_metric and not args.plot:
+        raise ValueError("--plot-metric applies to a picture. Give its file with --plot.")
     head = _head_in(args.model)
     if args.plot_metric not in (None, *head.scores):
         raise ValueError(f"--plot-metric must be one of {', '.join(head.scores)}, got {args.plot_metric!r}.")
-    rows = _read(head.name, args.data, _given(args, *_READING))
+    split = {} if Path(args.data[0]).expanduser().is_file() else {"split": "test"}
+    rows = _read(head.name, args.data, split | _given(args, *_READING))
     model, tokenizer = _load(args)
-    from ..training import evaluate, sweep_threshold
+    from ..training import evaluate, sweep_steps, sweep_threshold
 
     options = _given(args, "batch_size", *_GENERATING)
-    if not sweeping:
+    if args.sweep_steps:
+        sweep = sweep_steps(model, tokenizer, rows, args.sweep_steps, **options)
+    elif sweeps_threshold:
+        sweep = sweep_threshold(model, tokenizer, rows, **options, **({"thresholds": args.sweep} if args.sweep else {}))
+    else:
         results = evaluate(model, tokenizer, rows, **options)
         _write([json.dumps(results)] if args.json else score_table(results))
         return
-    sweep = sweep_threshold(model, tokenizer, rows, **options, **({"thresholds": args.sweep} if args.sweep else {}))
     scores = [name for name in head.scores if name in sweep[0]]
     _write([json.dumps(sweep)] if args.json else sweep_table(sweep, scores))
     if args.plot:
@@ -186,9 +195,20 @@ def _standard_input() -> Iterator[str]:
 
 def _load(args: Namespace) -> tuple[Any, Any]:
     _hide_loading_bars()
-    from ..training import load_model
+    import torch
 
-    return load_model(args.model, device=args.device)
+    from ..training import load_model
+    from ..training.settings import check_parts, sort_settings
+
+    config = sort_settings(args.settings)[0]
+    options = _given(args, "device", "trust_remote_code")
+    model, tokenizer = load_model(args.model, new_parts=False, **options, **config)
+    check_parts(model.config, config)
+    if args.halting_threshold and not model.config.learns_to_halt:
+        raise ValueError(f"--halting-threshold has no effect, as this model's halting is {model.config.halting!r}.")
+    tokenizer.model_max_length = getattr(args, "max_source_length", None) or tokenizer.model_max_length
+    torch.manual_seed(0)  # a random first state should not change the answer from one call to the next
+    return model, tokenizer
 
 
 def _hide_loading_bars() -> None:

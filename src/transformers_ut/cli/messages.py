@@ -1,12 +1,42 @@
 """Shows the library's messages on standard error, with flags in place of the names of Python arguments."""
 
+import linecache
 import logging
 import os
+import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+from .values import imported
 
 logger = logging.getLogger("transformers_ut")
+
+
+def mistake(error: BaseException) -> str | None:
+    """The line to show for a user's mistake or a machine's limit. None for a bug, which keeps its traceback."""
+    from huggingface_hub.errors import StrictDataclassError
+
+    frame, number = list(traceback.walk_tb(error.__traceback__))[-1]
+    # A refusal is raised on purpose, by us or by a user's part. The same type from a library or a built-in is a bug.
+    source = Path(frame.f_code.co_filename)
+    on_purpose = linecache.getline(str(source), number).lstrip().startswith("raise ")
+    ours = (
+        frame.f_globals.get("__name__", "").startswith(("transformers_ut", "transformers_modules"))
+        or source in imported
+    )
+    if isinstance(error, StrictDataclassError):
+        error = error.__cause__ or error
+    elif not (
+        (isinstance(error, ValueError) and on_purpose and ours)
+        or isinstance(error, OSError | MemoryError)
+        or (isinstance(error, ImportError) and not (error.name or "").startswith("transformers_ut"))
+        or (isinstance(error, RuntimeError) and re.search("(out of|allocate|not enough) memory", str(error)))  # torch's
+    ):
+        return None
+    return " ".join(map(str.strip, str(error).splitlines())) or type(error).__name__  # inner spaces may be a delimiter
 
 
 def _flag(name: str) -> str:

@@ -1,22 +1,50 @@
 """The commands and their flags."""
 
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any, NoReturn
 
 from . import commands
-from .values import boolean, flags_in_file, natural, picture, positive, text, threshold
+from .values import boolean, flags_in_file, import_file, natural, picture, positive, temperature, text, threshold
 
-_FURTHER = """The fields of UniversalTransformerConfig that shape the model, and those of Seq2SeqTrainingArguments, are
-flags too, such as --max-steps 5000, --learning-rate 1e-3, --optim muon, --hidden-size 256, --num-decoder-steps 8,
---vocab-size 4000, --push-to-hub and --hub-model-id me/my-model. After Ctrl-C or a kill, the same command resumes."""
+_FURTHER = """The other fields of UniversalTransformerConfig, the settings of its parts and the fields of
+Seq2SeqTrainingArguments are flags too, such as --hidden-size 256, --vocab-size 4000, --max-steps 5000, --learning-rate
+1e-3, --optim muon and --push-to-hub. After Ctrl-C or a kill, the same command resumes."""
 _TASK_SETTINGS = """Any setting of the task, of UniversalTransformerConfig or of Seq2SeqTrainingArguments is a flag too,
 such as --length 20, --hidden-size 128 or --max-steps 10. The same command resumes, and skips finished runs."""
 _TASKS = """copy, reverse, addition, algorithmic (those three), parity, links, neural-gpu, babi, agreement,
 lambada, translation or learning-to-execute"""
 _DATA = "CSV, TSV, JSON Lines, JSON, Parquet, CoNLL or text, two aligned text files, or a data set's folder or Hub name"
 _HEAD = "text to text, a label for each text, a tag for each word, or a language model"
+
+_TRUST = "run the file of parts that the model carries"
+_SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}  # YAML gives it a value
+_LOOP = {
+    "--num-encoder-steps N": "the most steps for an input token (default: 4)",
+    "--num-decoder-steps N": "the most steps for an output token (default: 4)",
+    "--layers-per-step N": "the layers of the block that loops (default: 1)",
+    "--num-prelude-layers N": "layers that run once before the loop (default: 0)",
+    "--num-coda-layers N": "layers that run once after it (default: 0)",
+    "--halting NAME": "the rule that stops a token, such as act, confidence, gate or none (default: act)",
+    "--halting-threshold T": "lower it for fewer steps (default: 0.99)",
+    "--ponder-weight W": "what a step costs in the loss (default: 0.001)",
+    "--input-injection [NAME]": "give each step the loop's input: added, or by a part such as concat (default: false)",
+    "--state-init NAME": "the first state: input, zeros or random (default: input)",
+    "--step-embedding NAME": "what tells a step its number: sinusoidal, learned or none (default: sinusoidal)",
+    "--norm-between-steps [BOOL]": "apply the final norm after every step (default: false)",
+    "--max-extra-steps N": "train with up to N more steps, drawn for each batch (default: 0)",
+    "--depth-distribution NAME": "how the depth is drawn: uniform or lognormal_poisson (default: uniform)",
+    "--backprop-steps K": "only the last K steps carry gradients (default: all)",
+    "--loss-at-every-step [BOOL]": "train every step to give the answer (default: false)",
+}
+_AT_LOADING = {
+    "--halting NAME": "another rule that needs no training, such as none, converged or kl",
+    "--halted-keys NAME": "which keys and values a halted token shows to the others, such as last",
+    "--cache-steps K": "keep K cache slots for each layer, reused in turn",
+}
+_SETTING = "settings."  # before the names of the flags that the library reads, and whose types it knows
 
 
 class _Parser(ArgumentParser):
@@ -30,10 +58,13 @@ class _Parser(ArgumentParser):
 
 def parse(argv: list[str]) -> Namespace:
     parser = _Parser(prog="transformers-ut", description="Train, use and inspect Universal Transformers.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('transformers-ut')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(run: Callable[[Namespace], None], summary: str, **options: Any) -> ArgumentParser:
         subparser = subparsers.add_parser(run.__name__, help=summary, description=summary, **options)
+        about = "run a Python file that registers your own parts; may be repeated"
+        subparser.add_argument("--import", dest="imports", action="append", default=[], metavar="FILE", help=about)
         subparser.set_defaults(run=run)
         return subparser
 
@@ -43,22 +74,34 @@ def parse(argv: list[str]) -> Namespace:
     _preview(command(commands.preview, "show the rows that are read from a file, as JSON Lines"))
     _plot(command(commands.plot, "draw how a model thinks about a text"))
     _reproduce(command(commands.reproduce, "run one of the paper's experiments", epilog=_TASK_SETTINGS))
-    _convert(command(commands.convert, "make a model from ALBERT, Llama, Mistral, Qwen2, T5 or tensor2tensor"))
+    _convert(command(commands.convert, "make a model from a looped or ordinary pretrained one, or from tensor2tensor"))
 
     if not argv or argv[0] not in subparsers.choices:
         return parser.parse_args(argv or ["--help"])
     chosen, flags = subparsers.choices[argv[0]], argv[1:]
-    if argv[0] not in ("train", "reproduce"):
-        # Intermixed parsing lets texts follow a flag, but mishandles "--". A leading space also makes a word a text.
-        if "--" in flags:
-            cut = flags.index("--")
-            flags[cut:] = [f" {word}" if word.startswith("-") else word for word in flags[cut + 1 :]]
-        return chosen.parse_intermixed_args(flags)
+    args = _with_any_setting(chosen, flags) if argv[0] in ("train", "reproduce") else _with_texts(chosen, flags)
+    given = {name.removeprefix(_SETTING): value for name, value in vars(args).items() if name.startswith(_SETTING)}
+    args.settings = {
+        name: value if isinstance(value, str) or value[1:] else value[0] if value else "true"
+        for name, value in given.items()
+    }
+    return args
 
-    return _with_settings(chosen, flags)
+
+def _with_texts(parser: ArgumentParser, words: list[str]) -> Namespace:
+    # Intermixed parsing lets texts follow a flag, but mishandles "--". A leading space also makes a word a text.
+    if "--" in words:
+        cut = words.index("--")
+        words[cut:] = [f" {word}" if word.startswith("-") else word for word in words[cut + 1 :]]
+    if _import_files(words) and parser.get_default("opens_model"):
+        from ..training.settings import part_settings
+
+        for flag in {"--" + name.replace("_", "-") for name in part_settings()} - parser._option_string_actions.keys():
+            _setting(parser.add_argument, flag, metavar="VALUE", help="a setting of a part")
+    return parser.parse_intermixed_args(words)
 
 
-def _with_settings(parser: ArgumentParser, words: list[str]) -> Namespace:
+def _with_any_setting(parser: ArgumentParser, words: list[str]) -> Namespace:
     """Any further flag is a setting. The library knows their names and types, from fields that need torch to list."""
     # Transformers spells its arguments with underscores, and people will spell ours so too.
     parted = (word.partition("=") if word.startswith("--") else ("", "", word) for word in words)
@@ -69,13 +112,31 @@ def _with_settings(parser: ArgumentParser, words: list[str]) -> Namespace:
     for flag in dict.fromkeys(word.partition("=")[0] for word in rest if word.startswith("--") and word[2:3].isalpha()):
         if flag[2:].replace("-", "_") in own:
             parser.error(f"unrecognized arguments: {flag}")
-        parser.add_argument(flag, nargs="*")
+        _setting(parser.add_argument, flag, nargs="*")
     args = parser.parse_args(words)
     if missing := [f"--{name}" for name in ("train", "output") if getattr(args, name, "") is None]:  # also in the file
         parser.error(f"the following arguments are required: {', '.join(missing)}")
-    given = {name: values for name, values in vars(args).items() if name not in own}
-    args.settings = {name: values if values[1:] else values[0] if values else "true" for name, values in given.items()}
+    _import_files(words)
     return args
+
+
+def _import_files(words: list[str]) -> list[str]:
+    parser = _Parser(prog="transformers-ut", add_help=False)
+    parser.add_argument("--import", dest="files", action="append", default=[])
+    for file in (files := parser.parse_known_args(words)[0].files):
+        import_file(file)
+    return files
+
+
+def _setting(add: Callable[..., Any], flag: str, **options: Any) -> None:
+    add(flag, dest=_SETTING + flag[2:].replace("-", "_"), default=SUPPRESS, **options)
+
+
+def _settings(add: Callable[..., Any], flags: dict[str, str]) -> None:
+    for usage, about in flags.items():
+        flag, value = usage.split()
+        optional = {"nargs": "?", "const": "true"} if value.startswith("[") else {}
+        _setting(add, flag, metavar=value.strip("[]"), help=about, **optional)
 
 
 def _train(parser: ArgumentParser) -> None:
@@ -86,12 +147,15 @@ def _train(parser: ArgumentParser) -> None:
     add("--validation", nargs="+", metavar="FILE", help="data to score on (default: 5%% of the rows, up to 1,000)")
     add("--validation-split", metavar="NAME", help="the split of a data set to score on")
     add("--from", dest="start_from", metavar="MODEL", help="a model of any head to fine-tune")
+    add("--trust-remote-code", **_SWITCH, help=_TRUST)
     add("--tokenizer", metavar="NAME", help="characters, words, subwords or a pretrained one (default: by text length)")
     add("--max-source-length", type=positive, metavar="N", help="cut sources to this many tokens (default: 512)")
     add("--max-target-length", type=positive, metavar="N", help="cut targets to this many tokens (default: 512)")
-    add("--ponder-warmup-steps", type=natural, metavar="N", help="raise the ponder weight from 0 over N updates")
-    add("--overwrite", type=boolean, nargs="?", const=True, metavar="BOOL", help="replace the folder's model")
+    add("--overwrite", **_SWITCH, help="replace the folder's model")
     add("--config", metavar="FILE", help="a YAML file of any of these flags; those given here win")
+    _settings(add := parser.add_argument_group("the loop").add_argument, _LOOP)
+    add("--ponder-warmup-steps", type=natural, metavar="N", help="raise the ponder weight from 0 over N updates")
+    add("--untied", **_SWITCH, help="give each step layers of its own, as a baseline")
     _reading(parser)
 
 
@@ -100,7 +164,7 @@ def _generate(parser: ArgumentParser) -> None:
     parser.add_argument("texts", nargs="*", type=text, metavar="TEXT", help="inputs (default: standard input's lines)")
     parser.add_argument("--input", metavar="FILE", help="a file of one input a line, or a table with a source column")
     add = parser.add_argument_group("sampling (default: none, so the likeliest tokens)").add_argument
-    add("--temperature", type=float, metavar="T", help="below 1 for safer choices, above 1 for bolder ones")
+    add("--temperature", type=temperature, metavar="T", help="below 1 for safer choices, above 1 for bolder ones")
     add("--top-k", type=positive, metavar="N", help="draw from the N likeliest tokens (default: 50)")
     add("--top-p", type=threshold, metavar="P", help="draw from the likeliest tokens that make up this share")
     add("--seed", type=natural, metavar="N", help="for the same draws again")
@@ -115,9 +179,10 @@ def _evaluate(parser: ArgumentParser) -> None:
     add(
         "--sweep", nargs="*", type=threshold, metavar="T", help="score at each halting threshold (default: 0.1 to 0.99)"
     )
-    add("--plot", type=picture, metavar="FILE", help="sweep, and draw quality against compute: .png, .svg or .html")
+    add("--sweep-steps", nargs="+", type=positive, metavar="N", help="score with each number of steps as the most")
+    add("--plot", type=picture, metavar="FILE", help="draw the sweep, by default of thresholds: .png, .svg or .html")
     add("--plot-metric", metavar="NAME", help="the score to draw (default: the first)")
-    _reading(parser)
+    _reading(parser, split="test")
 
 
 def _preview(parser: ArgumentParser) -> None:
@@ -153,7 +218,7 @@ def _convert(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--halting", choices=("none", "act", "confidence"), help="for ALBERT or a fold, to fine-tune (default: none)"
     )
-    add = parser.add_argument_group("folding Llama, Mistral, Qwen2 or T5 (default: the model as it is)").add_argument
+    add = parser.add_argument_group("folding T5 or the Llama family (default: the model as it is)").add_argument
     add("--layers-per-step", type=positive, metavar="K", help="make a block of K layers that loops to the same depth")
     add("--fold", metavar="NAME", help="its layers: spread, first, last or average (default: spread)")
     add("--num-prelude-layers", type=int, metavar="N", help="first layers to keep before the loop; not T5 (default: 0)")
@@ -164,18 +229,22 @@ def _convert(parser: ArgumentParser) -> None:
 
 def _model(parser: ArgumentParser, batches: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model's folder, or its name on the Hub")
+    parser.add_argument("--trust-remote-code", action="store_true", help=_TRUST)
+    parser.set_defaults(opens_model=True)
     add = parser.add_argument_group("generating (default: as the model was saved)").add_argument
     add("--num-beams", type=positive, metavar="N", help="the width of the beam search")
     add("--max-new-tokens", type=positive, metavar="N", help="the longest output")
     add("--num-encoder-steps", type=positive, metavar="N", help="the most steps for an input token")
     add("--num-decoder-steps", type=positive, metavar="N", help="the most steps for an output token")
     add("--halting-threshold", type=threshold, metavar="T", help="lower it for fewer steps")
+    _settings(add, _AT_LOADING)
     add("--device", help="such as cpu or cuda:1 (default: the accelerator, if there is one)")
     if batches:
+        add("--max-source-length", type=positive, metavar="N", help="cut inputs to this many tokens")
         add("--batch-size", type=positive, metavar="N", help="inputs at a time (default: 32)")
 
 
-def _reading(parser: ArgumentParser, pairs: bool = True) -> None:
+def _reading(parser: ArgumentParser, pairs: bool = True, split: str = "train") -> None:
     add = parser.add_argument_group("reading (default: worked out from the file)").add_argument
     add("--source-column", metavar="NAME", help="the inputs' column, by name or number from 1, or several: 1,3")
     if pairs:
@@ -185,4 +254,4 @@ def _reading(parser: ArgumentParser, pairs: bool = True) -> None:
     add("--delimiter", metavar="CHAR", help="what separates the cells, such as ';', tab, space, ' => ' or none")
     add("--encoding", metavar="NAME", help="such as cp1251 or shift_jis")
     add("--subset", metavar="NAME", help="the subset of a data set")
-    add("--split", metavar="NAME", help="the split of a data set (default: train)")
+    add("--split", metavar="NAME", help=f"the split of a data set (default: {split})")

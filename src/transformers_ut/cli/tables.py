@@ -13,9 +13,8 @@ def score_table(results: dict[str, Any]) -> list[str]:
 
 
 def sweep_table(sweep: list[dict[str, Any]], scores: list[str]) -> list[str]:
-    names = ["halting_threshold", "mean_steps", *scores]
-    rows = [names, *([_cell(name, results[name]) for name in names] for results in sweep)]
-    lines = ["  ".join(cell.rjust(max(len(name), 6)) for name, cell in zip(names, row, strict=True)) for row in rows]
+    names = [next(iter(sweep[0])), "mean_steps", *scores]
+    lines = _aligned([names, *([_cell(name, results[name]) for name in names] for results in sweep)])
     signatures = [f"{name}: {sweep[0][key]}" for name in scores if (key := f"{name}_signature") in sweep[0]]
     return [*lines, "", *signatures] if signatures else lines
 
@@ -34,11 +33,15 @@ def result_table(results: list[dict[str, Any]]) -> list[str]:
         ]
         for row in rows
     ]
-    widths = [max(map(len, column)) for column in zip(names, *cells, strict=True)]
-    return ["  ".join(map(str.rjust, line, widths)) for line in ([names, *cells] if rows else [])]
+    return _aligned([list(names), *cells]) if rows else []
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
 
 
 def _cell(name: str, value: float) -> str:
-    if name in ("rows", "halting_threshold"):
+    if name in ("rows", "steps", "halting_threshold"):
         return str(value)
     return f"{value:.2f}" if name in ("bleu", "chrf", "perplexity") or name.endswith("steps") else f"{value:.4f}"

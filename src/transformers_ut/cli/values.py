@@ -1,9 +1,15 @@
-"""The values of flags, and the flags in a YAML file."""
+"""The values of flags, the flags in a YAML file, and the files of `--import`."""
 
+import importlib.util
 import json
+import re
+import sys
 import unicodedata
 from argparse import ArgumentTypeError
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+
+imported: set[Path] = set()
 
 
 def boolean(value: str) -> bool:
@@ -27,6 +33,12 @@ def natural(value: str) -> int:
 def threshold(value: str) -> float:
     if not 0 < float(value) <= 1:
         raise ArgumentTypeError(f"must be above 0 and at most 1, got {value}")
+    return float(value)
+
+
+def temperature(value: str) -> float:
+    if not 0 < float(value) < float("inf"):
+        raise ArgumentTypeError(f"must be a number above 0, got {value}")
     return float(value)
 
 
@@ -63,8 +75,28 @@ def flags_in_file(path: str) -> list[str]:
     flags: list[str] = []
     for name, value in plain.items():
         flag = "--" + name.replace("_", "-")
-        if isinstance(value, list):
+        if isinstance(value, list) and name == "import":
+            flags += [f"{flag}={file}" for file in value]
+        elif isinstance(value, list):
             flags += [flag, *map(str, value)] if value else [f"{flag}=[]"]
         elif typed.get(name) is not None:
             flags.append(f"{flag}={json.dumps(typed[name], default=str) if isinstance(value, dict) else value}")
     return flags
+
+
+def import_file(file: str) -> None:
+    """Runs a file as a module, in which saving can find the source of its parts. It hides no other module."""
+    if not (path := Path(file).expanduser().resolve()).is_file():
+        raise ValueError(f"{file}: no such file to import. Check the path.")
+    name = re.sub(r"\W", "_", path.stem)
+    while (taken := sys.modules.get(name)) or importlib.util.find_spec(name):
+        origin = getattr(taken, "__file__", None) if taken else getattr(importlib.util.find_spec(name), "origin", None)
+        if origin and Path(origin).resolve() == path:
+            break
+        name += "_"
+    loader = SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec
+    imported.add(path)
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(sys.modules[name])

@@ -1,6 +1,7 @@
 """Tokenizers, trained on the data or pretrained."""
 
 import copy
+import json
 import os
 import re
 from collections import Counter
@@ -22,6 +23,7 @@ _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 _DEFAULT_SIZES = {"characters": 32_000, "words": 32_000, "subwords": 8_000}
 # A word or a sign, with the space before it. No space is lost, and no piece can spell a special token.
 _WORD = r" ?\w+| ?[^\w\s]|\s"
+_LEARNT_WORD = _WORD.replace("+", "{1,32}")  # the time to learn merges grows with the square of a word's length
 _TOKENIZER_FILE = re.compile(r"tokenizer|vocab|\.model$|\.spm$")
 _MODEL_INPUTS = ["input_ids", "attention_mask"]
 
@@ -66,6 +68,8 @@ def train_tokenizer(
         model = models.WordLevel(unk_token=_UNK)
         trainer = trainers.WordLevelTrainer(vocab_size=size, special_tokens=reserved, show_progress=False)
     trained = _backend(model, kind)
+    if kind == "subwords":
+        trained.pre_tokenizer = pre_tokenizers.Split(Regex(_LEARNT_WORD), "isolated")
     trained.train_from_iterator(_texts(dataset), trainer)
 
     return PreTrainedTokenizerFast(
@@ -97,6 +101,7 @@ def tokenizer_within(name: str | os.PathLike[str], vocab_size: int | None) -> "P
         tokenizer = AutoTokenizer.from_pretrained(
             name, split_special_tokens=True, model_input_names=_MODEL_INPUTS, trust_remote_code=False
         )
+        ids = tokenizer("a").input_ids  # damaged settings show only in use
     except Exception as error:  # the Hub client, the network and the tokenizer classes share no base class
         raise DataError(f"No tokenizer loads from {name}: {gist(error)}. Check the name or the folder.") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what Transformers builds from a lone config
@@ -106,7 +111,7 @@ def tokenizer_within(name: str | os.PathLike[str], vocab_size: int | None) -> "P
         tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or _EOS})
     if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
         tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token if len(tokenizer) == vocab_size else _PAD})
-    if tokenizer.eos_token_id not in tokenizer("a").input_ids:
+    if tokenizer.eos_token_id not in ids:
         if not tokenizer.is_fast:
             raise DataError(f"The tokenizer of {name} appends no end token. Choose another, or train one.")
         tokenizer.add_eos_token = True
@@ -129,6 +134,55 @@ def causal_tokenizer(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokeniz
     return tokenizer
 
 
+def keep_first_space(tokenizer: "PreTrainedTokenizerBase", keep: bool) -> None:
+    """Our words and subwords put a space before a text. Stripping it would glue parts that are decoded one by one."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and isinstance(backend.normalizer, normalizers.Prepend) and backend.normalizer.prepend == " ":
+        backend.decoder = _decoder(strip=not keep)
+
+
+def trim_offsets(tokenizer: "PreTrainedTokenizerBase") -> None:
+    """Leaves the space before a word out of its offsets, from which the stock pipeline makes an entity's span."""
+    if tokenizer.is_fast and any(start == 1 for start, _ in tokenizer.backend_tokenizer.encode("a a").offsets):
+        trim, backend = processors.ByteLevel(trim_offsets=True), tokenizer.backend_tokenizer
+        backend.post_processor = processors.Sequence([trim, backend.post_processor])
+
+
+def grow_vocabulary(tokenizer: "PreTrainedTokenizerBase", dataset: Dataset, vocab_size: int | None = None) -> int:
+    """Adds the characters that the tokenizer does not know, or the words if it is one of words, and counts them.
+
+    The commonest come first, up to `vocab_size` tokens in all. Old tokens keep their ids. `add_tokens` would not do:
+    it ends a word at each added token, and decoding then puts a space there.
+    """
+    if not tokenizer.is_fast:
+        return 0
+    backend, unknown, before = tokenizer.backend_tokenizer, tokenizer.unk_token_id, len(tokenizer)
+    pieces: Counter[str] = Counter()
+    for texts in _texts(dataset):
+        for text, ids in zip(texts, tokenizer(texts, add_special_tokens=False, verbose=False).input_ids, strict=True):
+            if unknown in ids:
+                text = backend.normalizer.normalize_str(text) if backend.normalizer else text
+                words = backend.pre_tokenizer.pre_tokenize_str(text) if backend.pre_tokenizer else [(text, None)]
+                pieces.update(word for word, _ in words if unknown in (t.id for t in backend.model.tokenize(word)))
+
+    saved = json.loads(backend.to_str())
+    model, vocab = saved["model"], tokenizer.get_vocab()
+    if model["type"] != "WordLevel":  # a character may need another spelling inside a word, and at its end
+        starts, ends = (("", model.get(key) or "") for key in ("continuing_subword_prefix", "end_of_word_suffix"))
+        characters = Counter(character for word in pieces.elements() for character in word)
+        pieces = Counter({start + c + end: n for c, n in characters.items() for start in starts for end in ends})
+    room = _DEFAULT_SIZES["words"] if vocab_size is None else max(vocab_size - before, 0)
+    if new := [piece for piece, _ in pieces.most_common() if piece not in vocab][:room]:
+        vocab |= {piece: at for at, piece in enumerate(new, max(vocab.values()) + 1)}
+        if model["type"] == "Unigram":  # a list, in which a piece's place is its id
+            lowest = min(score for _, score in model["vocab"])
+            model["vocab"] += [[piece, lowest] for piece in sorted(vocab, key=vocab.__getitem__)[len(model["vocab"]) :]]
+        else:
+            model["vocab"] = vocab
+        backend.model = Tokenizer.from_str(json.dumps(saved)).model
+    return len(new)
+
+
 def _backend(model: models.Model, kind: str) -> Tokenizer:
     backend = Tokenizer(model)
     backend.post_processor = processors.TemplateProcessing(
@@ -140,10 +194,15 @@ def _backend(model: models.Model, kind: str) -> Tokenizer:
     else:
         backend.normalizer = normalizers.Prepend(" ")  # so the first word of a text is the token it is elsewhere
         backend.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD), "isolated")
-        backend.decoder = decoders.Sequence(
-            [decoders.ByteFallback(), decoders.Fuse(), decoders.Replace(Regex(r"\A "), "")]
-        )
+        backend.decoder = _decoder(strip=True)
+    if kind == "words":  # the space is taken off a word and put back, so that even an unknown word's offsets omit it
+        off, back = pre_tokenizers.Split(Regex(r" (?=\S)"), "removed"), pre_tokenizers.Metaspace(" ", split=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([off, back, backend.pre_tokenizer])
     return backend
+
+
+def _decoder(strip: bool) -> decoders.Decoder:
+    return decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *[decoders.Replace(Regex(r"\A "), "")] * strip])
 
 
 def _texts(dataset: Dataset) -> Iterator[list[str]]:

@@ -1,4 +1,4 @@
-"""Quality against compute, as the halting threshold moves."""
+"""Quality against compute, as the halting threshold or the depth moves."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -17,28 +17,36 @@ _LABEL_ROOM = (0.065, 0.06)  # As shares of the axes' width and height.
 
 
 def plot_tradeoff(results: Iterable[Mapping[str, Any]], metric: str = "exact_match") -> Picture:
-    """Draws a metric against the mean steps, with a point for each halting threshold.
+    """Draws a metric against the mean steps, with a point for each halting threshold, or against the depth.
 
     Args:
-        results: A dict for each threshold, with the keys `halting_threshold`, `mean_steps` and `metric`.
+        results: A dict for each threshold, with the keys `halting_threshold`, `mean_steps` and `metric`; or for each
+            depth, with `steps` and `metric`.
         metric: The key of the quality to draw.
     """
     if isinstance(results, str | Mapping) or not isinstance(results, Iterable):
         raise ValueError(f"`results` must be a list with a dict for each threshold, got {type(results).__name__}.")
-    keys = ("halting_threshold", "mean_steps", metric)
-    rows = sorted([_number(result, key, at) for key in keys] for at, result in enumerate(results))
-    if not rows:
+    if not (results := list(results)):
         raise ValueError("`results` is empty. Evaluate at one halting threshold or more.")
-    thresholds, points = [row[0] for row in rows], np.array(rows)[:, 1:]
+    by_depth = isinstance(results[0], Mapping) and "steps" in results[0] and "halting_threshold" not in results[0]
+    keys = ("steps", "steps", metric) if by_depth else ("halting_threshold", "mean_steps", metric)
+    rows = sorted([_number(result, key, at) for key in keys] for at, result in enumerate(results))
+    swept, points = [row[0] for row in rows], np.array(rows)[:, 1:]
+    title = f"Quality against {'depth' if by_depth else 'compute'}"
     with styled():
         figure = Figure((6.4, 4), layout="constrained")
-        axes = figure.add_subplot(title="Quality against compute", ylabel=readable(metric.replace("_", " "), 40))
-        axes.set_xlabel("mean steps for each token")
-        axes.set_title("labels: halting threshold", loc="right", size=9, weight="normal", color=BLUE)
+        axes = figure.add_subplot(title=title, ylabel=readable(metric.replace("_", " "), 40))
         axes.plot(*points.T, color=BLUE, marker="o", markersize=5)
         axes.margins(0.12)
-        _label(axes, thresholds, points)
-    return Picture(figure, "Quality against compute")
+        if by_depth:
+            axes.set(xlabel="most steps for each token", xscale="log")
+            axes.set_xticks(swept, [f"{steps:g}" for steps in swept])
+            axes.minorticks_off()
+        else:
+            axes.set_xlabel("mean steps for each token")
+            axes.set_title("labels: halting threshold", loc="right", size=9, weight="normal", color=BLUE)
+            _label(axes, swept, points)
+    return Picture(figure, title)
 
 
 def _number(result: Any, key: str, at: int) -> float:

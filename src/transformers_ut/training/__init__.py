@@ -1,6 +1,6 @@
 """Training, generating and scoring with the stock Trainer and pipeline."""
 
-from .evaluation import evaluate, generate, sweep_threshold
+from .evaluation import evaluate, generate, sweep_steps, sweep_threshold
 from .loading import load_model
 from .metrics import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
 from .ponder import PonderCallback
@@ -16,6 +16,7 @@ __all__ = [
     "evaluate",
     "generate",
     "load_model",
+    "sweep_steps",
     "sweep_threshold",
     "train",
 ]

@@ -1,8 +1,9 @@
-"""What a person at the terminal needs from a run: a readable bar, and a Ctrl-C that loses nothing."""
+"""What a run adds to Trainer: a readable bar, the choice of the best model, and a Ctrl-C that loses nothing."""
 
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -38,6 +39,24 @@ class Progress(ProgressCallback):
             names = [name for name in _SHOWN if f"eval_{name}" in metrics]
             scores = ", ".join(f"{name} {metrics[f'eval_{name}']:.3f}" for name in names)
             self.training_bar.write(f"Validation at step {state.global_step:,}: {scores}", file=sys.stderr)
+
+
+class KeepBest(TrainerCallback):
+    """Saves at each validation and validates the last update, so that Trainer can choose among them all."""
+
+    def __init__(self, merit: Callable[[dict[str, Any]], float]) -> None:
+        self.merit = merit
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        control.should_evaluate |= state.global_step >= state.max_steps
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, Any], **_: Any
+    ) -> None:
+        metrics["eval_merit"] = self.merit({name.removeprefix("eval_"): value for name, value in metrics.items()})
+        if metrics["eval_" + args.metric_for_best_model.removeprefix("eval_")] == state.best_metric:
+            state.best_global_step = state.global_step  # of equals, the one that has trained for longer
+        control.should_save = True
 
 
 class SaveOnSignal(TrainerCallback):

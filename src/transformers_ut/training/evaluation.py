@@ -6,7 +6,7 @@ from typing import Any
 from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..configuration_universal_transformer import check_threshold
+from ..configuration_universal_transformer import check_count, check_threshold
 from .heads import Head, head_of
 
 
@@ -71,4 +71,21 @@ def sweep_threshold(
     return [
         {"halting_threshold": threshold, **evaluate(model, tokenizer, pairs, halting_threshold=threshold, **options)}
         for threshold in thresholds
+    ]
+
+
+def sweep_steps(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pairs: Dataset, steps: Iterable[int], **options: Any
+) -> list[dict[str, Any]]:
+    """Quality against depth: the result of `evaluate` with each number of `steps` as the cap, with that key added.
+
+    Both stacks of a text-to-text model get that cap, except one whose own is among the options.
+    """
+    depths, steps = head_of(model).depths(), list(steps)
+    if not (swept := [name for name in depths if name not in options]):
+        raise ValueError(f"A sweep sets the steps itself. Leave out `{depths[-1]}`.")
+    for cap in steps:
+        check_count("steps", cap)
+    return [
+        {"steps": cap, **evaluate(model, tokenizer, pairs, **dict.fromkeys(swept, cap), **options)} for cap in steps
     ]

@@ -1,13 +1,16 @@
 """Opens a trained model and its tokenizer, or says in one line why it cannot."""
 
+import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import CONFIG_NAME, logging
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, logging
 
 from .. import UniversalTransformerConfig
 from .. import modeling_universal_transformer as models
@@ -18,14 +21,24 @@ from ..errors import gist
 from .heads import Head, saved_head
 from .output import is_unfinished
 
+LABELS = ("id2label", "label2id", "problem_type")
+_SWAPPED = {"halting": "halting.", "input_injection": "injection."}  # a config field, and the weights of its part
+
 
 def load_model(
-    name: str | os.PathLike[str], *, device: str | torch.device | None = None, **config: Any
+    name: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    trust_remote_code: bool = False,
+    new_parts: bool = True,
+    **config: Any,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Open a text-to-text model, classifier, tagger or causal model with its tokenizer, from a folder or the Hub.
 
     Args:
         device: Where to put the model. By default it goes to the accelerator, if there is one.
+        trust_remote_code: Whether to run the file of a user's own parts that the model carries.
+        new_parts: Whether another halting rule or injection may bring untrained weights.
         config: Config fields to change. They must fit the saved weights.
 
     Raises:
@@ -33,31 +46,38 @@ def load_model(
     """
     device = _usable(device)
     head_in(name)
-    model, tokenizer = open_model(name, config)
+    model, tokenizer = open_model(name, config, trust_remote_code, new_parts)
     return model.to(device), tokenizer
 
 
 def head_in(name: str | os.PathLike[str]) -> type[Head]:
-    if head := saved_head(_read_config(os.path.expanduser(name))):
+    if head := saved_head(saved_config(name)):
         return head
     raise ValueError(f"{name} has no head that gives texts, labels or tags. Fine-tune it, and choose a `head`.")
 
 
-def open_model(name: str | os.PathLike[str], config: dict[str, Any]) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def open_model(
+    name: str | os.PathLike[str], changes: dict[str, Any], trust_remote_code: bool = False, new_parts: bool = True
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model as it was saved, whatever its head."""
-    name = os.path.expanduser(name)
-    settings = _read_config(name)
-    saved = (settings.get("architectures") or [""])[0]
-    kind = head.kind if (head := saved_head(settings)) else getattr(models, saved, models.UniversalTransformerModel)
+    name, saved = os.path.expanduser(name), saved_config(name)
+    given = ", ".join(f"`{field}`" for field in changes if field not in LABELS)
+    given = given and f" with the given {given}"
+    with _blaming(f"The config in {name} cannot be used{given}"):
+        config = UniversalTransformerConfig.from_dict(saved | changes)
+        kind = getattr(models, (config.architectures or [""])[0], models.UniversalTransformerModel)
+    if (path := Path(name, GENERATION_CONFIG_NAME)).exists():  # Transformers would go on without a damaged one
+        with _blaming(f"{path} is damaged"):
+            GenerationConfig.from_pretrained(name)
+    if (path := Path(name, SAFE_WEIGHTS_INDEX_NAME)).exists():
+        with _blaming(f"{path} is damaged"):
+            json.loads(path.read_bytes())["weight_map"]
+
+    kind = head.kind if (head := saved_head(saved)) else kind
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # Transformers' table of unfit weights says at length what is raised below
     try:
-        model, found = kind.from_pretrained(
-            name,
-            config=UniversalTransformerConfig.from_dict(settings | config),
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+        model, found = kind.from_pretrained(name, config=config, output_loading_info=True, ignore_mismatched_sizes=True)
     except SafetensorError as error:
         raise ValueError(f"The weights in {name} are cut short or damaged ({gist(error)}). Copy them again.") from error
     except (OSError, RuntimeError) as error:
@@ -65,13 +85,13 @@ def open_model(name: str | os.PathLike[str], config: dict[str, Any]) -> tuple[Pr
     finally:
         logging.set_verbosity(verbosity)
 
-    # Another halting rule may have no use for the halting unit, or need a new one. Every other weight must fit.
-    unused = [key for key in found["unexpected_keys"] if "halting" not in key]
-    same_rule = settings.get("halting", "act") == config.get("halting", settings.get("halting", "act"))
-    missing = [key for key in found["missing_keys"] if same_rule or "halting" not in key]
-    if unfit := sorted([*missing, *(key for key, *_ in found["mismatched_keys"]), *unused]):
-        changes = " with the given " + ", ".join(f"`{field}`" for field in config) if config else ""
-        raise ValueError(f"The weights in {name} do not fit its config{changes}, such as {unfit[0]}.")
+    # A part that is swapped takes its weights with it, and other labels their output layer. All else must fit.
+    free = [key for field, key in _SWAPPED.items() if field in changes and changes[field] != saved.get(field)]
+    unused = [key for key in found["unexpected_keys"] if not any(part in key for part in ("halting.", *free))]
+    free = free * new_parts + ["classifier."] * ("id2label" in changes and changes["id2label"] is None)
+    lacking = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
+    if unfit := sorted(unused + [key for key in lacking if not any(part in key for part in free)]):
+        raise ValueError(f"The weights in {name} do not fit its config{given}, such as {unfit[0]}.")
     # This sees to an end token, even where a causal model was saved with none.
     tokenizer = tokenizer_within(name, size := model.config.vocab_size)
     if model.config.is_decoder and AutoTokenizer.from_pretrained(name, trust_remote_code=False)("").input_ids == [
@@ -83,16 +103,25 @@ def open_model(name: str | os.PathLike[str], config: dict[str, Any]) -> tuple[Pr
     return model, tokenizer
 
 
-def _read_config(name: str) -> dict[str, Any]:
-    path = Path(name)
+def saved_config(name: str | os.PathLike[str]) -> dict[str, Any]:
+    path = Path(name := os.path.expanduser(name))
     if path.is_dir() and not (path / CONFIG_NAME).is_file():
         if is_unfinished(path):
             raise ValueError(f"Training in {name} has not finished. Run the same command again to resume it.")
         raise ValueError(f"{name} holds no model: it has no {CONFIG_NAME}. Give the folder that training wrote.")
-    settings = read_config(name)
-    if (kind := settings.get("model_type")) != UniversalTransformerConfig.model_type:
+    if not isinstance(saved := read_config(name), dict) or not isinstance(saved.get("architectures") or [], list):
+        raise ValueError(f"{name} has a damaged config. Copy {CONFIG_NAME} again.")
+    if (kind := saved.get("model_type")) != UniversalTransformerConfig.model_type:
         raise ValueError(f"{name} is not a Universal Transformer: its model type is {kind!r}.")
-    return settings
+    return saved
+
+
+@contextmanager
+def _blaming(cause: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a value of the wrong type can fail in any way
+        raise ValueError(f"{cause}: {gist(error)}.") from error
 
 
 def _usable(device: str | torch.device | None) -> torch.device:

@@ -1,5 +1,6 @@
 """Keller Jordan's Muon, which takes a small model further than AdamW does in as many updates."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, TrainingArguments
 
 _MOMENTUM = 0.95
+_HIDDEN = re.compile(r"\.(prelude|layers|coda|injection)\.")
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:
@@ -22,7 +24,7 @@ def _orthogonal(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.AdamW):
-    """Muon for the layers' matrices, and AdamW for the rest.
+    """Muon for the matrices of the layers and of the injection, and AdamW for the rest.
 
     torch's own Muon has no second half, and computes in bfloat16, which is slow on most CPUs.
     """
@@ -30,7 +32,8 @@ class Muon(torch.optim.AdamW):
     def __init__(self, model: PreTrainedModel, args: TrainingArguments) -> None:
         groups: dict[tuple[bool, bool], list[nn.Parameter]] = defaultdict(list)
         for name, weight in model.named_parameters():
-            groups[weight.dim() == 2 and ".layers." in name, weight.dim() > 1].append(weight)
+            is_matrix = weight.dim() == 2 and min(weight.shape) > 1
+            groups[is_matrix and bool(_HIDDEN.search(name)), weight.dim() > 1].append(weight)
         super().__init__(
             [
                 {"params": weights, "muon": muon, "weight_decay": args.weight_decay * decays}

@@ -1,5 +1,6 @@
 """From rows to what Trainer takes: a validation split, a model with its tokenizer, and token ids."""
 
+import copy
 import hashlib
 import logging
 import os
@@ -18,9 +19,8 @@ from ..data.token_ids import MAX_ROW_TOKENS
 from ..errors import count
 from .heads import Head
 from .heads.base import Lengths, within_positions
-from .loading import open_model
-from .settings import check_parts, default_config
-from .transfer import with_head
+from .settings import check_parts, default_config, untie
+from .transfer import grow
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 1000
 _SHORT_TEXT, _SHORT_IF_LABELLED = 40, 15  # characters; the label of a phrase lies in its words
@@ -35,16 +35,37 @@ def _texts(rows: Dataset, *columns: str) -> Iterator[str]:
             yield from map(" ".join, batch[column]) if column == "words" else batch[column]
 
 
+def _hashes(rows: Dataset) -> np.ndarray:
+    digests = (hashlib.blake2s(text.encode(), digest_size=8).digest() for text in _texts(rows, "source", "words"))
+    return np.fromiter(digests, "S8").view(">u8").astype(np.uint64)
+
+
 def hold_out(rows: Dataset) -> tuple[Dataset, Dataset]:
     """Training and validation rows. A hash of the source decides, so repeats of one text stay on the same side."""
-    sources = _texts(rows, "source", "words")
-    hashes = np.fromiter((hashlib.blake2s(text.encode(), digest_size=8).digest() for text in sources), "S8").view(">u8")
-    last = min(max(round(_HELD_OUT_SHARE * len(rows)), 1), _MAX_HELD_OUT) - 1
-    limit = np.partition(hashes, last)[last]
-    held = hashes <= limit if limit < hashes.max() else hashes < limit
-    if not held.any():
+    _, groups, sizes = np.unique(_hashes(rows), return_inverse=True, return_counts=True)
+    if len(sizes) == 1:
         raise ValueError("All rows have the same source, so none can be held out. Add rows, or give `validation` data.")
-    return rows.select(np.flatnonzero(~held)), rows.select(np.flatnonzero(held))
+    room, held = min(max(round(_HELD_OUT_SHARE * len(rows)), 1), _MAX_HELD_OUT), np.zeros(len(sizes), bool)
+    for group in np.flatnonzero(sizes <= room):
+        if sizes[group] <= room:
+            held[group], room = True, room - sizes[group]
+    smallest = np.where(held, len(rows), sizes).argmin()
+    held[smallest] = not held.any() or sizes[smallest] < 2 * room  # if it comes closer to the share
+    return rows.select(np.flatnonzero(~held[groups])), rows.select(np.flatnonzero(held[groups]))
+
+
+def split(rows: Dataset, validation: Dataset | None) -> tuple[list[Dataset], str]:
+    """The rows to train on and those to score on, with a phrase for where the latter come from."""
+    if validation is None:
+        return list(hold_out(rows)), "held out from the training data"
+    seen = np.isin(_hashes(validation), _hashes(rows))
+    if seen.all():  # as to see that a model can learn a few rows by heart
+        logger.warning("Every validation source is in the training data, so the scores show only what was memorised.")
+        return [rows, validation], "that are also in the training data"
+    if seen.any():
+        logger.info(f"Left out {count(int(seen.sum()), 'validation row')} whose source is in the training data.")
+        validation = validation.select(np.flatnonzero(~seen))
+    return [rows, validation], "from a separate validation set"
 
 
 def default_tokenizer(rows: Dataset) -> str:
@@ -55,35 +76,22 @@ def default_tokenizer(rows: Dataset) -> str:
 
 
 def new_model(
-    head: type[Head], data: list[Dataset], tokenizer: Any, config: dict[str, Any]
+    head: type[Head], data: list[Dataset], tokenizer: Any, config: dict[str, Any], untied: bool = False
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """An untrained model. `vocab_size` is the most tokens to learn, and the model takes as many as there are."""
     tokenizer = default_tokenizer(data[0]) if tokenizer is None else tokenizer
     config = default_config(len(data[0]), config)
     check_parts(UniversalTransformerConfig(**config), config)  # a wrong value should not wait for the tokenizer
+    config = untie(config, head.depths()) if untied else config
     size = config.pop("vocab_size", None)
     if tokenizer in ("characters", "words", "subwords"):
         tokenizer = train_tokenizer(data[0], tokenizer, size)
-    elif size is not None:
-        raise ValueError("A pretrained tokenizer has its own size. Leave out `vocab_size`.")
-    elif isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(tokenizer)
+    else:
+        tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else copy.deepcopy(tokenizer)
+        grow(tokenizer, data[0], size)
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = {"vocab_size": len(tokenizer), "decoder_start_token_id": tokenizer.pad_token_id, **ids, **config}
     return head.kind(UniversalTransformerConfig(**config, **head.configure(data, None))), tokenizer
-
-
-def trained_model(
-    head: type[Head], data: list[Dataset], name: str | os.PathLike[str], tokenizer: Any, config: dict[str, Any]
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    if tokenizer is not None:
-        raise ValueError("A trained model keeps its own tokenizer. Leave out `tokenizer`.")
-    model, tokenizer = open_model(name, config)
-    check_parts(model.config, config)
-    # Loaded weights are mapped from a file that the run may replace, and at its offsets sums round differently.
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
-    return with_head(head, data, model, tokenizer, config), tokenizer
 
 
 def check_settings(head: type[Head], lengths: Lengths, settings: dict[str, Any]) -> None:
@@ -104,9 +112,11 @@ def tokenize(
 ) -> tuple[PreTrainedTokenizerBase, list[Dataset]]:
     """The head's tokenizer, and the ids of the training and validation `data`. `whole` is it before any split."""
     lengths: Lengths = {name: within_positions(config, length or CUT) for name, length in given.items()}
-    tokenizer = head.adapt(tokenizer, lengths)
     # A row past the limit is more likely a mistake than a text to cut, unless the caller has said where to cut.
     limit = MAX_ROW_TOKENS if head.lengths else within_positions(config, MAX_ROW_TOKENS)
+    tokenizer = head.adapt(
+        tokenizer, within_positions(config, given["max_source_length"] or CUT) if head.lengths else limit
+    )
     for rows in whole:
         if any(4 * len(text) + 2 > limit for text in _texts(rows)):  # no character takes over 4 tokens
             check_lengths(head.encode(rows, tokenizer, config, given)[0], tokenizer, limit)

@@ -1,16 +1,19 @@
 """Sorts a run's settings into config fields and training arguments, and chooses those that were left out."""
 
 import json
+import logging
 import math
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import torch
-from transformers import PreTrainedConfig, Seq2SeqTrainingArguments
+from transformers import PreTrainedConfig, Seq2SeqTrainingArguments, get_scheduler
 
 from .. import UniversalTransformerConfig
 from ..configuration_universal_transformer import PARTS, check_count
+from ..errors import gist
 from .metrics import LOWER_IS_BETTER
 
 _CONFIG = {field.name: field.type for field in fields(UniversalTransformerConfig)}
@@ -40,8 +43,14 @@ _KINDS = {
     str: "text",
 }
 
+_WORDS = {"true": True, "yes": True, "false": False, "no": False, "null": None, "none": None}
+# What has no meaning for layers that run once.
+_OF_A_LOOP = ("halting", "ponder_", "max_extra_steps", "depth_distribution", "backprop_steps", "cache_steps")
+
 _MANY_ROWS = 10_000
 _EPOCHS, _MIN_STEPS, _MAX_STEPS = 20, 1_500, 100_000
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -56,22 +65,26 @@ class Arguments(Seq2SeqTrainingArguments):
         super().__post_init__()
 
 
+def part_settings() -> dict[str, Any]:
+    """The settings of all registered parts, each with the type of its default."""
+    defaults = {
+        name: value for parts in PARTS.values() for part in parts.values() for name, value in part.settings.items()
+    }
+    return {name: {type(None): Any, tuple: list}.get(type(value), type(value)) for name, value in defaults.items()}
+
+
 def sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The config fields and the training arguments. A value may be given as text, as it is on a command line."""
     config: dict[str, Any] = {}
     arguments: dict[str, Any] = {}
-    parts = [part for registered in PARTS.values() for part in registered.values()]
-    known: dict[str, Any] = {
-        name: Any if value is None else type(value) for part in parts for name, value in part.settings.items()
-    }
-    known |= _CONFIG
+    known = part_settings() | _CONFIG
     for name, value in settings.items():
-        if name == "label_smoothing_factor":  # Trainer's own would drop the ponder cost
+        if name == "label_smoothing_factor":  # Trainer's own would smooth no loss but that of the last step
             name = "label_smoothing"
         if name in _REFUSED:
             raise ValueError(f"`{name}` cannot be set: {_REFUSED[name]}.")
         if name in known:
-            config[name] = value if known[name] is Any else convert(name, value, known[name])
+            config[name] = convert(name, value, known[name])
         elif name == "max_new_tokens":  # its name in `generate`; Trainer's counts the start token too
             check_count(name, value := convert(name, value, int))
             arguments["generation_max_length"] = value + 1
@@ -95,17 +108,17 @@ def check_parts(config: UniversalTransformerConfig, given: dict[str, Any]) -> No
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
-    members = get_args(annotation) if get_origin(annotation) not in (None, list, dict) else (annotation,)
-    kinds = [get_origin(member) or member for member in members]
+    """A setting's value, in the type of its field."""
+    if annotation is Any:
+        return _parsed(value)
+    kinds = _kinds(annotation)
     if isinstance(value, str):
-        try:
-            parsed = json.loads(value.lower() if value.lower() in ("true", "false") else value)
-        except ValueError:
-            parsed = value
-        if float in kinds and isinstance(parsed, str):
-            parsed = _number(value)
-        if str not in kinds or type(parsed) in kinds:
-            value = [parsed] if list in kinds and str not in kinds and isinstance(parsed, str) else parsed
+        parsed = _parsed(value)
+        # Trainer's arguments take the word "none" as it is.
+        if str not in kinds or (type(parsed) in kinds and not (name in _ARGUMENTS and value == "none")):
+            value = [parsed] if list in kinds and str not in kinds and not isinstance(parsed, list | None) else parsed
+    elif isinstance(value, list | tuple) and name not in _ARGUMENTS:
+        value = _parsed(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"`{name}` must be a finite number, got {value}.")
     plain = type(value) in _KINDS or value is None  # anything else, such as an enum, is left to Transformers
@@ -115,11 +128,22 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
     return value
 
 
-def _number(text: str) -> float | str:
-    try:
-        return float(text)  # also spellings that JSON lacks, such as .5
-    except ValueError:
-        return text
+def _kinds(annotation: Any) -> list[Any]:
+    if (origin := get_origin(annotation)) is Literal:
+        return list(map(type, get_args(annotation)))
+    if origin in (None, list, dict):
+        return [origin or annotation]
+    return [kind for member in get_args(annotation) for kind in _kinds(member)]
+
+
+def _parsed(value: Any) -> Any:
+    """What a text spells: a truth value, nothing, JSON, a number, or numbers with commas between them."""
+    if not isinstance(value, str):
+        return list(map(_parsed, value)) if isinstance(value, list | tuple) else value
+    for parse in (lambda text: _WORDS[text.lower()], json.loads, float, lambda text: json.loads(f"[{text}]") or text):
+        with suppress(KeyError, ValueError):
+            return parse(value)
+    return value
 
 
 def default_config(rows: int, given: dict[str, Any]) -> dict[str, Any]:
@@ -127,6 +151,19 @@ def default_config(rows: int, given: dict[str, Any]) -> dict[str, Any]:
     width = given.get("hidden_size", 128 if rows < _MANY_ROWS else 256)
     shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4}
     return {**shape, "num_encoder_steps": 4, "num_decoder_steps": 4, **given}
+
+
+def untie(config: dict[str, Any], depths: list[str]) -> dict[str, Any]:
+    """The same model with a layer of its own for each step: one long block that runs once."""
+    looped = UniversalTransformerConfig(**config)
+    steps, *others = {getattr(looped, name) for name in depths}
+    if others:
+        raise ValueError("With `untied`, `num_encoder_steps` and `num_decoder_steps` must be equal.")
+    dropped = [name for name in config if name.startswith(_OF_A_LOOP) or name in looped.part("halting").settings]
+    layers, without = steps * looped.layers_per_step, ", ".join(f"`{name}`" for name in dropped)
+    logger.info(f"Untied: {layers} layers run once in place of the loop{without and f', without {without}'}.")
+    once = {"layers_per_step": layers, "num_encoder_steps": 1, "num_decoder_steps": 1, "halting": "none"}
+    return {name: value for name, value in config.items() if name not in dropped} | once
 
 
 def training_arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> Arguments:
@@ -149,7 +186,15 @@ def training_arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> A
         defaults["greater_is_better"] = best.removeprefix("eval_") not in LOWER_IS_BETTER
     # Saving follows validating, and to keep the best model Trainer needs the two in step.
     interval = given.get("eval_steps") or (given.get("load_best_model_at_end") and given.get("save_steps"))
-    args = Arguments(**defaults | dict.fromkeys(("eval_steps", "save_steps"), interval or 1) | given)
+    try:
+        args = Arguments(**defaults | dict.fromkeys(("eval_steps", "save_steps"), interval or 1) | given)
+        # Trainer would refuse these only when the data is ready.
+        adam = (args.learning_rate, (args.adam_beta1, args.adam_beta2), args.adam_epsilon, args.weight_decay)
+        get_scheduler(
+            args.lr_scheduler_type, torch.optim.AdamW([torch.zeros(1)], *adam), 1, 2, args.lr_scheduler_kwargs
+        )
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"The training arguments cannot be used: {gist(error)}.") from error
     # Only now is the number of processes known.
     epoch = math.ceil(rows / (args.train_batch_size * args.gradient_accumulation_steps * args.world_size))
     if args.max_steps < 0 and "num_train_epochs" not in given:

@@ -14,17 +14,18 @@ from ..errors import count, gist
 from . import output as folder
 from . import preparation
 from .batches import without_gross_padding
+from .callbacks import KeepBest
 from .card import model_card
 from .driver import draft, fit
 from .evaluation import evaluate
 from .heads import Head, head_for
-from .loading import load_model
+from .loading import load_model, open_model
 from .ownership import CARD, CURVES
 from .settings import Arguments, sort_settings, training_arguments
+from .transfer import own_weights, trained_model
 
 _CARD_CONFIG = ("hidden_size", "num_encoder_steps", "num_decoder_steps", "halting", "ponder_weight")
 _CARD_ARGUMENTS = ("per_device_train_batch_size", "learning_rate", "seed")
-_HARDLY_HALTING = 0.95  # of the most steps
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ def train(
     *,
     validation: Dataset | None = None,
     start_from: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+    untied: bool = False,
     tokenizer: str | os.PathLike[str] | None = None,
     max_source_length: int | None = None,
     max_target_length: int | None = None,
@@ -44,14 +47,16 @@ def train(
     callbacks: Sequence[TrainerCallback] = (),
     **settings: Any,
 ) -> dict[str, Any] | None:
-    """Train a model, and save it with its tokenizer and model card. The same call resumes a stopped run.
+    """Train a model, and save the best that it was with its tokenizer and card. The same call resumes a stopped run.
 
     Args:
         pairs: The data, whose columns choose the head: `read_pairs` gives those for a text-to-text model,
             `read_labelled` for a classifier, `read_tagged` for a tagger and `read_texts` for a causal model.
         output: A new or empty folder.
-        validation: Rows to score on. By default 5% of `pairs`, up to 1,000, are held out.
+        validation: Rows to score on, less those whose source is in `pairs`. By default 5% of `pairs`, up to 1,000.
         start_from: A model of any head to fine-tune, as a folder or a name on the Hub.
+        trust_remote_code: Whether to run the file of a user's own parts that `start_from` carries.
+        untied: Whether each step gets layers of its own, as a baseline for the looped model.
         tokenizer: "characters", "words" or "subwords" to learn one, or the name of a pretrained one.
         max_source_length, max_target_length: Longer texts are cut to this many tokens, by default 512. A causal
             model's go on in a further row. Unless they are given, a text of over 8,192 tokens is refused.
@@ -68,15 +73,21 @@ def train(
     config, arguments = sort_settings(settings)
     lengths = {"max_source_length": max_source_length, "max_target_length": max_target_length}
     preparation.check_settings(head, lengths, config | arguments)
+    if start_from is not None and (untied or tokenizer is not None):
+        raise ValueError(
+            f"A trained model keeps its layers and tokens. Leave out `{'untied' if untied else 'tokenizer'}`."
+        )
+    if start_from is None and trust_remote_code:
+        raise ValueError("`trust_remote_code` applies only to the model of `start_from`.")
     whole = [pairs] if validation is None else [pairs, validation]
-    data = list(preparation.hold_out(pairs)) if validation is None else whole
-    head.check(data[1])
+    head.check(whole[-1])
+    data, origin = preparation.split(pairs, validation)
 
-    chosen = {name: lengths[name] or preparation.CUT for name in head.lengths}
+    chosen = {name: lengths[name] or preparation.CUT for name in head.lengths} | ({"untied": True} if untied else {})
     chosen = folder.describe(**config, **arguments, **chosen, ponder_warmup_steps=ponder_warmup_steps)
     places = {"output_dir": str(output / folder.CHECKPOINTS), "hub_model_id": output.resolve().name}
     arguments = {**places, **arguments, "ponder_warmup_steps": ponder_warmup_steps}
-    args = training_arguments(len(data[0]), start_from is not None, arguments)
+    args = _arguments(len(data[0]), start_from is not None, arguments)
     origins = folder.describe(start_from=start_from, tokenizer=tokenizer)
     prints = {"the training data": data[0]._fingerprint, "the validation data": data[1]._fingerprint}
     run = {**prints, "the number of processes": args.world_size, **origins, **chosen}
@@ -85,18 +96,19 @@ def train(
         checkpoint = folder.find_checkpoint(output, run, overwrite, *[CURVES] * curves)
         set_seed(args.seed)
         if checkpoint:  # not `start_from`, which may be the folder that this run has replaced
-            model, vocabulary = preparation.trained_model(head, data, checkpoint, None, {})
+            model, vocabulary = open_model(checkpoint, {}, trust_remote_code)
+            own_weights(model)
         elif start_from is not None:
-            model, vocabulary = preparation.trained_model(head, data, start_from, tokenizer, config)
+            model, vocabulary = trained_model(head, data, start_from, config, trust_remote_code=trust_remote_code)
         else:
-            model, vocabulary = preparation.new_model(head, data, tokenizer, config)
+            model, vocabulary = preparation.new_model(head, data, tokenizer, config, untied)
         model.config.use_cache = config.get("use_cache", True)  # a checkpoint has it turned off
         if ponder_warmup_steps and not model.config.learns_to_halt:
             logger.warning(f"`ponder_warmup_steps` has no effect, as `halting` is {model.config.halting!r}.")
         with args.main_process_first(desc="tokenizing"):
             vocabulary, encoded = preparation.tokenize(head, whole, data, vocabulary, model.config, lengths)
         if len(encoded[0]) != len(data[0]):  # long texts have become several rows
-            args = training_arguments(len(encoded[0]), start_from is not None, arguments)
+            args = _arguments(len(encoded[0]), start_from is not None, arguments)
         if model.config.is_decoder:  # Trainer would do it, with a warning
             model.config.bos_token_id = model.generation_config.bos_token_id = vocabulary.bos_token_id
         if model.can_generate():
@@ -104,9 +116,10 @@ def train(
 
         logger.info(
             f"Training {model.num_parameters():,} parameters on {count(len(data[0]), 'row')}, with {len(vocabulary):,} "
-            f"tokens. {'Held out' if validation is None else 'Validating on'} {count(len(data[1]), 'row')}."
+            f"tokens. Validating on {count(len(data[1]), 'row')} {origin}."
         )
         parts = _parts(head, model, vocabulary, encoded, data[1], args)
+        callbacks = [KeepBest(head.merit), *callbacks] if args.load_best_model_at_end else callbacks
         trainer, push = fit(output, run, checkpoint, model, args, callbacks, **parts), args.push_to_hub
         drafted = draft(trainer, output)
         if not trainer.is_world_process_zero():
@@ -116,19 +129,29 @@ def train(
 
         shown = {name: getattr(model.config, name) for name in _CARD_CONFIG if name not in head.unused}
         shown |= {name: getattr(args, name) for name in _CARD_ARGUMENTS}
-        about = {"rows": len(data[0]), "steps": trainer.state.global_step, "held_out": validation is None}
+        kept = (args.load_best_model_at_end and trainer.state.best_global_step) or trainer.state.global_step
+        about = {"rows": len(data[0]), "steps": kept, "held_out": validation is None}
         about |= {"start_from": origins["start_from"], "settings": shown | chosen}
         with folder.writing(output):
             drawn = curves and _draw(trainer, drafted / CURVES)
             card = model_card(trainer.hub_model_id or output.resolve().name, model, results, curves=drawn, **about)
             (drafted / CARD).write_text(card, encoding="utf-8")
         files = folder.publish(output)
-        logger.info(f"Saved the model in {output}.")
-        _advise_on_halting(model.config, results)
+        logger.info(f"Saved the model of update {kept:,} in {output}.")
         if push:
             _push(trainer, output, files)
         folder.write_record(output, run, finished=True)  # last, so that the same call tries a failed push again
     return results
+
+
+def _arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> Arguments:
+    """A run that validates and saves keeps its best model. It keeps its last checkpoint too, to resume from."""
+    args = training_arguments(rows, fine_tuning, {"save_total_limit": 2} | given)
+    if given.get("load_best_model_at_end", True) and "no" not in (args.eval_strategy, args.save_strategy):
+        args.load_best_model_at_end = True
+        if not given.get("metric_for_best_model"):
+            args.metric_for_best_model, args.greater_is_better = "merit", True
+    return args
 
 
 def _parts(
@@ -138,7 +161,7 @@ def _parts(
         results = {}
         if args.predict_with_generate or not model.config.is_encoder_decoder:
             results = head(model, tokenizer, args.per_device_eval_batch_size).evaluate(validation)
-        if (best := (args.metric_for_best_model or "loss").removeprefix("eval_")) not in ("loss", *results):
+        if (best := (args.metric_for_best_model or "loss").removeprefix("eval_")) not in ("loss", "merit", *results):
             raise ValueError(f"This run does not score {best}. Choose another `metric_for_best_model`.")
         return {name: results[name] for name in head.scores if name in results}
 
@@ -163,23 +186,6 @@ def _draw(trainer: Trainer, path: Path) -> bool:
         return False
     picture.save(path)
     return True
-
-
-def _advise_on_halting(config: Any, results: dict[str, Any]) -> None:
-    stacks = ("encoder", "decoder") if config.is_encoder_decoder else ("decoder" if config.is_decoder else "encoder",)
-    by_confidence = config.halting == "confidence"  # which an encoder with no head of its own does not have
-    slow = [
-        f"{steps:.2f} of at most {most} steps in the {stack}"
-        for stack in (stacks[-1:] if by_confidence else stacks)
-        if (most := getattr(config, f"num_{stack}_steps")) > 1
-        and (steps := results.get(f"{stack}_ponder_steps", results["mean_steps"])) >= _HARDLY_HALTING * most
-    ]
-    if slow and config.learns_to_halt:
-        change, name = ("lower", "halting_threshold") if by_confidence else ("raise", "ponder_weight")
-        logger.warning(
-            f"Tokens hardly halt: they take {' and '.join(slow)}. "
-            f"For fewer, {change} `{name}`, which is {getattr(config, name):g}."
-        )
 
 
 def _push(trainer: Trainer, output: Path, files: list[str]) -> None:

@@ -1,29 +1,70 @@
-"""Puts another head on a trained model, keeping every weight that has a place under it."""
+"""Makes a trained model ready for new data: another head, new tokens, and every weight that still has a place."""
 
 import logging
+import os
 from typing import Any
 
+import torch
 from datasets import Dataset
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import UniversalTransformerConfig
-from .heads import Head
-
-_OF_A_HEAD = ("architectures", "id2label", "label2id", "problem_type")
+from ..data.tokenization import grow_vocabulary
+from ..errors import count
+from .heads import Head, saved_head
+from .loading import LABELS, open_model, saved_config
+from .settings import check_parts
 
 logger = logging.getLogger(__name__)
 
 
-def with_head(
-    head: type[Head], data: list[Dataset], old: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, given: Any
-) -> PreTrainedModel:
-    """The model itself, if it has this head and these labels. A stack that it lacks starts as a copy of its other."""
-    fields = head.configure(data, old.config if type(old) is head.kind else None)
-    if type(old) is head.kind and fields.get("id2label", old.config.id2label) == old.config.id2label:
-        old.config.update(fields)
-        return old
+def trained_model(
+    head: type[Head], data: list[Dataset], name: str | os.PathLike[str], given: dict[str, Any], **options: Any
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The model to fine-tune. It keeps its output layer if it has this head and these labels."""
+    saved, given = saved_config(name), dict(given)
+    size = given.pop("vocab_size", None)
+    earlier = PreTrainedConfig.from_dict({field: saved[field] for field in LABELS if field in saved})
+    fields = head.configure(data, earlier if (same := saved_head(saved) is head) else None)
+    keeps = same and fields.get("id2label", earlier.id2label) == earlier.id2label
+    # Labels that are about to go must not count against the given settings.
+    model, tokenizer = open_model(name, given | (fields if keeps else dict.fromkeys(LABELS)), **options)
+    check_parts(model.config, given)
+    model = own_weights(model) if keeps else _with_head(head, model, tokenizer, given, fields)
 
-    config = {name: value for name, value in old.config.to_dict().items() if name not in _OF_A_HEAD}
+    known = len(tokenizer)
+    grow(tokenizer, data[0], size)
+    if len(tokenizer) > model.config.vocab_size:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    # Like the old rows, and unlike each other. The stock mean would leave the new tokens all but the same.
+    for layer in dict.fromkeys(filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))):
+        old, new = layer.weight.data[:known], layer.weight.data[known : len(tokenizer)]
+        new.copy_(old.mean(0) + old.std(0) * torch.randn_like(new))
+    return model, tokenizer
+
+
+def grow(tokenizer: PreTrainedTokenizerBase, rows: Dataset, vocab_size: int | None) -> None:
+    if vocab_size is not None and vocab_size < len(tokenizer):
+        raise ValueError(f"The tokenizer has {len(tokenizer):,} tokens already. Raise `vocab_size`, or leave it out.")
+    if added := grow_vocabulary(tokenizer, rows, vocab_size):
+        logger.info(f"Added {count(added, 'token')} that the tokenizer did not know.")
+
+
+def own_weights(model: PreTrainedModel) -> PreTrainedModel:
+    """Loaded weights are mapped from a file that the run may replace, and half precision would lose small updates."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32, copy=True)
+    model.config.dtype = torch.float32
+    return model.float()
+
+
+def _with_head(
+    head: type[Head], old: PreTrainedModel, tokenizer: Any, given: dict[str, Any], fields: dict[str, Any]
+) -> PreTrainedModel:
+    """A stack that the old model lacks starts as a copy of its other."""
+    config = {
+        name: value for name, value in old.config.to_dict().items() if name not in ("architectures", "dtype", *LABELS)
+    }
     if not old.config.is_encoder_decoder:
         depth = config["num_decoder_steps" if old.config.is_decoder else "num_encoder_steps"]
         config |= {"num_encoder_steps": depth, "num_decoder_steps": depth, **given}
@@ -31,10 +72,7 @@ def with_head(
         config["pad_token_id"] = tokenizer.pad_token_id
     if old.config.is_decoder and tokenizer("").input_ids == [tokenizer.bos_token_id]:  # made to leave a prompt open
         tokenizer.add_bos_token, tokenizer.add_eos_token = tokenizer.bos_token != tokenizer.eos_token, True
-    if config.get("embedding_size") not in (
-        None,
-        config["hidden_size"],
-    ):  # as in ALBERT: too narrow for an output layer
+    if config.get("embedding_size") not in (None, config["hidden_size"]):  # as in ALBERT: too narrow for the output
         config["tie_word_embeddings"] = False
     new = head.kind(UniversalTransformerConfig.from_dict(config | fields))
 

@@ -11,16 +11,17 @@ from typing import Any, ClassVar, NamedTuple
 import datasets
 import torch
 from datasets import Dataset
-from tokenizers import Regex, decoders, normalizers
 from tqdm.auto import tqdm
 from transformers import DataCollatorForSeq2Seq, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from ...configuration_universal_transformer import check_count
+from ...data.token_ids import MAX_ROW_TOKENS
+from ...data.tokenization import keep_first_space, trim_offsets
 from ...errors import count
 from ..batches import by_length
+from ..metrics import LOWER_IS_BETTER
 
-MAX_INPUT_TOKENS = 4096  # unless the tokenizer has a limit: attention over a stray huge row would never end
 _SORTED_BATCHES = 32
 _NOTES = {
     "cut": ("input", "Cut {} to {limit:,} tokens."),
@@ -64,14 +65,17 @@ class Head:
             raise ValueError(f"Pass a data set with rows in the {names}, as `{cls.reader}` gives it.")
 
     @classmethod
-    def adapt(cls, tokenizer: PreTrainedTokenizerBase, lengths: Lengths) -> PreTrainedTokenizerBase:
-        """The tokenizer to train with and to save."""
-        tokenizer.model_max_length = max(lengths["max_source_length"] or 0, MAX_INPUT_TOKENS)
-        # Our words and subwords put a space before a text and strip it on decoding, which would glue such parts.
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        if backend and isinstance(backend.normalizer, normalizers.Prepend) and backend.normalizer.prepend == " ":
-            strip = [] if cls.decodes_in_pieces else [decoders.Replace(Regex(r"\A "), "")]
-            backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), *strip])
+    def depths(cls) -> list[str]:
+        """The settings for the steps of its stacks."""
+        return [name for name in ("num_encoder_steps", "num_decoder_steps") if name not in cls.unused]
+
+    @classmethod
+    def adapt(cls, tokenizer: PreTrainedTokenizerBase, limit: int) -> PreTrainedTokenizerBase:
+        """The tokenizer to train with and to save. It carries the `limit` on a row to scoring and to pipelines."""
+        tokenizer.model_max_length, tokenizer.truncation_side = limit, "right"
+        keep_first_space(tokenizer, cls.decodes_in_pieces)
+        if "tags" in cls.columns:
+            trim_offsets(tokenizer)
         return tokenizer
 
     @classmethod
@@ -83,6 +87,12 @@ class Head:
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
         """Token ids and labels, and the number of rows that were cut."""
         raise NotImplementedError
+
+    @classmethod
+    def merit(cls, results: dict[str, Any]) -> float:
+        """What the best of a run's checkpoints has most of."""
+        name = next(name for name in (*cls.scores, "loss") if name in results)
+        return -results[name] if name in LOWER_IS_BETTER else results[name]
 
     @classmethod
     def collator(cls, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> Any:
@@ -98,8 +108,8 @@ class Head:
             raise ValueError("Each text gets one output here. For `num_return_sequences`, use the pipeline.")
         self.model, self.batch_size, self.options = model.eval(), batch_size, options
         self.tokenizer = copy.deepcopy(tokenizer)  # truncating is a setting that sticks
-        if tokenizer.model_max_length > LARGE_INTEGER:
-            self.tokenizer.model_max_length = MAX_INPUT_TOKENS
+        if tokenizer.model_max_length > LARGE_INTEGER:  # none is set, and attention over a huge row would never end
+            self.tokenizer.model_max_length = MAX_ROW_TOKENS
         self.tokenizer.model_max_length = within_positions(model.config, self.tokenizer.model_max_length)
         self.notes: Counter[str] = Counter()
 

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ... import UniversalTransformerForCausalLM
+from ...configuration_universal_transformer import CALL_SETTINGS
 from ...data import causal_tokenizer, tokenize_texts
 from ..batches import by_length
 from .base import Head, Lengths, Output, decode, no_bars, within_positions
@@ -25,14 +26,15 @@ class Causal(Head):
     pipeline, title, row = "text-generation", "causal language model", "text"
 
     @classmethod
-    def adapt(cls, tokenizer: PreTrainedTokenizerBase, lengths: Lengths) -> PreTrainedTokenizerBase:
-        tokenizer = causal_tokenizer(super().adapt(tokenizer, lengths))
+    def adapt(cls, tokenizer: PreTrainedTokenizerBase, limit: int) -> PreTrainedTokenizerBase:
+        tokenizer = causal_tokenizer(super().adapt(tokenizer, limit))
         # Of the plain class, since BERT's or T5's would put its end token back on loading.
         return PreTrainedTokenizerFast(
             tokenizer_object=tokenizer.backend_tokenizer,
             **tokenizer.special_tokens_map,
             **{name: getattr(tokenizer, name) for name in _KEPT},
-            model_max_length=lengths["max_source_length"],
+            model_max_length=limit,
+            truncation_side="left",
             padding_side="left",
         )
 
@@ -73,7 +75,7 @@ class Causal(Head):
     @torch.no_grad()
     def evaluate(self, rows: Dataset) -> dict[str, Any]:
         """Every token and each text's end is predicted once, from at most the context that the tokenizer allows."""
-        if unused := self.options.keys() - {"num_decoder_steps", "halting_threshold"}:
+        if unused := self.options.keys() - set(CALL_SETTINGS):
             raise ValueError(f"`{min(unused)}` does not apply: a {self.title} is scored without generating.")
         with no_bars():
             encoded, _ = self.encode(rows, causal_tokenizer(self.tokenizer), self.model.config, {})

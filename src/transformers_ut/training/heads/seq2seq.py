@@ -26,6 +26,11 @@ class Seq2Seq(Head):
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
         return tokenize_pairs(rows, tokenizer, **lengths)
 
+    @classmethod
+    def merit(cls, results: dict[str, Any]) -> float:
+        """Exact matches decide where there are many. In translation they are a lucky few, and chrF decides."""
+        return super().merit(results) + results.get("chrf", 0) / 100
+
     @cached_property
     def _pipeline(self) -> Any:
         return pipeline("universal-transformer", model=self.model, tokenizer=self.tokenizer, device=self.model.device)
