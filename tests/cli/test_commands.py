@@ -227,3 +227,8 @@ def test_an_imported_part_and_its_settings_are_flags(command, model, data, tmp_p
     assert command(*training, 0).err.endswith("error: --stop-after must be at least 1.\n")
     assert command(*training, 1).status == 0
     assert json.loads((tmp_path / "model/config.json").read_text())["stop_after"] == 1
+
+
+def test_inputs_can_be_cut_elsewhere_than_in_training(command, model):
+    result = command("generate", model, "onetwo", "--max-source-length", 4)
+    assert result.out == "1\n" and "Cut 1 input to 4 tokens" in result.err

@@ -65,14 +65,15 @@ def generate(args: Namespace) -> None:
         groups = ([line] for line in _standard_input()) if sys.stdin.isatty() else [_standard_input()]
 
     model, tokenizer = _load(args)
-    if args.seed is not None and not sampling and getattr(model.config, "state_init", None) != "random":
+    samples = sampling or (model.can_generate() and model.generation_config.do_sample)
+    if args.seed is not None and not samples and getattr(model.config, "state_init", None) != "random":
         raise ValueError("--seed applies to sampling. Set --temperature, --top-k or --top-p.")
     import torch
 
     from ..training import generate
 
     options = _given(args, "batch_size", *_GENERATING) | sampling | ({"do_sample": True} if sampling else {})
-    if args.seed is not None or sampling:
+    if args.seed is not None or samples:
         torch.seed() if args.seed is None else torch.manual_seed(args.seed)
     for texts in groups:
         _write(_LINE_BREAK.sub(r"\\n", output) for output in generate(model, tokenizer, texts, **options))
@@ -206,7 +207,10 @@ def _load(args: Namespace) -> tuple[Any, Any]:
     check_parts(model.config, config)
     if args.halting_threshold and not model.config.learns_to_halt:
         raise ValueError(f"--halting-threshold has no effect, as this model's halting is {model.config.halting!r}.")
-    tokenizer.model_max_length = getattr(args, "max_source_length", None) or tokenizer.model_max_length
+    if cut := getattr(args, "max_source_length", None):
+        if not _head_in(args.model).lengths:
+            raise ValueError("--max-source-length does not apply to a tagger, whose rows are never cut.")
+        tokenizer.model_max_length = cut
     torch.manual_seed(0)  # a random first state should not change the answer from one call to the next
     return model, tokenizer
 

@@ -39,9 +39,12 @@ def mistake(error: BaseException) -> str | None:
     return " ".join(map(str.strip, str(error).splitlines())) or type(error).__name__  # inner spaces may be a delimiter
 
 
-def _flag(name: str) -> str:
-    is_function = name.startswith("register_")
-    return f"`{name}`" if is_function else "--" + name.removeprefix("start_").replace("_", "-")
+def _flag(setting: str) -> str:
+    name, _, value = setting.partition("=")
+    if name.startswith("register_"):  # a function
+        return f"`{name}`"
+    flag = "--" + name.removeprefix("start_").replace("_", "-")
+    return flag if value in ("", "True") else f"{flag} {value}"
 
 
 class _Formatter(logging.Formatter):
@@ -49,10 +52,10 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         parts = (message := record.getMessage()).split("`")
-        names = parts[1::2]
+        names = [setting.partition("=")[0] for setting in parts[1::2]]
         if len(parts) % 2 == 0 or not all(map(str.isidentifier, names)):  # the backticks are in the user's own text
             return message
-        parts[1::2] = map(_flag, names)
+        parts[1::2] = map(_flag, parts[1::2])
         return "".join(parts)
 
 

@@ -77,7 +77,13 @@ def open_model(
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # Transformers' table of unfit weights says at length what is raised below
     try:
-        model, found = kind.from_pretrained(name, config=config, output_loading_info=True, ignore_mismatched_sizes=True)
+        model, found = kind.from_pretrained(
+            name,
+            config=config,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
     except SafetensorError as error:
         raise ValueError(f"The weights in {name} are cut short or damaged ({gist(error)}). Copy them again.") from error
     except (OSError, RuntimeError) as error:

@@ -79,7 +79,7 @@ def sort_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     arguments: dict[str, Any] = {}
     known = part_settings() | _CONFIG
     for name, value in settings.items():
-        if name == "label_smoothing_factor":  # Trainer's own would smooth no loss but that of the last step
+        if name == "label_smoothing_factor":  # so that the model computes its own loss, and is saved with it
             name = "label_smoothing"
         if name in _REFUSED:
             raise ValueError(f"`{name}` cannot be set: {_REFUSED[name]}.")
