@@ -31,7 +31,7 @@ def test_columns_are_found(read, names, options, numbers):
 @pytest.mark.parametrize(
     ("names", "options", "message"),
     [
-        ("a,b,c", {}, "among 'a', 'b', 'c'. Set `source_column` and `target_column`"),
+        ("a,b,c", {}, r"among 'a' \('1.'\), 'b' \('2.'\), 'c' \('3.'\). Set `source_column` and `target_column`"),
         ("id,target", {}, "cannot tell which columns"),
         ("source,source,target", {}, "cannot tell which columns"),
         ("source,target,input,output", {}, "cannot tell which columns"),

@@ -227,6 +227,5 @@ class TestSharedInputs:
     def test_inputs(self, name, header):
         assert inputs(SHARED / name)[0] == [line.split("\t")[0] for line in self.lines(name)[header:]]
 
-    def test_gbk_is_refused(self):
-        with pytest.raises(DataError, match="set `encoding`"):
-            read_pairs(SHARED / "gbk.csv")
+    def test_gbk(self):
+        assert pairs(SHARED / "gbk.csv")[0][0] == ("你好", "hello")

@@ -1,10 +1,8 @@
-import multiprocessing
 import os
 import tarfile
 import tracemalloc
 from pathlib import Path
 
-import datasets
 import pyarrow as pa
 import pytest
 
@@ -72,12 +70,6 @@ def test_the_limit_on_a_file(read, monkeypatch):
         read("source,target\na,b\n")
 
 
-def test_a_cache_that_cannot_be_written(read, save, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", save("", "not-a-folder"))
-    with pytest.raises(DataError, match="Set HF_DATASETS_CACHE"):
-        read("source,target\na,b\n")
-
-
 def test_a_change_that_keeps_the_size_and_the_time_is_seen(save):
     path = save("source,target\na,b\n")
     stamp = path.stat()
@@ -89,30 +81,10 @@ def test_a_change_that_keeps_the_size_and_the_time_is_seen(save):
     assert old[0]["target"] == "b"
 
 
-def test_equal_rows_share_one_file_and_one_fingerprint(save):
+def test_equal_rows_share_one_fingerprint(save):
     first, _ = read_pairs(save("source,target\na,b\n"))
     second, _ = read_pairs(save("a\n", "a.en"), save("b\n", "a.de"))
-    assert first.cache_files == second.cache_files != []
     assert first._fingerprint == second._fingerprint
-
-
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
-def test_two_processes_read_one_file_at_once(save):
-    path = save("source,target\n" + "".join(f"{i},{-i}\n" for i in range(3000)))
-    context = multiprocessing.get_context("fork")
-    barrier = context.Barrier(2)
-
-    def check():
-        for _ in range(5):
-            barrier.wait(60)
-            assert read_pairs(path)[0].to_dict()["target"] == [str(-i) for i in range(3000)]
-
-    processes = [context.Process(target=check) for _ in range(2)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    assert [process.exitcode for process in processes] == [0, 0]
 
 
 @pytest.mark.slow

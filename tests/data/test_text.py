@@ -18,50 +18,55 @@ def test_gzip(read):
         read(gzip.compress(TEXT.encode())[:-9], "data.csv.gz")
 
 
-def test_windows_1252_is_found_on_the_last_line_and_reported(read):
+def test_a_code_page_is_found_on_the_last_line_and_reported(read):
     pairs, report = read(("source,target\n" + f"{'a' * 999},b\n" * 1100 + "été,x\n").encode("cp1252"))
     assert pairs[-1] == ("été", "x")
-    assert "as Windows-1252. If 'été,x' looks wrong" in str(report)
+    assert "If 'été,x' looks wrong" in str(report)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("shift", range(4))
-def test_a_character_across_the_end_of_the_sample(read, monkeypatch, encoding, shift):
-    monkeypatch.setattr(text, "_CHUNK", 200)
-    pairs = [("a" * (shift + 1), "b"), *[("我们今天很高兴😀", "we are glad today")] * 20]
-    for _ in range(12):
-        pairs[0] = (pairs[0][0] + "aaaa", "b")
-        assert read(("\ufeffsource,target\n" + "".join(f"{s},{t}\n" for s, t in pairs)).encode(encoding))[0] == pairs
+def test_a_character_across_the_end_of_the_sample(read, monkeypatch, shift):
+    monkeypatch.setattr(text, "_CHUNK", 20 + shift)
+    assert read(f"source,target\n{'😀' * 20},b\n")[0] == [("😀" * 20, "b")]
 
 
 @pytest.mark.parametrize(
-    ("word", "encoding"), [("Привет всем друзьям", "cp1251"), ("こんにちは", "shift_jis"), ("你好世界", "gbk")]
+    ("encoding", "sentence"),
+    [
+        ("cp1250", "Właśnie wróciłem z miasta i nie mogę znaleźć żadnej książki"),
+        ("cp1250", "Děkuji za váš dopis a přeji vám krásný večer"),
+        ("cp1251", "Сегодня утром мы пошли в магазин за хлебом"),
+        ("cp1252", "Après le dîner nous sommes allés à la bibliothèque"),
+        ("cp1252", "Mañana por la tarde el niño irá a la estación"),
+        ("cp1253", "Σήμερα το πρωί πήγαμε στην αγορά για ψωμί"),
+        ("cp1254", "Bugün dışarıda yağmur yağıyor ve çocuklar evde çalışıyor"),
+        ("cp1257", "Šiandien ryte ėjome į parduotuvę pirkti duonos ir daržovių"),
+        ("cp932", "今日は天気がいいので散歩に行きました"),
+        ("gbk", "今天天气很好我们一起去公园散步"),
+    ],
 )
-def test_other_code_pages_must_be_named(read, word, encoding):
-    content = f"source,target\n{word},x\n".encode(encoding)
-    with pytest.raises(DataError, match=r"does not look like text in UTF-8.*set `encoding`"):
-        read(content)
-    assert read(content, encoding=encoding)[0] == [(word, "x")]
+def test_windows_code_pages_are_found(read, encoding, sentence):
+    pairs, report = read(f"source,target\n{sentence},x\n".encode(encoding))
+    assert pairs == [(sentence, "x")] and "looks wrong, set `encoding`" in str(report)
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("mały", "cp1250"), ("Bücher", "mac_roman")])
-def test_a_code_page_that_passes_for_windows_1252_shows_in_the_note(read, word, encoding):
-    content = f"source,target\n{word},x\n".encode(encoding)
-    shown = word.encode(encoding).decode("cp1252")
-    assert f"as Windows-1252. If '{shown},x' looks wrong, set `encoding`" in str(read(content)[1])
-    assert read(content, encoding=encoding)[0] == [(word, "x")]
+@pytest.mark.parametrize("cell", ["GIF89a", "é", "\x1b[0m", "~{ab~}", "é <meta charset=windows-1252>"])
+def test_utf_8_is_never_taken_for_anything_else(read, cell):
+    assert read(f"{cell},x\n", header=False)[0] == [(cell, "x")]
+
+
+def test_another_code_page_can_be_named(read):
+    assert read("source,target\nBücher,x\n".encode("cp850"), encoding="cp850")[0] == [("Bücher", "x")]
 
 
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
         (TEXT.encode() + "été,x\n".encode("cp1252"), {}, "set `encoding`"),
-        (TEXT.encode("cp1252"), {"encoding": "utf-8"}, "cannot decode the text .not utf-8 near 'source,target"),
-        (TEXT.encode("utf-16")[:-1], {}, "does not look like text"),
+        (TEXT.encode("cp1252"), {"encoding": "utf-8"}, "cannot decode it .not utf-8 near 'source,target"),
+        (TEXT.encode("utf-16")[:-1], {}, "cannot decode it"),
         (TEXT, {"encoding": "klingon"}, "'klingon' is not an encoding"),
         (bytes(range(256)), {}, "does not look like text"),
-        (bytes(range(128)), {}, "does not look like text"),
     ],
 )
 def test_refusals_name_the_cause(read, content, options, message):

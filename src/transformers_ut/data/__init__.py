@@ -2,7 +2,7 @@
 
 from ..errors import DataError
 from .reading import read_inputs, read_labelled, read_pairs, read_tagged, read_texts
-from .report import Report
+from .request import Report
 from .token_ids import check_lengths, label_names, tokenize_labelled, tokenize_pairs, tokenize_tagged, tokenize_texts
 from .tokenization import causal_tokenizer, load_tokenizer, train_tokenizer
 

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import DataError, gist
-from .chat import chat_fields, is_turn
 from .columns import choose_columns, note_left_out
-from .layouts import LABELLED, TAGGED
+from .labels import SINGLE
+from .records import chat_fields, is_turn
 from .request import Request, Rows
 
 _BATCH_ROWS = 2000
@@ -40,11 +40,14 @@ def _table_rows(tables: Iterable[pa.Table], schema: pa.Schema, request: Request,
     sample = list(zip(*(column[:20].to_pylist() for column in first.columns), strict=True))
     indices = choose_columns(names, request, origin, sample)
     note_left_out(((name, first.column(i)[0]) for i, name in enumerate(names) if i not in indices), request)
-    classes = _class_names(schema) if request.layout in (LABELLED, TAGGED) else {}
+    lists = indices[len(indices) - request.list_cells :]
+    spelling = _class_names(schema).get(names[indices[-1]]) if lists and not request.label_columns else None
+    if spelling and not pa.types.is_nested(first.column(indices[-1]).type):
+        request.problem_type = request.problem_type or SINGLE
     numbers = count(1)
     for table in chain([first], flat):
-        columns = [_cells(table.column(index), names[index], request, origin) for index in indices]
-        if spelling := classes.get(names[indices[-1]]):
+        columns = [_cells(table.column(index), index in lists, names[index], origin) for index in indices]
+        if spelling:
             columns[-1] = [_named(cell, spelling) for cell in columns[-1]]
         for cells in zip(*columns, strict=True):
             yield f"row {next(numbers)}", cells
@@ -63,11 +66,11 @@ def _flat(table: pa.Table) -> pa.Table:
     return table
 
 
-def _cells(column: pa.ChunkedArray, name: str, request: Request, origin: object) -> list[Any]:
+def _cells(column: pa.ChunkedArray, may_be_list: bool, name: str, origin: object) -> list[Any]:
     try:
-        if request.layout is TAGGED and pa.types.is_nested(column.type):
+        if may_be_list and pa.types.is_nested(column.type):
             lists = column.cast(pa.large_list(pa.large_string())).to_pylist()
-            return [[item or "" for item in items or []] for items in lists]
+            return ["" if items is None else [item or "" for item in items] for items in lists]
         return column.cast(pa.large_string()).fill_null("").to_pylist()
     except pa.ArrowException as error:
         raise DataError(

@@ -1,5 +1,6 @@
 """Cells to the rows of a data set. What looks the same becomes the same, and every row is accounted for."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import DataError, count
+from .labels import marked
 from .layouts import JOINER, TAGGED, TEXTS
 from .request import Request, Rows
 from .text import MAX_ROW_CHARACTERS, too_long
@@ -34,6 +36,8 @@ def clean(rows: Rows, request: Request, origin: str) -> Iterator[list[Any]]:
             row = _sentence(cells, request, f"{origin}, {place}")
             text = " ".join(item for items in row for item in items)
         else:
+            if names := request.label_columns:
+                cells = [*cells[: -len(names)], marked(names, cells[-len(names) :], f"{origin}, {place}")]
             row = _texts(cells, wants_pairs)
             text = "".join(row)
         if len(text) > MAX_ROW_CHARACTERS:
@@ -60,7 +64,9 @@ def clean(rows: Rows, request: Request, origin: str) -> Iterator[list[Any]]:
         report._note(f"Kept {count(number, 'row')} with {name} (first at {first_odd[name]}).")
 
 
-def _texts(cells: Sequence[str], has_target: bool) -> list[str]:
+def _texts(cells: Sequence[Any], has_target: bool) -> list[str]:
+    if isinstance(cells[-1], list):  # labels are all text until the last row shows what they are
+        cells = [*cells[:-1], json.dumps(cells[-1], ensure_ascii=False)]
     texts = [unicodedata.normalize("NFC", cell.strip()) for cell in cells]
     if (parts := len(texts) - has_target) > 1:
         last = max((index for index in range(parts) if texts[index]), default=0)

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 
 from ..errors import DataError, listed
 from .layouts import JOINER, LABELLED, PAIRS, TAGGED, TEXTS
@@ -47,11 +48,13 @@ def choose_columns(
     }
     if set(chosen.get("source", ())) & set(chosen.get("target", ())):
         raise DataError(f"{origin}: `source_column` and `target_column` are the same column. Choose two.")
-    if len(chosen.get("target", ())) > 1 or (request.layout is TAGGED and len(chosen.get("source", ())) > 1):
-        raise DataError(f"{origin}: a target, a label, words and tags each come from one column. Choose one.")
+    for role, called in zip(request.columns, request.layout.columns, strict=False):
+        if len(chosen.get(role, ())) > 1 and (request.layout is TAGGED or called == "target"):
+            raise DataError(f"{origin}: the {called} must come from one column. Choose one.")
     if len(chosen) < len(request.columns):
         chosen = _complete(chosen, names, request, origin, sample)
-    source = [names[index] for index in chosen["source"]]
+    source, target = ([names[index] for index in chosen.get(role, ())] for role in ("source", "target"))
+    request.label_columns = target if len(target) > 1 else ()
     if len(source) > 1:
         request.report._note(f"Joined columns {listed(source)} into the source, with {JOINER!r} between them.")
     elif source[0].endswith(".user"):
@@ -63,13 +66,16 @@ def choose_columns(
 
 def note_left_out(columns: Iterable[tuple[str, object]], request: Request, advice: str = "") -> None:
     """Name the columns that hold something and were not read. Each comes with one of its values."""
-    left_out = list(columns)
-    shown = [f"{name if name.isdecimal() else repr(name[:40])} ({str(cell)[:30]!r})" for name, cell in left_out[:20]]
-    if shown:
+    if left_out := list(columns):
         if not advice and request.layout is not TAGGED:
             advice = " To read more, list them in `source_column`, with commas."
-        more = ", ..." if len(left_out) > 20 else ""
-        request.report._note(f"Left out column{'s' * (len(shown) > 1)} {', '.join(shown)}{more}.{advice}")
+        request.report._note(f"Left out column{'s' * (len(left_out) > 1)} {shown(left_out)}.{advice}")
+
+
+def shown(columns: Sequence[tuple[str, object]]) -> str:
+    """Columns' names, each with one of its values."""
+    parts = [f"{name if name.isdecimal() else repr(name[:40])} ({str(cell)[:30]!r})" for name, cell in columns[:20]]
+    return ", ".join(parts) + ", ..." * (len(columns) > 20)
 
 
 def _parts(wanted: Columns, names: Sequence[str]) -> Sequence[str | int]:
@@ -100,7 +106,8 @@ def _complete(
     free = {index: fold(name) for index, name in enumerate(names) if not _is_taken(index, chosen)}
     free = {index: name for index, name in free.items() if name.startswith("translation.")} or free
     options = " and ".join(f"`{role}_column`" for role in request.columns if role not in chosen)
-    unclear = DataError(f"{origin}: cannot tell which columns to read among {listed(names)}. Set {options}.")
+    examples = shown(list(zip(names, chain(*sample[:1], repeat("")), strict=False)))
+    unclear = DataError(f"{origin}: cannot tell which columns to read among {examples}. Set {options}.")
 
     chosen = _known_record(free, request) | chosen
     # A whole pair outranks a lone usual name: beside input and output, "source" says where the row came from.

@@ -5,12 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
+from typing import Any
 
 from ..errors import DataError, count
-from .columns import choose_columns, fold, names_the_columns, note_left_out
+from .columns import choose_columns, fold, names_the_columns, note_left_out, shown
 from .delimited import delimited_rows
-from .request import FIRST_SPACE, WHOLE_LINES, Columns, Request, Rows
+from .layouts import TAGGED
+from .request import FIRST_SPACE, WHOLE_LINES, Request, Rows
 from .text import MAX_ROW_CHARACTERS, TextFile, line_rows, too_long
 
 _SAMPLE_LINES = 1000
@@ -19,7 +21,9 @@ _COMMENT = re.compile(r"# ?[\w. ]+ = |# new(doc|par)\b|# id [\w-]{8}")
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
 _CONLLU = ["ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC"]
 _DOCUMENT_MARK = "-DOCSTART-"
-_ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
+_ENTITY_TAG = re.compile(r"[OBI]|[BIESLU]-\S+")
+_WORD_NAMES = {*TAGGED.usual_names("source"), "form"}
+_NAME = re.compile(r"[\w #]+")
 _SENTENCE_ID = re.compile(r"sent(ence)?_?(#|id|idx|no|num|number)?")
 
 
@@ -57,26 +61,22 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request:
     width, report = len(sample[0]), request.report
     is_conllu = width == len(_CONLLU) and all(_CONLLU_ID.fullmatch(cells[0]) for cells in sample)
     header = sample[0] if request.header else None
-    if request.header is None and not is_conllu and names_the_columns(sample[0], request):
+    if request.header is None and not is_conllu and _is_header(sample, request):
         header = sample[0]
         report._note(f"Took {' '.join(header)[:60]!r} as column names. If that is wrong, set `header` to false.")
     body = sample[bool(header) :] or sample
     names = header or (_CONLLU if is_conllu else [str(number + 1) for number in range(width)])
     if not (header and names_the_columns(header, request)):
-        is_numbered = width > 2 and all(cells[0].isdecimal() for cells in body)
-        usual = {"source": 2 if is_conllu or is_numbered else 1, "target": 4 if is_conllu else width}
-        tags_first, tags_last = (all(_ENTITY_TAG.fullmatch(cells[at]) for cells in body) for at in (0, -1))
-        if tags_first and not tags_last and width > 1 and not any(request.columns.values()):
-            usual = {"source": 2, "target": 1}
-            report._note("Took column 2 as the words, since column 1 holds tags.")
-        columns: dict[str, Columns] = {
-            role: usual[role] if asked is None else asked for role, asked in request.columns.items()
-        }
-        request = replace(request, columns=columns)
-    indices = choose_columns(names, request, file)
-    advice = f" The tags are those of column {names[indices[-1]]}: see `target_column`." if request.wants_pairs else ""
+        given = {role: asked for role, asked in request.columns.items() if asked is not None}
+        if is_conllu:
+            found: dict[str, Any] = {"source": "FORM", "target": "UPOS"}
+        else:
+            found = _find_columns(names, body, given, request, file)
+        request = replace(request, columns={role: given.get(role, found.get(role)) for role in request.columns})
+    indices = choose_columns(names, request, file, body)
     unread = [index for index in range(width) if index not in indices]
-    note_left_out(((names[index], body[0][index]) for index in unread), request, advice)
+    taken = " and ".join(f"{role} from {names[at]!r}" for role, at in zip(TAGGED.columns, indices, strict=False))
+    note_left_out(((names[index], body[0][index]) for index in unread), request, f" Took the {taken}.")
     if ids := [index for index in unread if _SENTENCE_ID.fullmatch(fold(names[index]))]:
         report._note(f"Began a sentence at each new value of column {names[ids[0]]!r}.")
 
@@ -110,6 +110,64 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request:
                 if (size := size + len(cells[indices[0]]) + 1) > MAX_ROW_CHARACTERS:
                     raise too_long(f"{file}, line {sentence[0][0]}, with no blank line after it")
             yield f"line {sentence[0][0]}", [list(column) for column in zip(*(c for _, c in sentence), strict=True)]
+
+
+def _is_header(sample: list[list[str]], request: Request) -> bool:
+    """The usual names; or cells unlike those below, where one names the words or stands above entity tags."""
+    first, *body = sample
+    if names_the_columns(first, request):
+        return True
+    columns = list(zip(*body, strict=True))
+    if not columns or any(map(_ENTITY_TAG.fullmatch, first)):
+        return False
+    if words := [at for at, name in enumerate(first) if fold(name) in _WORD_NAMES]:
+        return all(name not in columns[at] for at, name in enumerate(first) if at not in words)
+    return all(map(_NAME.fullmatch, first)) and any(all(map(_ENTITY_TAG.fullmatch, column)) for column in columns)
+
+
+def _find_columns(
+    names: list[str], body: list[list[str]], given: dict[str, Any], request: Request, file: TextFile
+) -> dict[str, Any]:
+    """The words' column and the tags', by what they hold."""
+    fixed = {
+        role: choose_columns(names, replace(request, columns={"source": at}), file)[0] for role, at in given.items()
+    }
+    columns = {at: column for at, column in enumerate(zip(*body, strict=True)) if at != fixed.get("target")}
+    entities = [
+        at for at, cells in columns.items() if sum(map(bool, map(_ENTITY_TAG.fullmatch, cells))) > 0.9 * len(body)
+    ]
+
+    def is_id(at: int) -> bool:  # of a word, or of the sentence or document that it is in
+        repeats = sum(cell in ("", before) for before, cell in pairwise(columns[at]))
+        is_named = _SENTENCE_ID.fullmatch(fold(names[at])) is not None
+        return len(names) > 2 and (is_named or all(map(str.isdecimal, columns[at])) or repeats > len(body) / 2)
+
+    named = [at for at in columns if fold(names[at]) in _WORD_NAMES]
+    plain = [at for at in columns if at not in entities and not is_id(at)]
+    words = fixed.get("source", [*named, *plain, *columns, 0][0])
+    if "target" in fixed or not request.wants_pairs:
+        return {"source": words + 1}
+
+    if tags := [at for at in entities if at != words]:
+        # Noun phrases are marked like entities. Of nested entities, the outer ones come first.
+        first = min(tags, key=lambda at: (not {"B-NP", "I-NP"}.isdisjoint(columns[at]), set(columns[at]) == {"O"}))
+        return {"source": words + 1, "target": first + 1}
+    others = [at for at in columns if at > words or (at < words and not is_id(at))] or [
+        at for at in columns if at < words
+    ]
+    if len(others) > 1:  # lemmas and placeholders are no tags
+        echoes = {at: sum(row[at].casefold() == row[words].casefold() for row in body) for at in others}
+        others = [at for at in others if len(set(columns[at])) > 1 and echoes[at] < len(body) / 3] or others
+    if len(others) > 1:
+        cells = shown([(names[at], columns[at][0]) for at in others])
+        raise DataError(f"{file}: cannot tell which column holds the tags among {cells}. Set `target_column`.")
+    found = columns[others[0]]
+    if len(set(found)) > 0.9 * len(found) and (len(found) >= 15 or min(map(len, found)) > 30):
+        raise DataError(
+            f"{file}: column {shown([(names[others[0]], found[0])])} holds no tags: its cells do not repeat. "
+            "To tag each symbol, put spaces between the symbols and between their tags. Or read the file as pairs."
+        )
+    return {"source": words + 1, "target": others[0] + 1}
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -10,28 +10,28 @@ from .columns import fold, names_the_columns
 from .conll import tagged_rows
 from .delimited import delimited_rows
 from .hub import hub_rows
-from .layouts import TAGGED, TEXTS
+from .layouts import LABELLED, TAGGED, TEXTS
 from .records import json_rows
-from .request import WHOLE_LINES, Request, Rows
+from .request import FIRST_SPACE, WHOLE_LINES, Request, Rows
 from .separators import DELIMITERS, SAMPLE_ROWS
-from .text import TextFile, aligned_rows, line_rows, open_bytes, suffix_of, text_rows
+from .text import FASTTEXT_LABEL, TextFile, aligned_rows, fasttext_rows, line_rows, open_bytes, suffix_of, text_rows
 
 MAX_FILE_BYTES = 100 * 10**9
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)  # to `datasets`, a bare "csv" is the working directory
 _EXTENSION = re.compile(r"\.[a-z]+", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _WORKBOOK_OR_ARCHIVE = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _PACKED = re.compile(rb"\xfd7zXZ|BZh\d1AY|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar[\0 ]", re.DOTALL)
 
 
-def open_rows(data: str, targets: str | None, subset: str | None, split: str | None, request: Request) -> Rows:
+def open_rows(data: str, targets: str | None, request: Request) -> Rows:
     path = Path(data).expanduser()
     is_hub_name = not path.exists() and _HUB_NAME.fullmatch(data) and not _EXTENSION.fullmatch(path.suffix)
     if targets is None and (is_hub_name or path.is_dir()):
-        return hub_rows(str(path) if path.is_dir() else data, subset, split or "train", request)
+        return hub_rows(str(path.absolute()) if path.is_dir() else data, request)
     _check(path)
-    if subset or split:
+    if request.subset or request.split:
         raise DataError(f"{path} is a single file, with no parts. Leave out `subset` and `split`.")
     if targets is None:
         return _file_rows(path, request)
@@ -57,6 +57,9 @@ def _file_rows(path: Path, request: Request) -> Rows:
         return json_rows(file, request)
     if request.layout is TAGGED:
         return tagged_rows(file, request)
+    if request.layout is LABELLED and _is_fasttext(file, request):
+        request.note_unused("fastText's layout", "header")
+        return fasttext_rows(file, request)
     if suffix in (".csv", ".tsv", ".tab") or _is_table(file, request):
         request.note_unused("a table", "paragraphs")
         return delimited_rows(file, request)
@@ -65,6 +68,13 @@ def _file_rows(path: Path, request: Request) -> Rows:
     if not request.delimiter and any("\t" in line.strip() for line in head.splitlines()):
         request.report._note("Kept the tabs as text. If they separate columns, set `delimiter` to tab.")
     return line_rows(file)
+
+
+def _is_fasttext(file: TextFile, request: Request) -> bool:
+    """Whether labels stand among the words of a line, and not in a cell of a table."""
+    labels = FASTTEXT_LABEL.findall(next(filter(str.strip, file.lines()), ""))
+    is_table = request.delimiter not in (None, FIRST_SPACE) or any(request.columns.values())
+    return bool(labels) and not is_table and not re.search(r"[,;|]", "".join(labels))
 
 
 def _is_table(file: TextFile, request: Request) -> bool:
@@ -84,7 +94,7 @@ def _is_table(file: TextFile, request: Request) -> bool:
 
 def _check(path: Path) -> None:
     if not path.exists():
-        raise DataError(f"{path}: no such file. Check the path.")
+        raise DataError(f"{path}: no such file. Check the path, or give a data set on the Hub as owner/name.")
     if not path.is_file():  # files are read more than once, which a pipe does not allow
         raise DataError(f"{path} is a folder, pipe or device. Give a saved file.")
     if path.stat().st_size > MAX_FILE_BYTES:

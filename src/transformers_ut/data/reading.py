@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
 import pyarrow as pa
 from datasets import Dataset
@@ -11,144 +11,109 @@ from datasets import Dataset
 from ..errors import DataError, gist
 from .cleaning import clean
 from .formats import open_rows
-from .layouts import LABELLED, PAIRS, TAGGED, TEXTS
-from .report import Report
-from .request import Columns, Request
+from .labels import PROBLEM_TYPES, parse_labels
+from .layouts import LABELLED, PAIRS, TAGGED, TEXTS, Layout
+from .request import Columns, Report, Request
 from .store import store
 
 _Name = str | os.PathLike[str]
-_LAYOUTS = {"pairs": PAIRS, "labelled": LABELLED, "tagged": TAGGED, "texts": TEXTS}
+_Read = tuple[Dataset, Report]
 
 
-def read_pairs(
-    data: _Name,
-    targets: _Name | None = None,
-    *,
-    source_column: Columns = None,
-    target_column: str | int | None = None,
-    header: bool | None = None,
-    delimiter: str | None = None,
-    encoding: str | None = None,
-    subset: str | None = None,
-    split: str | None = None,
-) -> tuple[Dataset, Report]:
+class Options(TypedDict, total=False):
+    """What every reader takes. All but the last two are worked out from the file unless they are given."""
+
+    source_column: Columns  # a name, a number from 1, or several, whose cells are joined with " | "
+    header: bool | None  # whether a table has a row of column names
+    delimiter: str | None  # a character, a mark such as " => ", "tab", "space" (the first on each line) or "none"
+    encoding: str | None
+    subset: str | None  # of a data set
+    split: str | None  # of a data set: "train" by default
+
+
+class PairOptions(Options, total=False):
+    target_column: Columns
+
+
+def read_pairs(data: _Name, targets: _Name | None = None, **options: Unpack[PairOptions]) -> _Read:
     """Read pairs of texts into the string columns `source` and `target`. A row that lacks either is skipped.
 
     Args:
         data: A CSV, TSV, JSON Lines, JSON or Parquet file, a data set's folder, or its name on the Hub.
         targets: A text file whose lines answer the lines of `data`.
-        source_column, target_column: A column's name, or its number from 1. A source can span several: give a
-            list, or names with commas between them. Its parts are joined with " | ".
-        header: Whether a CSV or TSV file has a row of column names.
-        delimiter: What stands between its cells: a character, a longer mark such as " => ", "tab", "space" (the
-            first on each line) or "none".
-        encoding: The encoding of a text file. This and the options above are worked out unless given.
-        subset, split: The part of a data set to read. The default split is "train".
+        options: `source_column`, `target_column`, `header`, `delimiter`, `encoding`, `subset` and `split`.
 
     Raises:
         DataError: The data is missing, empty, malformed, ambiguous or past a limit.
     """
-    request = Request(PAIRS, {"source": source_column, "target": target_column}, header, delimiter, encoding)
-    return _read(data, targets, subset, split, request)
+    return _read(data, targets, _request(PairOptions, PAIRS, options))
 
 
 def read_labelled(
-    data: _Name,
-    targets: _Name | None = None,
-    *,
-    source_column: Columns = None,
-    target_column: str | int | None = None,
-    header: bool | None = None,
-    delimiter: str | None = None,
-    encoding: str | None = None,
-    subset: str | None = None,
-    split: str | None = None,
-) -> tuple[Dataset, Report]:
-    """Read texts and their classes into the string columns `source` and `label`. The options are `read_pairs`'s."""
-    request = Request(LABELLED, {"source": source_column, "target": target_column}, header, delimiter, encoding)
-    return _read(data, targets, subset, split, request)
+    data: _Name, targets: _Name | None = None, *, problem_type: str | None = None, **options: Unpack[PairOptions]
+) -> _Read:
+    """Read texts into `source`, and into `label` a class (a string), several labels (a list) or a score (a float).
+
+    The labels show which it is, unless `problem_type` says so. The other options are `read_pairs`'s.
+    """
+    if problem_type not in (None, *PROBLEM_TYPES):
+        raise DataError(f"`problem_type` must be one of {', '.join(PROBLEM_TYPES)}, got {problem_type!r}.")
+    request = _request(PairOptions, LABELLED, options, problem_type=problem_type)
+    rows, report = _read(data, targets, request)
+    return parse_labels(rows, request.problem_type, report), report
 
 
-def read_tagged(
-    data: _Name,
-    targets: _Name | None = None,
-    *,
-    source_column: str | int | None = None,
-    target_column: str | int | None = None,
-    header: bool | None = None,
-    delimiter: str | None = None,
-    encoding: str | None = None,
-    subset: str | None = None,
-    split: str | None = None,
-) -> tuple[Dataset, Report]:
+def read_tagged(data: _Name, targets: _Name | None = None, **options: Unpack[PairOptions]) -> _Read:
     """Read sentences into `words` and `tags`, two lists of strings of one length. IOB1 tags become IOB2.
 
-    A text file has CoNLL's layout, with the word in the first column and the tag in the last unless others are chosen.
-    Elsewhere a row is a sentence, with lists or with spaces between the items. The options are `read_pairs`'s.
+    A row is a word, as in CoNLL, or a sentence with lists or spaced items. The options are `read_pairs`'s.
     """
-    request = Request(TAGGED, {"source": source_column, "target": target_column}, header, delimiter, encoding)
-    return _read(data, targets, subset, split, request)
+    return _read(data, targets, _request(PairOptions, TAGGED, options))
 
 
-def read_texts(
-    data: _Name,
-    *,
-    source_column: Columns = None,
-    paragraphs: bool | None = None,
-    header: bool | None = None,
-    delimiter: str | None = None,
-    encoding: str | None = None,
-    subset: str | None = None,
-    split: str | None = None,
-) -> tuple[Dataset, Report]:
+def read_texts(data: _Name, *, paragraphs: bool | None = None, **options: Unpack[Options]) -> _Read:
     """Read texts for a causal model into the string column `source`. Empty ones are skipped.
 
     In plain text, a text is a line or, with `paragraphs`, all the lines up to a blank one. Unless told, a file with
-    blank lines all through it is read by paragraphs. The other options are `read_pairs`'s.
+    blank lines all through it is read by paragraphs.
     """
-    request = Request(TEXTS, {"source": source_column}, header, delimiter, encoding, paragraphs)
-    return _read(data, None, subset, split, request)
+    return _read(data, None, _request(Options, TEXTS, options, paragraphs=paragraphs))
 
 
 def read_inputs(
-    data: _Name,
-    *,
-    like: Literal["pairs", "labelled", "tagged", "texts"] = "pairs",
-    source_column: Columns = None,
-    header: bool | None = None,
-    delimiter: str | None = None,
-    encoding: str | None = None,
-    subset: str | None = None,
-    split: str | None = None,
-) -> tuple[Dataset, Report]:
+    data: _Name, *, like: Literal["pairs", "labelled", "tagged", "texts"] = "pairs", **options: Unpack[Options]
+) -> _Read:
     """Read texts into the string column `source`, from a file of one text a line or from what another reader reads.
 
     `like` names that reader, so that the same columns are chosen; "tagged" gives `words` in place of `source`.
     An empty text is kept, so that outputs line up with inputs.
     """
-    if like not in _LAYOUTS:
-        raise DataError(f"{like!r} is not a kind of data. Choose from {', '.join(_LAYOUTS)}.")
-    layout = PAIRS if like == "texts" else _LAYOUTS[like]  # a prompt is a line, even an empty one
-    return _read(data, None, subset, split, Request(layout, {"source": source_column}, header, delimiter, encoding))
+    layouts = {"pairs": PAIRS, "labelled": LABELLED, "tagged": TAGGED, "texts": PAIRS}  # a prompt may be empty
+    if like not in layouts:
+        raise DataError(f"{like!r} is not a kind of data. Choose from {', '.join(layouts)}.")
+    return _read(data, None, _request(Options, layouts[like], options))
 
 
-def _read(
-    data: _Name, targets: _Name | None, subset: str | None, split: str | None, request: Request
-) -> tuple[Dataset, Report]:
+def _request(known: type, layout: Layout, options: Any, **own: Any) -> Request:
+    if unknown := options.keys() - known.__annotations__:
+        raise TypeError(f"This reader has no option `{min(unknown)}`.")
+    roles = ("source", "target") if known is PairOptions else ("source",)
+    return Request(layout, {role: options.pop(f"{role}_column", None) for role in roles}, **options, **own)
+
+
+def _read(data: _Name, targets: _Name | None, request: Request) -> _Read:
     name, targets_name = os.fspath(data), None if targets is None else os.fspath(targets)
     origin = name if targets is None else f"{name} and {targets_name}"
 
     def rows() -> Iterator[list[Any]]:
         try:
-            yield from clean(open_rows(name, targets_name, subset, split, request), request, origin)
+            yield from clean(open_rows(name, targets_name, request), request, origin)
         except UnicodeError as error:
             cause = gist(error)
             if isinstance(error, UnicodeDecodeError):  # its position counts from a buffer's start, not the file's
-                near = error.object[max(0, error.start - 20) : error.end + 20].decode(error.encoding, "replace")
+                near = error.object[max(0, error.start - 20) : error.end + 20].decode("utf-8", "replace")
                 cause = f"not {error.encoding} near {near!r}"
-            raise DataError(
-                f"{origin}: cannot decode the text ({cause}). Save it as UTF-8, or set `encoding`."
-            ) from error
+            raise DataError(f"{origin}: cannot decode it ({cause}). Save it as UTF-8, or set `encoding`.") from error
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"{origin}: cannot read ({gist(error)}). Check that it is whole and readable.") from error
 

@@ -1,4 +1,4 @@
-"""JSON Lines, which streams, and JSON, which is parsed whole."""
+"""JSON Lines, which streams, and JSON, which is parsed whole. Their records may be chats."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -6,9 +6,8 @@ from itertools import chain, islice
 from typing import Any
 
 from ..errors import DataError, listed
-from .chat import chat_fields, is_turn
 from .columns import choose_columns, note_left_out
-from .layouts import TAGGED
+from .layouts import JOINER, TAGGED
 from .request import Request, Rows
 from .text import MAX_ROW_CHARACTERS, TextFile
 
@@ -17,6 +16,9 @@ MAX_JSON_CHARACTERS = 250_000_000
 _SAMPLE_RECORDS = 200
 # Numbers keep their spelling, so 1.10 is not 1.1. NaN is how pandas writes a missing value.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+_KEYS = [("role", "content"), ("from", "value")]
+_ASSISTANT = {"assistant", "gpt", "model", "bot"}
+_ONE_SIDE = {"prompt", "completion"}  # fields that already hold one side of a conversation
 
 
 def json_rows(file: TextFile, request: Request) -> Rows:
@@ -28,10 +30,10 @@ def json_rows(file: TextFile, request: Request) -> Rows:
         return
     rows = [[fields.get(name) for name in names] for _, fields in sample]
     wanted = [names[index] for index in choose_columns(names, request, file, rows)]
-    cell = _items if request.layout is TAGGED else _text
+    lists = wanted[len(wanted) - request.list_cells :]
     left_out: dict[str, Any] = {}
     for place, fields in chain(sample, records):
-        yield place, [cell(fields.get(name), name, file, place) for name in wanted]
+        yield place, [_cell(fields.get(name), name in lists, name, file, place) for name in wanted]
         if len(left_out) <= _SAMPLE_RECORDS:
             left_out |= {k: v for k, v in fields.items() if (v or v is False) and k not in wanted and k not in left_out}
     note_left_out(left_out.items(), request)
@@ -125,13 +127,30 @@ def _fields(record: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _items(value: Any, name: str, file: TextFile, place: str) -> str | list[str]:
-    if isinstance(value, list):
-        return [_text(item, name, file, place) for item in value]
-    return _text(value, name, file, place)
-
-
-def _text(value: Any, name: str, file: TextFile, place: str) -> str:
+def _cell(value: Any, may_be_list: bool, name: str, file: TextFile, place: str) -> Any:
+    if may_be_list and isinstance(value, list):
+        return [_cell(item, False, name, file, place) for item in value]
     if isinstance(value, list | dict):
         raise DataError(f"{file}, {place}: {name!r} holds several values. Join them into one text.")
     return json.dumps(value) if isinstance(value, bool) else value or ""
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and any(role in value and text in value for role, text in _KEYS)
+
+
+def chat_fields(name: str, turns: list[Any]) -> dict[str, str]:
+    """A conversation as two texts: `name.assistant`, the last answer, and `name.user`, all that comes before it."""
+    said = [_said(turn) for turn in turns if is_turn(turn)]
+    if name in _ONE_SIDE:
+        return {name: JOINER.join(text for _, text in said if text)}
+    answer = said.pop()[1] if said and said[-1][0] in _ASSISTANT else ""
+    return {f"{name}.user": JOINER.join(text for _, text in said if text), f"{name}.assistant": answer}
+
+
+def _said(turn: dict[str, Any]) -> tuple[str, str]:
+    role, content = next((turn[role], turn[text]) for role, text in _KEYS if role in turn and text in turn)
+    parts = content if isinstance(content, list) else [content]
+    # A part that is not text, such as a picture, leaves its type in its place.
+    texts = [part.get("text") or f"[{part.get('type')}]" if isinstance(part, dict) else part for part in parts]
+    return str(role).casefold(), " ".join(str(text).strip() for text in texts if text)

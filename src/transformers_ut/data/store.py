@@ -1,46 +1,63 @@
-"""Rows to a memory-mapped `Dataset`, in a file named after its contents.
+"""Rows to a memory-mapped `Dataset`, in a folder that only this user can read and that goes when the process does."""
 
-The user's file is parsed on every read, so there is no cache to go stale. Each process writes a file of its own and
-renames it, so none sees half of another's. Equal rows get an equal fingerprint, so `Dataset.map` reuses its results.
-"""
-
+import atexit
 import hashlib
+import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import datasets
 import pyarrow as pa
 from datasets.table import MemoryMappedTable
+from filelock import FileLock
 
 from ..errors import DataError, gist
 
+_PREFIX = "transformers-ut-rows-"
 _BATCH_ROWS = 10_000
 _BATCH_CHARACTERS = 4_000_000
 
 
+@cache
+def private_folder() -> Path:
+    """This process's own. It holds a lock there, so a folder whose lock is free was left by one that was killed."""
+    for marker in list(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/claimed")):
+        with suppress(OSError):  # as when the lock is held
+            with FileLock(marker.with_name("lock"), timeout=0):
+                pass
+            shutil.rmtree(marker.parent)
+    folder, owner = Path(tempfile.mkdtemp(prefix=_PREFIX)), os.getpid()
+    lock = FileLock(folder / "lock", thread_local=False)
+    lock.acquire()
+    (folder / "claimed").touch()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not in a forked worker
+            lock.release()
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return folder
+
+
 def store(rows: Iterable[Sequence[str]], schema: pa.Schema) -> datasets.Dataset:
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "transformers_ut")
+    """Equal rows get an equal fingerprint, by which a resumed run knows its data."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            draft = Path(scratch, "rows.arrow")
-            with draft.open("wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
-                for batch in _batches(rows):
-                    writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
-            with draft.open("rb") as stream:
-                fingerprint = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
-            path = folder / f"{fingerprint}.arrow"
-            try:
-                draft.replace(path)
-            except PermissionError:  # Windows will not replace a mapped file, which has these very rows
-                if not path.exists():
-                    raise
+        with (
+            tempfile.NamedTemporaryFile(suffix=".arrow", dir=private_folder(), delete=False) as sink,
+            pa.ipc.new_stream(sink, schema) as writer,
+        ):
+            for batch in _batches(rows):
+                writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
     except OSError as error:
-        raise DataError(
-            f"Cannot write to {folder} ({gist(error)}). Set HF_DATASETS_CACHE to another folder."
-        ) from error
-    return datasets.Dataset(MemoryMappedTable.from_file(str(path)), fingerprint=fingerprint)
+        raise DataError(f"Cannot write a temporary file ({gist(error)}). Set TMPDIR to a folder with room.") from error
+    with open(sink.name, "rb") as stream:
+        fingerprint = hashlib.file_digest(stream, "sha256").hexdigest()[:32]
+    return datasets.Dataset(MemoryMappedTable.from_file(sink.name), fingerprint=fingerprint)
 
 
 def _batches(rows: Iterable[Sequence[str]]) -> Iterator[list[Sequence[str]]]:

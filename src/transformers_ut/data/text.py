@@ -1,27 +1,26 @@
 """Text files, read a line at a time."""
 
+import codecs
 import gzip
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import groupby, islice, zip_longest
 from pathlib import Path
 from typing import IO, cast
 
-from charset_normalizer import from_bytes
+import chardet
 
 from ..errors import DataError, count
 from .request import Request, Rows
 
 MAX_ROW_CHARACTERS = 1_000_000
+FASTTEXT_LABEL = re.compile(r"(?<!\S)(__label__\S+)\s*")
 
 _CHUNK = 1 << 20
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]  # ASCII is a part of UTF-8
-_UNMARKED = ["utf_16_le", "utf_16_be"]  # Any bytes fit these too, but in real text a line's end has a zero byte.
-_RIVALS = ["gb2312"]  # Not read unasked, but a few of its characters would pass for Windows-1252.
-_MAX_CHAOS = 0.2  # The library's own limit. We hold only Windows-1252 to it, which any bytes fit.
-_CONTROL = re.compile("[\x00-\x08\x0e-\x1a]")  # a binary file may well be valid UTF-8
+_SAMPLE_BYTES = 20_000
 
 
 class TextFile:
@@ -57,43 +56,20 @@ class TextFile:
 
 
 def _encoding(path: Path, request: Request) -> str:
-    sample = _sample(path)
-    allowed = _ENCODINGS + _RIVALS + (_UNMARKED if 0 in sample else [])
-    matches = from_bytes(sample, threshold=100, cp_isolation=allowed, preemptive_behaviour=False)
-    utf_8 = (match for match in matches if "utf_8" in match.could_be_from_charset and 0 not in sample)
-    match = next(utf_8, matches.best())
-    head = str(match)[:4096]
-    if (
-        match is None
-        or match.encoding in _RIVALS
-        or (match.encoding == "cp1252" and match.chaos >= _MAX_CHAOS)
-        or (not match.bom and len(_CONTROL.findall(head)) > max(len(head) / 20, 3))
-    ):
-        raise DataError(
-            f"{path} does not look like text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8, "
-            "or set `encoding`, such as utf-8, cp1252, cp1251, gbk or shift_jis."
-        )
-    if match.encoding not in ("ascii", "utf_8") and not match.bom:
-        name = "Windows-1252" if match.encoding == "cp1252" else match.encoding.upper().replace("_", "-")
-        words = str(match).split() or [""]
-        example = next((word for word in words if not word.isascii()), words[0])
-        request.report._note(f"Read {path} as {name}. If {example[:40]!r} looks wrong, set `encoding`.")
-    return "utf_8" if match.encoding == "ascii" else match.encoding
-
-
-def _sample(path: Path) -> bytearray:
-    """As much as fits in memory: the first block that is more than ASCII, which may be the file's last."""
+    """Told from the first line that is more than ASCII, which may be the file's last, and what follows it."""
     with open_bytes(path) as stream:
-        block = head = stream.read(_CHUNK)
-        while block and block.isascii():
-            block = stream.read(_CHUNK)
-        sample = bytearray(block or head)
-        # Half a character at the end would rule out the right encoding.
-        while re.search(rb"[\x80-\xff]\Z|[\xd8-\xdb].\Z", sample[-2:], re.DOTALL) and len(sample) < 5 * _CHUNK:
-            if not (more := stream.read(4)):
-                break
-            sample += more
-    return sample
+        lines = iter(partial(stream.readline, _CHUNK), b"")
+        line = next((line for line in lines if not line.isascii() or 0 in line), b"")
+        sample = line + stream.read(_SAMPLE_BYTES) + stream.readline(_CHUNK)
+    with suppress(UnicodeDecodeError):  # text that is UTF-8 needs no guess; UTF-16 has zero bytes
+        if "\0" not in codecs.getincrementaldecoder("utf-8")().decode(line):
+            return "utf-8"
+    if not (name := chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]):
+        raise DataError(f"{path} does not look like text. Save it as UTF-8, or set `encoding`.")
+    if not name.lower().startswith("utf"):
+        word = next((word for word in line.decode(name, "replace").split() if not word.isascii()), "")
+        request.report._note(f"Read {path} as {name.lower()}. If {word[:40]!r} looks wrong, set `encoding`.")
+    return name
 
 
 def suffix_of(path: Path) -> str:
@@ -113,6 +89,12 @@ def too_long(place: str) -> DataError:
 def line_rows(file: TextFile) -> Rows:
     for number, line in enumerate(file.plain_lines(), 1):
         yield f"line {number}", [line]
+
+
+def fasttext_rows(file: TextFile, request: Request) -> Rows:
+    for place, (line,) in line_rows(file):
+        text, labels = FASTTEXT_LABEL.sub("", line), " ".join(FASTTEXT_LABEL.findall(line))
+        yield place, [text, labels][: len(request.columns)]
 
 
 def text_rows(file: TextFile, request: Request) -> Rows:

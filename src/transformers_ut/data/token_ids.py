@@ -5,10 +5,13 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 
 from ..errors import DataError, count, listed
+from .labels import REGRESSION, SINGLE, problem_type
 
 if TYPE_CHECKING:  # Transformers takes seconds to import, and reading a file does not need it
     from transformers import PreTrainedTokenizerBase
@@ -59,7 +62,9 @@ def label_names(*datasets: Dataset) -> list[str]:
         column = "tags" if "tags" in dataset.column_names else "label"
         require(dataset, column)
         for table in dataset.select_columns(column).with_format("arrow").iter(10_000):
-            names.update(pc.unique(pc.list_flatten(table[column]) if column == "tags" else table[column]).to_pylist())
+            if pa.types.is_floating((cells := table[column]).type):
+                return ["score"]
+            names.update(pc.unique(pc.list_flatten(cells) if pa.types.is_nested(cells.type) else cells).to_pylist())
             if len(names) > MAX_LABELS:
                 raise DataError(f"The data is past the limit of {MAX_LABELS:,} labels. Check `target_column`.")
     if len(names) < 2:
@@ -70,13 +75,22 @@ def label_names(*datasets: Dataset) -> list[str]:
 def tokenize_labelled(
     dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", labels: Sequence[str], *, max_length: int | None = None
 ) -> tuple[Dataset, int]:
-    """As `tokenize_pairs`, but `label`, if it is there, becomes `labels`: its index in the names given."""
+    """As `tokenize_pairs`, but `label`, if it is there, becomes `labels`.
+
+    A class gives its index in the names given, a list gives 0.0 or 1.0 for each name, and a score stays as it is.
+    """
     require(dataset, "source")
     encoded, truncated = tokenize_pairs(dataset.select_columns("source"), tokenizer, max_source_length=max_length)
     if "label" in dataset.column_names:
         ids = {name: index for index, name in enumerate(labels)}
-        numbers = [number for batch in dataset.iter(10_000) for number in _label_ids(batch["label"], ids)]
-        encoded = encoded.add_column("labels", numbers)
+        if (kind := problem_type(dataset)) == SINGLE:
+            return encoded.add_column("labels", _label_ids(dataset["label"][:], ids)), truncated
+        if kind == REGRESSION:
+            return encoded.add_column("labels", dataset["label"][:]), truncated
+        flags = dataset.map(
+            _multi_hot, input_columns="label", fn_kwargs={"ids": ids}, remove_columns=dataset.column_names
+        )
+        encoded = concatenate_datasets([encoded, flags], axis=1)
     return encoded, truncated
 
 
@@ -146,6 +160,12 @@ def check_lengths(encoded: Dataset, tokenizer: "PreTrainedTokenizerBase", limit:
 def require(dataset: Dataset, column: str) -> None:
     if column not in dataset.column_names or not len(dataset):
         raise DataError(f"The data set has nothing in a column named {column!r}. Use this package's reader for it.")
+
+
+def _multi_hot(names: Sequence[str], ids: dict[str, int]) -> dict[str, Any]:
+    flags = np.zeros(len(ids), np.float32)
+    flags[_label_ids(names, ids)] = 1
+    return {"labels": flags}
 
 
 def _label_ids(names: Sequence[str], ids: dict[str, int]) -> list[int]:
