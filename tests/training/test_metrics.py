@@ -4,7 +4,14 @@ import evaluate
 import pytest
 
 from transformers_ut.training import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
-from transformers_ut.training.metrics import entity_scores, error_rates, label_scores, marks_entities
+from transformers_ut.training.metrics import (
+    entity_scores,
+    error_rates,
+    label_scores,
+    marks_entities,
+    multi_label_scores,
+    regression_scores,
+)
 
 
 @pytest.fixture
@@ -50,6 +57,17 @@ def test_error_rates_are_edits_over_the_length_of_all_targets():
 
 def test_f1_gives_a_rare_label_an_equal_share():
     assert label_scores(list("aaaa"), list("aaab")) == pytest.approx({"accuracy": 3 / 4, "f1": (6 / 7 + 0) / 2})
+
+
+def test_several_labels_are_scored_together_each_alone_and_by_row():
+    scores = multi_label_scores([["a", "b"], ["a"], [], ["a"]], [["b", "a"], ["a", "c"], [], []])
+    assert scores == pytest.approx({"micro_f1": 6 / 8, "f1": (4 / 5 + 1 + 0) / 3, "exact_match": 2 / 4})
+
+
+def test_scores_have_errors_and_correlations():
+    wanted = {"rmse": 3**0.5, "mae": 1, "pearson": 5 / 28**0.5, "spearman": 1}
+    assert regression_scores([1, 2, 6], [1, 2, 3]) == pytest.approx(wanted)
+    assert regression_scores([2, 2], [1, 3]) == {"rmse": 1, "mae": 1, "pearson": 0, "spearman": 0}
 
 
 @pytest.mark.parametrize("tags", ["B-X I-X O B-Y", "B-X E-X O S-Y", "B-X L-X O U-Y"])

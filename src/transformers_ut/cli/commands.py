@@ -14,7 +14,8 @@ from .messages import logger
 from .tables import result_table, score_table, sweep_table
 from .values import text
 
-_READING = ("source_column", "target_column", "paragraphs", "header", "delimiter", "encoding", "subset", "split")
+_READING: tuple[str, ...] = ("source_column", "target_column", "paragraphs", "problem_type")
+_READING += ("header", "delimiter", "encoding", "subset", "split")
 _TRAINING = ("start_from", "tokenizer", "max_source_length", "max_target_length", "ponder_warmup_steps")
 _SAMPLING = ("temperature", "top_k", "top_p")
 _GENERATING = ("num_beams", "max_new_tokens", "num_encoder_steps", "num_decoder_steps", "halting_threshold")
@@ -32,6 +33,10 @@ def train(args: Namespace) -> None:
             reading["subset"] = None
         elif not args.validation_split:
             reading["split"] = "validation"
+        if head == "classifier":  # a few rows may not show what their labels are
+            from ..data.labels import problem_type
+
+            reading["problem_type"] = problem_type(rows)
         validation = _read(head, args.validation or args.train, reading)
     settings = _settings(args, "pairs", "callbacks", "curves")
 
@@ -91,7 +96,8 @@ def evaluate(args: Namespace) -> None:
     if args.plot_metric not in (None, *head.scores):
         raise ValueError(f"--plot-metric must be one of {', '.join(head.scores)}, got {args.plot_metric!r}.")
     split = {} if Path(args.data[0]).expanduser().is_file() else {"split": "test"}
-    rows = _read(head.name, args.data, split | _given(args, *_READING))
+    labels = {"problem_type": head.problem_type} if head.name == "classifier" else {}
+    rows = _read(head.name, args.data, split | labels | _given(args, *_READING))
     model, tokenizer = _load(args)
     from ..training import evaluate, sweep_steps, sweep_threshold
 
@@ -171,8 +177,9 @@ def _read(head: str, files: list[str], options: dict[str, Any]) -> Any:
     if len(files) > (1 if head == "causal" else 2):
         advice = "one" if head == "causal" else "one with both sides, or one of sources and one of targets"
         raise ValueError(f"Got {len(files)} files. Give {advice}.")
-    if (unused := "target_column" if head == "causal" else "paragraphs") in options:
-        raise ValueError(f"`{unused}` does not apply to --head {head}.")
+    applies = {"target_column": head != "causal", "paragraphs": head == "causal", "problem_type": head == "classifier"}
+    if unused := [name for name in options if not applies.get(name, True)]:
+        raise ValueError(f"`{unused[0]}` does not apply to --head {head}.")
     import transformers_ut.data as data  # `from .. import data` would load the whole package
 
     rows, report = getattr(data, f"read_{KINDS_OF_DATA[head]}")(*files, **options)

@@ -248,7 +248,9 @@ def _reading(parser: ArgumentParser, pairs: bool = True, split: str = "train") -
     add = parser.add_argument_group("reading (default: worked out from the file)").add_argument
     add("--source-column", metavar="NAME", help="the inputs' column, by name or number from 1, or several: 1,3")
     if pairs:
-        add("--target-column", metavar="NAME", help="the column of outputs, labels or tags")
+        add("--target-column", metavar="NAME", help="the column of outputs, labels or tags, or one for each label: 3,4")
+        kinds = ("single_label_classification", "multi_label_classification", "regression")
+        add("--problem-type", choices=kinds, metavar="NAME", help=f"a classifier's: {', '.join(kinds)}")
         add("--paragraphs", type=boolean, metavar="BOOL", help="whether a causal model's texts run to a blank line")
     add("--header", type=boolean, metavar="BOOL", help="true or false: whether a table has a row of column names")
     add("--delimiter", metavar="CHAR", help="what separates the cells, such as ';', tab, space, ' => ' or none")

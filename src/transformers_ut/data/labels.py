@@ -29,7 +29,7 @@ def problem_type(rows: Dataset) -> str:
 
 def parse_labels(rows: Dataset, kind: str | None, report: Report) -> Dataset:
     """Turn the labels, as they were typed, into those of a problem type. Without one, they show which it is."""
-    column = rows.with_format("arrow")["label"][:].cast(pa.string())
+    column = rows.with_format("arrow")["label"][:]
     cells = pc.unique(column).to_pylist()
     lists = _lists(cells, asked=kind == MULTI)
     if kind is None:

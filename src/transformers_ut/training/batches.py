@@ -34,9 +34,10 @@ def without_gross_padding(batch: dict[str, Tensor]) -> Iterator[dict[str, Tensor
     Sorting the training rows would do too, but would change what an update sees.
     """
     lengths = dict.fromkeys(("input_ids", "attention_mask"), batch["attention_mask"].sum(1))
-    if (labels := batch["labels"]).shape == batch["input_ids"].shape and "decoder_input_ids" not in batch:
+    by_token = (labels := batch["labels"]).dim() == 2 and not labels.is_floating_point()  # and not by class
+    if by_token and labels.shape == batch["input_ids"].shape and "decoder_input_ids" not in batch:
         lengths["labels"] = lengths["input_ids"]
-    elif labels.dim() == 2:
+    elif by_token:
         lengths["labels"] = lengths["decoder_input_ids"] = (labels != IGNORED).sum(1)
     totals = (lengths["input_ids"] + lengths.get("decoder_input_ids", 0)).tolist()
     parts = list(by_length(totals, batch_size=sum(totals), spread=8))

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-_SHOWN = ("loss", "exact_match", "chrf", "accuracy", "f1", "entity_f1", "perplexity", "score")
+_SHOWN = ("loss", "exact_match", "chrf", "accuracy", "micro_f1", "f1", "entity_f1", "rmse", "perplexity", "score")
 
 
 class Progress(ProgressCallback):

@@ -1,15 +1,18 @@
 """The scores. Those for the `evaluate` library are classes here, because `evaluate.load` needs the network."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import evaluate
 import jiwer
+import numpy as np
 import sacrebleu
 from datasets import Features, List, Value
 
 _TEXTS = {"predictions": Value("string"), "references": Value("string")}
 _BILOU = {"L-": "E-", "U-": "S-"}  # seqeval knows the same scheme as IOBES
-LOWER_IS_BETTER = ("loss", "cer", "wer", "perplexity", "bits_per_character")
+LOWER_IS_BETTER = ("loss", "rmse", "mae", "cer", "wer", "perplexity", "bits_per_character")
 _INTEGERS = List(Value("int64"))
 
 
@@ -79,6 +82,31 @@ def label_scores(outputs: list[str], targets: list[str]) -> dict[str, float]:
 
     f1 = f1_score(targets, outputs, average="macro", zero_division=0)
     return {"accuracy": float(accuracy_score(targets, outputs)), "f1": float(f1)}
+
+
+def multi_label_scores(outputs: list[Sequence[str]], targets: list[Sequence[str]]) -> dict[str, float]:
+    """F1 over all labels at once, its mean over the labels that occur, and the share of rows that are wholly right."""
+    rows = [(set(output), set(target)) for output, target in zip(outputs, targets, strict=True)]
+    right = Counter(label for output, target in rows for label in output & target)
+    named = Counter(label for row in rows for labels in row for label in labels)
+    return {
+        "micro_f1": 2 * right.total() / max(named.total(), 1),
+        "f1": sum(2 * right[label] / number for label, number in sorted(named.items())) / max(len(named), 1),
+        "exact_match": sum(output == target for output, target in rows) / len(rows),
+    }
+
+
+def regression_scores(outputs: list[float], targets: list[float]) -> dict[str, float]:
+    """Errors in the scores' own unit, and correlations, which are 0 where one side is constant."""
+    from scipy.stats import pearsonr, spearmanr
+
+    errors, varies = np.subtract(outputs, targets), np.ptp(outputs) > 0 and np.ptp(targets) > 0
+    return {
+        "rmse": float(np.sqrt(np.mean(errors**2))),
+        "mae": float(np.abs(errors).mean()),
+        "pearson": float(pearsonr(outputs, targets).statistic) if varies else 0.0,
+        "spearman": float(spearmanr(outputs, targets).statistic) if varies else 0.0,
+    }
 
 
 def marks_entities(tags: set[str]) -> bool:

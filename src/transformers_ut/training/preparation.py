@@ -91,7 +91,9 @@ def new_model(
         grow(tokenizer, data[0], size)
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = {"vocab_size": len(tokenizer), "decoder_start_token_id": tokenizer.pad_token_id, **ids, **config}
-    return head.kind(UniversalTransformerConfig(**config, **head.configure(data, None))), tokenizer
+    model = head.kind(UniversalTransformerConfig(**config, **head.configure(data, None)))
+    head.initialize(model, data[0])
+    return model, tokenizer
 
 
 def check_settings(head: type[Head], lengths: Lengths, settings: dict[str, Any]) -> None:

@@ -105,8 +105,7 @@ def train(
         model.config.use_cache = config.get("use_cache", True)  # a checkpoint has it turned off
         if ponder_warmup_steps and not model.config.learns_to_halt:
             logger.warning(f"`ponder_warmup_steps` has no effect, as `halting` is {model.config.halting!r}.")
-        with args.main_process_first(desc="tokenizing"):
-            vocabulary, encoded = preparation.tokenize(head, whole, data, vocabulary, model.config, lengths)
+        vocabulary, encoded = preparation.tokenize(head, whole, data, vocabulary, model.config, lengths)
         if len(encoded[0]) != len(data[0]):  # long texts have become several rows
             args = _arguments(len(encoded[0]), start_from is not None, arguments)
         if model.config.is_decoder:  # Trainer would do it, with a warning

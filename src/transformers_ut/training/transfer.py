@@ -31,6 +31,8 @@ def trained_model(
     model, tokenizer = open_model(name, given | (fields if keeps else dict.fromkeys(LABELS)), **options)
     check_parts(model.config, given)
     model = own_weights(model) if keeps else _with_head(head, model, tokenizer, given, fields)
+    if not keeps:
+        head.initialize(model, data[0])
 
     known = len(tokenizer)
     grow(tokenizer, data[0], size)

@@ -4,9 +4,10 @@ from typing import Any
 
 from datasets import Dataset
 
+from ...data.labels import REGRESSION, problem_type
 from .base import Head
 from .causal import Causal
-from .labels import Classifier, Tagger
+from .labels import Classifier, Tagger, classifier_for
 from .seq2seq import Seq2Seq
 
 HEADS: dict[str, type[Head]] = {head.name: head for head in (Seq2Seq, Classifier, Tagger, Causal)}
@@ -18,6 +19,7 @@ def head_for(rows: Dataset) -> type[Head]:
     fitting = (head for head in HEADS.values() if columns >= set(head.columns))
     head = next(fitting, Seq2Seq)
     head = Seq2Seq if head is Causal and len(columns) > 1 else head  # more likely pairs with a misnamed target
+    head = classifier_for(problem_type(rows)) if head is Classifier else head
     head.check(rows)
     return head
 
@@ -28,11 +30,19 @@ def saved_head(config: dict[str, Any]) -> type[Head] | None:
         return Seq2Seq
     if config.get("is_decoder"):
         return Causal
-    return next((head for head in HEADS.values() if head.kind.__name__ in (config.get("architectures") or ())), None)
+    head = next((head for head in HEADS.values() if head.kind.__name__ in (config.get("architectures") or ())), None)
+    if head is Classifier:
+        return classifier_for(
+            config.get("problem_type") or (REGRESSION if len(config.get("id2label") or ()) == 1 else None)
+        )
+    return head
 
 
 def head_of(model: Any) -> type[Head]:
-    fields = {name: getattr(model.config, name, False) for name in ("is_encoder_decoder", "is_decoder")}
+    fields = {
+        name: getattr(model.config, name, False)
+        for name in ("is_encoder_decoder", "is_decoder", "problem_type", "id2label")
+    }
     if head := saved_head({**fields, "architectures": [kind.__name__ for kind in type(model).__mro__]}):
         return head
     raise ValueError(f"{type(model).__name__} has no head that gives texts, labels or tags.")

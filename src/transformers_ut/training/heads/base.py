@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 class Output(NamedTuple):
     text: str
     steps: dict[str, list[int]]  # of each token, for each stack
-    tags: Sequence[str] = ()
+    tags: Sequence[str] = ()  # or labels
 
 
 class Head:
@@ -82,6 +82,10 @@ class Head:
     def configure(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
         """The config fields that follow from the data. `earlier` is the config of a start with this very head."""
         return {}
+
+    @classmethod
+    def initialize(cls, model: PreTrainedModel, rows: Dataset) -> None:
+        """Fits a new output layer to the training rows."""
 
     @classmethod
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:

@@ -1,7 +1,7 @@
-"""A label for each text, or a tag for each word."""
+"""A class, several labels or a score for each text, or a tag for each word."""
 
 import logging
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from datasets import Dataset
@@ -9,10 +9,11 @@ from transformers import DataCollatorWithPadding, PreTrainedModel, PreTrainedTok
 
 from ... import UniversalTransformerForSequenceClassification, UniversalTransformerForTokenClassification
 from ...data import label_names, tokenize_labelled, tokenize_tagged
+from ...data.labels import MULTI, REGRESSION, SINGLE, problem_type
 from ...data.token_ids import MAX_ROW_TOKENS
 from ...errors import listed
 from ...model.validation import IGNORED
-from ..metrics import entity_scores, label_scores, marks_entities
+from ..metrics import entity_scores, label_scores, marks_entities, multi_label_scores, regression_scores
 from .base import Head, Lengths, Output, mean_steps, no_bars, within_positions
 
 logger = logging.getLogger(__name__)
@@ -48,24 +49,34 @@ class _Labelling(Head):
         super().__init__(*args, **options)
         self.refuse(options.keys() - {"num_encoder_steps", "halting_threshold"})
         self.names = _names(self.model.config)
-        if len(self.names) < 2 or self.model.config.problem_type not in (None, "single_label_classification"):
-            raise ValueError(f"This {self.title} does not choose one label of several. Use it in its pipeline.")
 
     @torch.no_grad()
-    def choose(self, batch: list[dict[str, Any]]) -> list[tuple[Any, list[int]]]:
-        """Each row's best ids, and its steps."""
+    def logits(self, batch: list[dict[str, Any]]) -> list[tuple[torch.Tensor, dict[str, list[int]]]]:
+        """Each row's logits, and its steps."""
         output = self.model(**self.padded(batch), **self.options)
-        return list(zip(output.logits.argmax(-1).tolist(), output.ponder_steps.tolist(), strict=True))
+        steps = [{"ponder_steps": row} for row in output.ponder_steps.tolist()]
+        return list(zip(output.logits.float().cpu(), steps, strict=True))
 
 
 class Classifier(_Labelling):
     name, kind = "classifier", UniversalTransformerForSequenceClassification
-    columns, reader, scores = ("source", "label"), "read_labelled", ("accuracy", "f1")
+    columns, reader = ("source", "label"), "read_labelled"
+    scores: ClassVar[tuple[str, ...]] = ("accuracy", "f1")
     pipeline, title, row = "text-classification", "classifier", "text"
+    call = '"your text", truncation=True'
+    problem_type: ClassVar[str] = SINGLE
+
+    @classmethod
+    def check(cls, rows: Dataset) -> None:
+        super().check(rows)
+        if problem_type(rows) != cls.problem_type:
+            raise ValueError(
+                f"These labels do not suit a {cls.title}. Read them with problem_type={cls.problem_type!r}."
+            )
 
     @classmethod
     def configure(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
-        return {**super().configure(data, earlier), "problem_type": "single_label_classification"}
+        return {**super().configure(data, earlier), "problem_type": cls.problem_type}
 
     @classmethod
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
@@ -76,15 +87,60 @@ class Classifier(_Labelling):
         return DataCollatorWithPadding(tokenizer)
 
     def run(self, batch: list[dict[str, Any]]) -> list[Output]:
-        return [Output(self.names[best], {"ponder_steps": steps}) for best, steps in self.choose(batch)]
+        chosen = [(self.choose(logits), steps) for logits, steps in self.logits(batch)]
+        return [Output(", ".join(labels), steps, labels) for labels, steps in chosen]
 
     def evaluate(self, rows: Dataset) -> dict[str, Any]:
-        made, labels = self.answers(rows), list(map(str, rows["label"][:]))
-        self.notes["new labels"] += len(set(labels) - set(self.names))
-        return {
-            **label_scores([output.text for output in made], labels),
-            "mean_steps": mean_steps(made, "ponder_steps"),
-        }
+        made = self.answers(rows)
+        return {**self.score(made, rows["label"][:]), "mean_steps": mean_steps(made, "ponder_steps")}
+
+    def choose(self, logits: torch.Tensor) -> list[str]:
+        return [self.names[int(logits.argmax())]]
+
+    def score(self, made: list[Output], wanted: list[Any]) -> dict[str, float]:
+        self.notes["new labels"] += len(set(map(str, wanted)) - set(self.names))
+        return label_scores([output.text for output in made], list(map(str, wanted)))
+
+
+class MultiLabelClassifier(Classifier):
+    problem_type, title, scores = MULTI, "multi-label classifier", ("micro_f1", "f1", "exact_match")
+    call = f"{Classifier.call}, top_k=None"
+
+    def choose(self, logits: torch.Tensor) -> list[str]:
+        return [name for name, logit in zip(self.names, logits.tolist(), strict=True) if logit > 0]
+
+    def score(self, made: list[Output], wanted: list[Any]) -> dict[str, float]:
+        wanted = [list(map(str, labels)) for labels in wanted]
+        self.notes["new labels"] += len(set().union(*wanted) - set(self.names))
+        return multi_label_scores([output.tags for output in made], wanted)
+
+
+class Regressor(Classifier):
+    problem_type, title, scores = REGRESSION, "regression model", ("rmse", "mae", "pearson", "spearman")
+
+    @classmethod
+    def configure(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
+        name = _names(earlier)[0] if earlier is not None and earlier.num_labels == 1 else "score"
+        return {"id2label": {0: name}, "label2id": {name: 0}, "problem_type": REGRESSION}
+
+    @classmethod
+    def initialize(cls, model: PreTrainedModel, rows: Dataset) -> None:
+        """At the scores' mean and spread. A weight moves by about the learning rate, so it would never reach prices."""
+        scores, layer = torch.tensor(rows["label"][:], dtype=torch.float64), model.classifier
+        torch.nn.init.constant_(layer.bias, scores.mean().item())
+        torch.nn.init.normal_(layer.weight, std=scores.std(correction=0).item() / layer.in_features**0.5)
+
+    def choose(self, logits: torch.Tensor) -> list[str]:
+        return [f"{value:.7g}" for value in logits.tolist()]
+
+    def score(self, made: list[Output], wanted: list[Any]) -> dict[str, float]:
+        if len(self.names) > 1:
+            raise ValueError(f"This {self.title} gives {len(self.names)} scores for each text, and the data has one.")
+        return regression_scores([float(output.text) for output in made], wanted)
+
+
+def classifier_for(kind: str | None) -> type[Head]:
+    return {MULTI: MultiLabelClassifier, REGRESSION: Regressor}.get(kind or SINGLE, Classifier)
 
 
 class Tagger(_Labelling):
@@ -116,9 +172,10 @@ class Tagger(_Labelling):
 
     def run(self, batch: list[dict[str, Any]]) -> list[Output]:
         outputs = []
-        for row, (best, steps) in zip(batch, self.choose(batch), strict=True):
+        for row, (logits, steps) in zip(batch, self.logits(batch), strict=True):
+            best = logits.argmax(-1).tolist()
             tags = [self.names[tag] for tag, label in zip(best, row["labels"], strict=False) if label != IGNORED]
-            outputs.append(Output(" ".join(tags), {"ponder_steps": steps}, tags))
+            outputs.append(Output(" ".join(tags), steps, tags))
         return outputs
 
     def evaluate(self, rows: Dataset) -> dict[str, Any]:
