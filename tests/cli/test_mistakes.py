@@ -99,6 +99,9 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(command, model, data, tmp_pa
         ("generation_config.json", lambda content: b"[]", "generation_config.json is damaged"),
         ("tokenizer_config.json", lambda content: content[:50], "No tokenizer loads"),
         ("tokenizer_config.json", lambda content: b'{"model_max_length": "far"}', "No tokenizer loads"),
+        ("generation_config.json", lambda content: b"{}", "has no decoder_start_token_id"),
+        ("generation_config.json", lambda content: b'{"bos_token_id": 0, "num_beams": "4"}', "must be a number"),
+        ("tokenizer_config.json", None, "has no tokenizer_config.json"),
         ("tokenizer.json", lambda content: content[:50], "No tokenizer loads"),
     ],
 )

@@ -103,7 +103,8 @@ def tokenizer_within(name: str | os.PathLike[str], vocab_size: int | None) -> "P
         )
         ids = tokenizer("a").input_ids  # damaged settings show only in use
     except Exception as error:  # the Hub client, the network and the tokenizer classes share no base class
-        raise DataError(f"No tokenizer loads from {name}: {gist(error)}. Check the name or the folder.") from error
+        cause = gist(error).replace("`", "'")  # or the command would show its words as flags
+        raise DataError(f"No tokenizer loads from {name}: {cause}. Check the name or the folder.") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what Transformers builds from a lone config
         raise DataError(f"{name} has no vocabulary. Give a model that comes with its tokenizer.")
 

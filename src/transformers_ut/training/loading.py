@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, logging
 
 from .. import UniversalTransformerConfig
@@ -22,6 +23,7 @@ from .heads import Head, saved_head
 from .output import is_unfinished
 
 LABELS = ("id2label", "label2id", "problem_type")
+_NUMBERS = re.compile(r"(max|min|top)_.*|.*_(token_id|penalty)|num_beams|temperature")  # of a generation config
 _SWAPPED = {"halting": "halting.", "input_injection": "injection."}  # a config field, and the weights of its part
 
 
@@ -68,7 +70,7 @@ def open_model(
         kind = getattr(models, (config.architectures or [""])[0], models.UniversalTransformerModel)
     if (path := Path(name, GENERATION_CONFIG_NAME)).exists():  # Transformers would go on without a damaged one
         with _blaming(f"{path} is damaged"):
-            GenerationConfig.from_pretrained(name)
+            _check_generation(GenerationConfig.from_pretrained(name), config.is_encoder_decoder)
     if (path := Path(name, SAFE_WEIGHTS_INDEX_NAME)).exists():
         with _blaming(f"{path} is damaged"):
             json.loads(path.read_bytes())["weight_map"]
@@ -100,6 +102,8 @@ def open_model(
         raise ValueError(f"The weights in {name} do not fit its config{given}, such as {unfit[0]}.")
     # This sees to an end token, even where a causal model was saved with none.
     tokenizer = tokenizer_within(name, size := model.config.vocab_size)
+    if Path(name).is_dir() and not Path(name, "tokenizer_config.json").exists():  # with its limit and special tokens
+        raise ValueError(f"{name} has no tokenizer_config.json. Copy the model again.")
     if model.config.is_decoder and AutoTokenizer.from_pretrained(name, trust_remote_code=False)("").input_ids == [
         tokenizer.bos_token_id
     ]:
@@ -115,11 +119,24 @@ def saved_config(name: str | os.PathLike[str]) -> dict[str, Any]:
         if is_unfinished(path):
             raise ValueError(f"Training in {name} has not finished. Run the same command again to resume it.")
         raise ValueError(f"{name} holds no model: it has no {CONFIG_NAME}. Give the folder that training wrote.")
-    if not isinstance(saved := read_config(name), dict) or not isinstance(saved.get("architectures") or [], list):
-        raise ValueError(f"{name} has a damaged config. Copy {CONFIG_NAME} again.")
-    if (kind := saved.get("model_type")) != UniversalTransformerConfig.model_type:
+    saved = read_config(name)
+    with _blaming(f"{name} has a damaged config"):
+        kind, _, _ = saved.get("model_type"), saved_head(saved), saved_labels(saved)
+    if kind != UniversalTransformerConfig.model_type:
         raise ValueError(f"{name} is not a Universal Transformer: its model type is {kind!r}.")
     return saved
+
+
+def saved_labels(saved: dict[str, Any]) -> PreTrainedConfig:
+    return PreTrainedConfig.from_dict({field: saved[field] for field in LABELS if field in saved})
+
+
+def _check_generation(saved: GenerationConfig, needs_start: bool) -> None:
+    if needs_start and saved.decoder_start_token_id is None and saved.bos_token_id is None:
+        raise ValueError("it has no decoder_start_token_id")
+    for field, value in saved.to_dict().items():
+        if isinstance(value, str) and _NUMBERS.fullmatch(field):
+            raise ValueError(f"{field} must be a number, got {value!r}")
 
 
 @contextmanager

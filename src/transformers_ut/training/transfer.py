@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import UniversalTransformerConfig
 from ..data.tokenization import grow_vocabulary
 from ..errors import count
 from .heads import Head, saved_head
-from .loading import LABELS, open_model, saved_config
+from .loading import LABELS, open_model, saved_config, saved_labels
 from .settings import check_parts
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def trained_model(
     """The model to fine-tune. It keeps its output layer if it has this head and these labels."""
     saved, given = saved_config(name), dict(given)
     size = given.pop("vocab_size", None)
-    earlier = PreTrainedConfig.from_dict({field: saved[field] for field in LABELS if field in saved})
+    earlier = saved_labels(saved)
     fields = head.configure(data, earlier if (same := saved_head(saved) is head) else None)
     keeps = same and fields.get("id2label", earlier.id2label) == earlier.id2label
     # Labels that are about to go must not count against the given settings.
