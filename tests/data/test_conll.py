@@ -50,9 +50,19 @@ def test_columns_are_chosen_by_what_they_hold(save, columns, header, tags):
 
 
 def test_a_sheet_that_names_each_sentence_beside_its_first_word(save):
-    path = save("Sentence #,Word,POS\nSentence: 1,Mia,NNP\n,sings,VBZ\nSentence: 2,Oslo,NNP\n,waits,VBZ\n")
+    path = save("Sentence #,Word,POS\nSentence: 1,Mia,NNP\n,,\n,sings,VBZ\nSentence: 2,Oslo,NNP\n,waits,VBZ\n")
     rows = read_tagged(path)[0].to_dict()
     assert rows == {"words": [["Mia", "sings"], ["Oslo", "waits"]], "tags": [["NNP", "VBZ"]] * 2}
+
+
+def test_sentence_ids_with_no_header_and_no_blank_lines(save):
+    path = save(conll("sentence word entity", mark=",").replace("\n\n", "\n"))
+    assert read_tagged(path)[0].to_dict() == {"words": sentences("word"), "tags": sentences("entity")}
+
+
+def test_labelled_texts_are_no_words_and_tags(save):
+    with pytest.raises(DataError, match="whole texts, each with one label"):
+        read_tagged(save("text,label\na fine film,pos\ntoo long,neg\n"))
 
 
 def test_two_columns_that_could_be_the_tags_are_refused(save):

@@ -83,7 +83,7 @@ def test_typed_columns(tmp_path):
 @pytest.mark.parametrize(
     ("cells", "wanted"),
     [
-        (["3.2", "4", "-.5", "1e-3"], [3.2, 4, -0.5, 0.001]),
+        (["3.2", "4", "-.5", "1e-3", "2.5E+01"], [3.2, 4, -0.5, 0.001, 25]),
         ([str(1000 + 37 * n) for n in range(30)], [1000 + 37 * n for n in range(30)]),
         (["2", "2,3,4", "3"], [["2"], ["2", "3", "4"], ["3"]]),
         (["[0, 1, 1]", "[0, 0, 0]"], [["1", "2"], []]),
@@ -139,6 +139,12 @@ def test_the_problem_type_can_be_given(labels, cells, problem_type, wanted):
 def test_unclear_labels_are_refused(labels, cells, problem_type, message):
     with pytest.raises(DataError, match=message):
         labels(cells, problem_type=problem_type)
+
+
+def test_a_decimal_comma_is_no_separator(save):
+    path = save("a;b;3,2\nc;d;0,5\n")
+    rows = read_labelled(path, source_column="1,2", target_column=3, problem_type=REGRESSION)[0]
+    assert rows.to_dict() == {"source": ["a | b", "c | d"], "label": [3.2, 0.5]}
 
 
 def test_the_last_row_counts_too(labels):

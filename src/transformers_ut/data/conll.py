@@ -3,9 +3,10 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, islice, pairwise
+from itertools import dropwhile, groupby, islice, pairwise
+from operator import not_
 from typing import Any
 
 from ..errors import DataError, count
@@ -45,8 +46,8 @@ def tagged_rows(file: TextFile, request: Request) -> Rows:
 
     if delimiter != " " and sum(all(" " in cell for cell in cells[-2:]) for cells in sample) > len(sample) / 3:
         return delimited_rows(file, replace(request, delimiter=delimiter))
+    has_gaps = [] in dropwhile(not_, reversed([_split(line, delimiter) for line in dropwhile(str.isspace, lines)]))
     if not request.wants_pairs and request.columns["source"] is None and not request.delimiter:
-        has_gaps = "\n\n" in re.sub(r"[^\S\n]", "", "".join(lines)).strip()
         is_even = number > 0.9 * len(sample) and (has_gaps or delimiter != " ")
         if not is_even and file.suffix not in _SUFFIXES:
             request.report._note("Took each line as a sentence, with spaces between its words.")
@@ -54,10 +55,10 @@ def tagged_rows(file: TextFile, request: Request) -> Rows:
         request.report._note("Took each line as a word, with blank lines between sentences.")
     if width == 1 and request.wants_pairs:
         raise DataError(f"{file} has no tags. Give each word a line, with a space or a tab and then its tag.")
-    return _sentences(file, delimiter, [cells for cells in sample if len(cells) == width], request)
+    return _sentences(file, delimiter, [cells for cells in sample if len(cells) == width], has_gaps, request)
 
 
-def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request: Request) -> Rows:
+def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], has_gaps: bool, request: Request) -> Rows:
     width, report = len(sample[0]), request.report
     is_conllu = width == len(_CONLLU) and all(_CONLLU_ID.fullmatch(cells[0]) for cells in sample)
     header = sample[0] if request.header else None
@@ -75,9 +76,14 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request:
         request = replace(request, columns={role: given.get(role, found.get(role)) for role in request.columns})
     indices = choose_columns(names, request, file, body)
     unread = [index for index in range(width) if index not in indices]
-    taken = " and ".join(f"{role} from {names[at]!r}" for role, at in zip(TAGGED.columns, indices, strict=False))
+    taken = " and ".join(f"{role} from column {names[at]}" for role, at in zip(TAGGED.columns, indices, strict=False))
     note_left_out(((names[index], body[0][index]) for index in unread), request, f" Took the {taken}.")
-    if ids := [index for index in unread if _SENTENCE_ID.fullmatch(fold(names[index]))]:
+    if 2 * sum(" " in cells[indices[0]] for cells in body) > len(body):
+        raise DataError(f"{file} has whole texts, each with one label. Give a tag for each word, or use a classifier.")
+    ids = [index for index in unread if _SENTENCE_ID.fullmatch(fold(names[index]))]
+    if not ids and not has_gaps:
+        ids = [index for index in unread if index < indices[0] and _has_runs([cells[index] for cells in body])][-1:]
+    if ids:
         report._note(f"Began a sentence at each new value of column {names[ids[0]]!r}.")
 
     def words() -> Iterator[tuple[int, list[str]]]:
@@ -96,8 +102,10 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], request:
                 )
             elif cells and is_conllu and not cells[0].isdecimal():
                 report._skip("a contraction or an empty node, not a word", f"line {number}")
+            elif ids and not cells:  # a stray empty row, unless the next word has an id
+                sentence = ""
             elif cells != header:
-                if ids and cells and cells[ids[0]] not in ("", sentence):  # some name it only beside its first word
+                if ids and cells[ids[0]] not in ("", sentence):  # some name it only beside its first word
                     sentence = cells[ids[0]]
                     yield number, []
                 yield number, cells
@@ -138,9 +146,8 @@ def _find_columns(
     ]
 
     def is_id(at: int) -> bool:  # of a word, or of the sentence or document that it is in
-        repeats = sum(cell in ("", before) for before, cell in pairwise(columns[at]))
         is_named = _SENTENCE_ID.fullmatch(fold(names[at])) is not None
-        return len(names) > 2 and (is_named or all(map(str.isdecimal, columns[at])) or repeats > len(body) / 2)
+        return len(names) > 2 and (is_named or all(map(str.isdecimal, columns[at])) or _has_runs(columns[at]))
 
     named = [at for at in columns if fold(names[at]) in _WORD_NAMES]
     plain = [at for at in columns if at not in entities and not is_id(at)]
@@ -164,10 +171,14 @@ def _find_columns(
     found = columns[others[0]]
     if len(set(found)) > 0.9 * len(found) and (len(found) >= 15 or min(map(len, found)) > 30):
         raise DataError(
-            f"{file}: column {shown([(names[others[0]], found[0])])} holds no tags: its cells do not repeat. "
+            f"{file}: column {shown([(names[others[0]], found[-1])])} holds no tags: its cells do not repeat. "
             "To tag each symbol, put spaces between the symbols and between their tags. Or read the file as pairs."
         )
     return {"source": words + 1, "target": others[0] + 1}
+
+
+def _has_runs(cells: Sequence[str]) -> bool:
+    return sum(cell in ("", before) for before, cell in pairwise(cells)) > len(cells) / 2
 
 
 def _split(line: str, delimiter: str) -> list[str]:

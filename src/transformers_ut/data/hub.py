@@ -27,6 +27,8 @@ def hub_rows(name: str, request: Request) -> Rows:
         if _was_saved_to_disk(name):
             request.note_unused("a saved data set", "subset", "header", "delimiter", "encoding", "paragraphs")
             dataset = datasets.load_from_disk(name)
+            if request.split and not isinstance(dataset, dict):
+                request.report._note("It has no splits, so all its rows were read.")
             return dataset_rows(_split(dataset, split) if isinstance(dataset, dict) else dataset, request, name)
         builder = datasets.load_dataset_builder(name, request.subset, cache_dir=cache)
         splits = builder.config.data_files

@@ -15,7 +15,7 @@ PROBLEM_TYPES = SINGLE, MULTI, REGRESSION = "single_label_classification", "mult
 FASTTEXT = "__label__"
 
 _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "x"), True) | dict.fromkeys(("0", "0.0", "false", "no", ""), False)
-_NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)([eE]-\d+|[eE]\+?\d)?")
+_NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)([eE](-\d+|\+?0?\d))?")
 _DECIMAL_COMMA, _THOUSANDS = re.compile(r"-?\d+(,\d+)?"), re.compile(r"-?(0|[1-9]\d{0,2}(,\d{3})*)(\.\d+)?")
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[\d.]++""")
 _LIST = re.compile(rf"\[(?:\s*+(?:{_ITEM.pattern}),?)*+\s*\]")  # as JSON, Python or NumPy prints one

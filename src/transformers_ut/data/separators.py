@@ -51,6 +51,8 @@ def find_delimiter(file: TextFile, request: Request) -> str:
     best = max(scores.values())
     if "\t" in scores and scores["\t"][0] == best[0]:  # prose has commas, but seldom a tab on every line
         return "\t"
+    if scores.get(";") == (best[0], False) and not re.search(r"\D,|,\D", "".join(lines)):  # decimal commas
+        return ";"
     winners = [delimiter for delimiter, score in scores.items() if score == best]
     if len(winners) > 1:
         raise DataError(f"{file}: both {winners[0]!r} and {winners[1]!r} could separate the columns. Set `delimiter`.")
