@@ -123,7 +123,8 @@ def train(
         drafted = draft(trainer, output)
         if not trainer.is_world_process_zero():
             return None
-        model, vocabulary = load_model(drafted, device=args.device)  # the card reports the model as it was saved
+        # The card reports the model as it was saved.
+        model, vocabulary = load_model(drafted, device=args.device, trust_remote_code=trust_remote_code)
         results = evaluate(model, vocabulary, data[1], batch_size=args.per_device_eval_batch_size)
 
         shown = {name: getattr(model.config, name) for name in _CARD_CONFIG if name not in head.unused}
