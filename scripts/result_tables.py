@@ -4,13 +4,11 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from string import Formatter
 
 from transformers_ut.tasks.babi import SOLVED
-from transformers_ut.tasks.record import best_seeds
 from transformers_ut.tasks.task import Result
 
 ROOT = Path(__file__).parents[1]
@@ -26,7 +24,6 @@ MODELS = {
     "paper-fixed": "fixed, paper's recipe",
     "paper-transformer": "Transformer, paper's recipe",
 }
-_BABI = {"joint": ("act", "fixed", "transformer"), "joint-renamed": ("loop", "transformer")}
 Rows = list[list[str]]
 
 
@@ -60,15 +57,11 @@ def _span(values: list[float]) -> str:
 
 
 def _budget(runs: list[Result]) -> list[str]:
-    devices: dict[str, list[float]] = {}
-    for run in runs:
-        devices.setdefault(" GPU" if "NVIDIA" in run["hardware"] else "", []).append(run["seconds"])
-    seconds = ", ".join(_span(devices[name]) + name for name in sorted(devices))
-    return [_span([run["parameters"] for run in runs]), seconds]
+    return [_span([run[name] for run in runs]) for name in ("parameters", "seconds")]
 
 
 def _budget_headings(runs: list[Result]) -> list[str]:
-    return ["parameters", f"seconds, {_span([run['updates'] for run in runs])} updates"]
+    return ["parameters", f"seconds for {_span([run['updates'] for run in runs])} updates"]
 
 
 def _seeds(runs: list[Result]) -> str:
@@ -98,18 +91,8 @@ class Comparison:
                 seeds = [[run for run in own if run["part"] == part] for part, _ in self.columns.values()]
                 forms = [form for _, form in self.columns.values()]
                 cells = [_cell(_tests(each), form) for each, form in zip(seeds, forms, strict=True)]
-                name = _name(own)
-                if len(set(map(len, seeds))) > 1:  # Then each cell says how many it has.
-                    name = MODELS[model]
-                    cells = [cell + _seeds(each) for cell, each in zip(cells, seeds, strict=True)]
-                rows.append([name, *cells, *_budget(own)])
+                rows.append([_name(own), *cells, *_budget(own)])
         return rows
-
-
-def _longest(runs: list[Result]) -> Rows:
-    columns = _each("copy reverse addition", "{sequence_accuracy_from_300:.3f}")
-    rows = Comparison("algorithmic", columns)([run for run in runs if "sequence_accuracy_from_300" in run["test"]])
-    return [row[: 1 + len(columns)] for row in rows]
 
 
 def _interleaved(runs: list[Result]) -> Rows:
@@ -120,36 +103,31 @@ def _interleaved(runs: list[Result]) -> Rows:
 
 
 def _all_tasks(runs: list[Result]) -> Result:
-    """Of one run for each part. A task's error is that of its own model if it has one, or else the joint model's."""
-    joint_first = sorted(runs, key=lambda run: run["part"] not in _BABI)
+    """Of one seed's runs. A task's error is that of its own model if it has one, or else the joint model's."""
+    joint_first = sorted(runs, key=lambda run: run["part"] != "joint-renamed")
     errors = {each["task"]: each["error"] for run in joint_first for each in run["test"]["by_task"]}.values()
     return {"error": fmean(errors), "solved": sum(error <= SOLVED for error in errors)}
 
 
 def _babi(runs: list[Result]) -> Rows:
     runs = [run for run in runs if run["task"] == "babi" and "-1k" not in run["part"]]
-    rows = [["", "joint", "with own models", "best seeds", *_budget_headings(runs)]]
-    paper = {"ACT": ["0.29%", "", "0.21%"], "UT": ["0.47%", "", "0.23%"], "Transformer": ["22.1%", "", "15.2%"]}
+    rows = [["", "one model", "with own models", "tasks solved then", *_budget_headings(runs)]]
+    paper = {"ACT": ["0.29%", "0.21%"], "UT": ["0.47%", "0.23%"], "Transformer": ["22.1%", "15.2%"]}
     rows += [[f"paper's {name}", *cells] for name, cells in paper.items()]
-    for part, models in _BABI.items():
-        for model in models:
-            joint = _runs(runs, "babi", part, model)
-            used = joint + [run for run in runs if run["model"] == model and run["part"] not in _BABI]
-            seeds = [_all_tasks([run for run in used if run["seed"] == each["seed"]]) for each in joint]
-            cells = [_cell(tests, "{error:.2%}") for tests in (_tests(joint), seeds)]
-            best = "{error:.2%}/{solved}".format(**_all_tasks(best_seeds(used)))
-            name = ", ".join([MODELS[model], *part.split("-")[1:]]) + _seeds(joint)
-            rows.append([name, *cells, best, *_budget(used)])
+    for model in ("loop", "transformer"):
+        joint, own = _runs(runs, "babi", "joint-renamed", model), [run for run in runs if run["model"] == model]
+        seeds = [_all_tasks([run for run in own if run["seed"] == each["seed"]]) for each in joint]
+        errors = [_cell(tests, "{error:.2%}") for tests in (_tests(joint), seeds)]
+        rows.append([_name(joint), *errors, _cell(seeds, "{solved:.3g}"), *_budget(own)])
     return rows
 
 
 def _babi_ponder(runs: list[Result]) -> Rows:
-    rows = [["supporting facts", "1", "2", "3"], ["paper's ACT: steps", "2.3", "3.1", "3.8"]]
-    for name, part, model in (("loop, renamed", "joint-renamed", "loop"), ("ACT, 1k", "joint-1k", "act")):
-        seeds = _runs(runs, "babi", part, model)
+    rows = [["facts needed", "1", "2", "3"], ["paper's ACT: steps", "2.3", "3.1", "3.8"]]
+    for seeds in (_runs(runs, "babi", "joint-renamed", "loop"), _runs(runs, "babi", "joint-1k", "act")):
         for figure, form in (("steps", "{mean_steps:.2f}"), ("error", "{error:.1%}")):
             cells = [_cell([test["by_task"][at] for test in _tests(seeds)], form) for at in range(3)]
-            rows.append([f"{name}{_seeds(seeds)}: {figure}", *cells])
+            rows.append([f"{_name(seeds)}: {figure}", *cells])
     return rows
 
 
@@ -157,22 +135,17 @@ def _depths(runs: list[Result]) -> Rows:
     tests = _tests(_runs(runs, "translation", "translation", "loop"))
     names = ["{num_encoder_steps} + {num_decoder_steps}".format(**each) for each in tests[0]["by_depth"]]
     columns = [*map(list, zip(*(test["by_depth"] for test in tests), strict=True)), tests]
-    rows = [["encoder + decoder steps", *names, "halting"]]
+    rows = [["encoder + decoder steps", *names, "2 + 4, with halting"]]
     return rows + [[name, *(_cell(column, form) for column in columns)] for name, form in _BLEU.items()]
-
-
-def _thresholds(runs: list[Result], forms: dict[str, str]) -> Rows:
-    (best,) = best_seeds(_runs(runs, "translation", "translation", "act"))
-    return [[name, *(form.format(**point) for point in best["test"]["by_threshold"])] for name, form in forms.items()]
 
 
 _BLEU = {"sacreBLEU": "{bleu:.1f}", "mean steps": "{mean_steps:.2f}"}
 _TRANSLATION = _BLEU | {"sentences/s": "{sentences_a_second:.0f}"}
 _BITS = {f"{n} bits": f"{{sequence_accuracy_{n}:.3f}}" for n in (8, 16, 80)}
 _PARITY = {f"{n} bits": f"{{by_length[{at}][sequence_accuracy]:.3f}}" for n, at in ((32, 1), (64, 3), (320, 6))}
-_PARITY |= {"r of place and steps": "{correlation_of_place_and_steps:.3f}"}
+_PARITY |= {"correlation of place and steps": "{correlation_of_place_and_steps:.3f}"}
 _LINKS = {f"{n} links": f"{{by_depth[{at}][sequence_accuracy]:.3f}}" for n, at in ((8, 1), (16, 3), (32, 5))}
-_LINKS |= {"r of depth and steps": "{correlation_of_depth_and_steps:.3f}"}
+_LINKS |= {"correlation of depth and steps": "{correlation_of_depth_and_steps:.3f}"}
 _LAMBADA = {name: f"{{{name}_perplexity:,.0f}}/{{{name}_accuracy:.3f}}" for name in ("control", "test")}
 _LAMBADA |= {"mean steps": "{mean_steps:.2f}"}
 
@@ -193,9 +166,7 @@ TABLES: dict[str, Callable[[list[Result]], Rows]] = {
         _each("copy reverse addition", "{sequence_accuracy:.3f}"),
         {"UT": ["0.35", "0.46", "0.02"], "Transformer": ["0.03", "0.06", "0.00"]},
     ),
-    "longest": _longest,
     "interleaved": _interleaved,
-    "consecutive": Comparison("neural-gpu", _of("consecutive", _BITS)),
     "learning-to-execute": Comparison(
         "learning-to-execute",
         _each("copy double reverse program control addition", "{sequence_accuracy:.2f}"),
@@ -217,7 +188,6 @@ TABLES: dict[str, Callable[[list[Result]], Rows]] = {
         {"UT, WMT14": ["28.9"], "Transformer, WMT14": ["28.0"]},
     ),
     "depths": _depths,
-    "thresholds": partial(_thresholds, forms={"halting threshold": "{halting_threshold:g}", **_TRANSLATION}),
 }
 
 

@@ -16,14 +16,12 @@ from tests.data.conftest import cache  # noqa: F401  (keeps these tests out of t
 from tests.processes import ROOT
 from transformers_ut import UniversalTransformerConfig
 from transformers_ut.cli.parser import parse
-from transformers_ut.model.shipping import AUTO_CLASSES
-from transformers_ut.tasks.card import model_card
 from transformers_ut.tasks.presets import TASKS, plan
-from transformers_ut.tasks.record import options_of
+from transformers_ut.tasks.record import model_card
 from transformers_ut.tasks.strings import accuracies
-from transformers_ut.training import Bleu, generate
 
 TRAINED = sorted(path.parent for path in ROOT.glob("model_cards/*/model.safetensors"))
+RESULTS = [*sorted(ROOT.glob("results/*/*.json")), *(folder / "result.json" for folder in TRAINED)]
 ARCHIVES = {"babi": "babi", "translation": "multi30k"}
 each_model = pytest.mark.parametrize("folder", TRAINED, ids=lambda folder: folder.name)
 
@@ -65,10 +63,9 @@ def one_babi_task(task, model, test):
 
 def bleu(task, model, test):
     pairs = task.tests["test"]
-    options = {"num_beams": task.num_beams, "max_new_tokens": task.max_length}
-    outputs = list(generate(model, task.tokenizer, pairs["source"][:], **options))
-    earned = Bleu(keep_in_memory=True).compute(predictions=outputs, references=pairs["target"][:])["bleu"]
-    return test["bleu"], pytest.approx(earned, abs=0.1)
+    options = {"num_beams": task.num_beams}
+    earned = task._scores(model, pairs, **options)
+    return [test["bleu"], test["mean_steps"]], pytest.approx([earned["bleu"], earned["mean_steps"]], rel=0.003)
 
 
 FIGURES = dict(algorithmic=short_strings, parity=long_rows, links=long_rows, babi=one_babi_task, translation=bleu)
@@ -78,9 +75,7 @@ def test_the_tables_are_made_from_the_results():
     assert runpy.run_path(ROOT / "scripts" / "result_tables.py")["page"]() == (ROOT / "docs/results.md").read_text()
 
 
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("results/*/*.json")), ids=lambda path: f"{path.parent.name}-{path.stem}"
-)
+@pytest.mark.parametrize("path", RESULTS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_results_command_still_gives_its_settings(path):
     result = json.loads(path.read_text())
     args = parse(shlex.split(result["command"])[1:])
@@ -88,7 +83,6 @@ def test_a_results_command_still_gives_its_settings(path):
     planned = json.loads(json.dumps(asdict(run)))
     for each in (planned, result):  # A default counts the same whether it is named or not.
         each["config"] = UniversalTransformerConfig(**each["config"]).to_dict()
-        each["options"] = options_of(each)
     assert planned == {name: result[name] for name in planned}
 
 
@@ -100,13 +94,13 @@ def test_the_weights_are_small():
 @each_model
 def test_a_card_states_its_result_and_its_example_runs(folder, monkeypatch):
     result, card = result_of(folder), ModelCard.load(folder / "README.md")
-    assert result in [json.loads(path.read_text()) for path in (ROOT / "results" / result["task"]).iterdir()]
     assert {claim.metric_type: claim.metric_value for claim in card.data.eval_results} == pytest.approx(
         {name: value for name, value in result["test"].items() if isinstance(value, int | float)}, abs=1e-4
     )
     task = TASKS[result["task"]](result["part"], "multi30k", **result["options"])
     monkeypatch.setattr(task, "usage", str)
-    assert card.text.partition("## Results")[2] == model_card(task, result, "").partition("## Results")[2]
+    written = model_card(task, result, "", [path.name for path in folder.glob("*.png")])
+    assert card.text.partition("## Results")[2] == written.partition("## Results")[2]
     monkeypatch.chdir(ROOT)
     exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1], {})
 
@@ -120,8 +114,6 @@ def test_a_model_earns_the_figure_on_its_card(folder, tmp_path):
     task = kind("qa2" if result["task"] == "babi" else result["part"], data, **result["options"])
     task.load(1, 0)
     task.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    auto = next(auto for auto, name in AUTO_CLASSES.items() if name == kind.head.__name__)
-    model = getattr(transformers, auto).from_pretrained(folder)
-    task.attach(model)
+    model = kind.head.kind.from_pretrained(folder)
     claimed, earned = FIGURES[result["task"]](task, model, result["test"])
     assert claimed == earned  # Nearly: another CPU may round a close choice the other way.

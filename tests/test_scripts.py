@@ -1,11 +1,14 @@
 """The scripts and examples that the manual names run on today's package."""
 
 import json
+import os
 import re
 import runpy
 import shutil
+import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import transformers
@@ -79,3 +82,67 @@ def test_collecting_publishes_a_result_its_row_and_a_model_with_shared_code(run,
     assert {path.is_symlink() for path in card.glob("*.py")} == {True}
     assert "'model_cards/new'" in (card / "README.md").read_text()
     assert AutoModelForSeq2SeqLM.from_pretrained(card).num_parameters() == result["parameters"]
+
+
+# Stands in for Python: it makes venvs as Linux or Windows lays them out, and notes who installs.
+FAKE_PYTHON = """#!/bin/sh
+case "$*" in
+  *version_info*) exit {too_old} ;;
+  "-m venv "*) mkdir -p "$3/{folder}" && touch "$3/pyvenv.cfg"
+    for name in {names}; do cp "$0" "$3/{folder}/$name"; done ;;
+  "-m pip "*) echo "$0" >> {log} ;;
+esac
+"""
+
+
+@pytest.fixture
+def clone(tmp_path):
+    if os.name == "nt":
+        pytest.skip("The stand-ins for Python are shell scripts")
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    for name in ("setup.cfg", "pyproject.toml", "installers"):
+        (tmp_path / name).touch()
+    return tmp_path
+
+
+def fake_python(path, clone, too_old=False, windows=False):
+    layout = {"folder": "Scripts", "names": "python python.exe"} if windows else {"folder": "bin", "names": "python"}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(FAKE_PYTHON.format(too_old=int(too_old), log=clone / "installers", **layout))
+    path.chmod(0o755)
+
+
+def prepare(clone, **variables):
+    """How the script ended, and which Pythons it installed into."""
+    variables["PATH"] = f"{clone / 'global'}:{os.defpath}"
+    command = ["bash", "-c", "source scripts/environment; prepare"]
+    ended = subprocess.run(command, cwd=clone, env=variables, capture_output=True, text=True)
+    return ended, {Path(line).relative_to(clone).as_posix() for line in (clone / "installers").read_text().splitlines()}
+
+
+@pytest.mark.parametrize(("windows", "python"), [(False, ".venv/bin/python"), (True, ".venv/Scripts/python")])
+def test_packages_go_into_the_venv_alone(clone, windows, python):
+    for name in ("python", "python3"):
+        fake_python(clone / "global" / name, clone, windows=windows)
+    ended, installers = prepare(clone)
+    assert (ended.returncode, installers) == (0, {python})
+    (clone / "installers").write_text("")
+    assert prepare(clone)[1] == set()
+
+
+def test_a_venv_of_too_old_a_python_is_set_aside_for_one_of_a_newer_python(clone):
+    fake_python(clone / ".venv/bin/python", clone, too_old=True)
+    (clone / ".venv/pyvenv.cfg").write_text("old")
+    fake_python(clone / "global/python3", clone, too_old=True)
+    fake_python(clone / "global/python", clone)
+    ended, installers = prepare(clone)
+    assert (ended.returncode, installers) == (0, {".venv/bin/python"}) and "too old" in ended.stderr
+    assert (clone / ".venv/bin/python").read_text() == (clone / "global/python").read_text()
+    assert [path.read_text() for path in clone.glob(".venv-old-*/.venv/pyvenv.cfg")] == ["old"]
+
+
+def test_too_old_a_python_is_named_and_makes_no_venv(clone):
+    fake_python(clone / "global/python3", clone, too_old=True)
+    ended, installers = prepare(clone, PYTHON="python3")
+    assert ended.returncode == 1 and "needs Python 3.11" in ended.stderr
+    assert not installers and not (clone / ".venv").exists()

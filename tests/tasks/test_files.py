@@ -18,8 +18,7 @@ from transformers_ut.tasks.translation import Translation
 
 def loaded(kind, part, data, **options):
     task = kind(part, str(data), **options)
-    model = tiny.model(kind.head, **task.load(0, 0))
-    task.attach(model)
+    model = tiny.model(kind.head.kind, **task.load(0, 0))
     return task, model
 
 
@@ -46,9 +45,9 @@ def test_a_facts_vector_depends_on_word_order_and_not_on_other_rows(data):
     task, model = loaded(Babi, "qa1", data)
     lines = (["where is mary", "mary john"], ["where is mary", "john mary"], ["john went to the garden"] * 4)
     rows = [{"lines": each, "answer": "garden"} for each in lines]
-    logits = model(**task.collate(rows)).logits
+    logits = model(**task.embed(model, task.collate(rows))).logits
     assert (logits[0] - logits[1]).abs().max() > 1e-2
-    tiny.close(logits[:1], model(**task.collate(rows[:1])).logits)
+    tiny.close(logits[:1], model(**task.embed(model, task.collate(rows[:1]))).logits)
 
 
 def test_babi_reads_the_question_and_only_the_latest_facts(data):
@@ -131,3 +130,12 @@ def test_wrong_files_are_named(kind, name, content, cause, tmp_path):
     write(tmp_path / "en" / "qa1_a_test.txt", ["1 Mary went home.", "2 Where is Mary?\thome\t1"])
     with pytest.raises(DataError, match=cause):
         loaded(kind, kind.parts[0], tmp_path)
+
+
+def test_translation_decodes_once_for_its_scores_steps_and_speed(data):
+    task, model = loaded(Translation, "translation", data, max_length=3, num_beams=1)
+    model.config.num_decoder_steps, rows, generate = 1, [], model.generate
+    model.generate = lambda **inputs: rows.append(len(inputs["input_ids"])) or generate(**inputs)
+    scores = task.test(model)
+    assert sum(rows) == len(task.tests["test"]) * (1 + len(scores["by_threshold"]))
+    assert scores["sentences_a_second"] > 0 and scores["mean_steps"] >= 1

@@ -89,7 +89,7 @@ def test_long_carries_reach_training_and_validation_but_not_the_test():
         task.load(400, seed=0)
     assert max(map(unbroken, (plain.training, plain.validation))) < 0.02
     assert min(map(unbroken, (hard.training, hard.validation))) > 0.04
-    assert hard._rows("test", 20, 80) == plain._rows("test", 20, 80)
+    assert hard.rows("test", 20, 80) == plain.rows("test", 20, 80)
 
 
 @seeded
@@ -110,7 +110,7 @@ def test_parity_has_a_token_for_each_bit_and_validates_at_twice_its_length():
 def test_the_cap_on_steps_grows_with_the_length_only_outside_training(think_longer, steps):
     task = parity.Parity("parity", None, bits=2, test_rows=2, think_longer=think_longer)
     shape = {"hidden_size": 8, "num_attention_heads": 2, "halting": "none", "num_encoder_steps": 3}
-    model = task.head(UniversalTransformerConfig(**shape, **task.load(1, 0)))
+    model = task.head.kind(UniversalTransformerConfig(**shape, **task.load(1, 0)))
     assert "num_encoder_steps" not in task.embed(model.train(), task.collate(task.validation))
     test = task.test(model.eval())
     assert [each["mean_steps"] for each in test["by_length"]] == steps
@@ -118,7 +118,9 @@ def test_the_cap_on_steps_grows_with_the_length_only_outside_training(think_long
 
 
 def test_the_correlation_is_over_single_bits_and_not_over_the_means_of_places():
-    assert tagging.rise(torch.arange(2), torch.tensor([[0.0, 2], [2, 4]])) == pytest.approx(0.5**0.5)
+    assert tagging.correlation(torch.arange(2).expand(2, 2), torch.tensor([[0.0, 2], [2, 4]])) == pytest.approx(
+        0.5**0.5
+    )
 
 
 @seeded
@@ -138,7 +140,7 @@ def test_a_label_is_the_letter_where_the_links_end(places, depth, rng, among):
 def test_links_train_to_their_depth_validate_at_twice_that_and_test_two_unlike_chains_at_four_times():
     task = links.Links("links", None, depth=3, curriculum=0.5)
     task.load(100, seed=0)
-    deepest = task._rows("test", 50, 12)
+    deepest = task.rows("test", 50, 12)
     assert [max(max(row["depths"]) for row in rows) for rows in (task.training, task.validation)] == [3, 6]
     assert {len(row["target"]) for row in (task.training[50], task.validation[0], deepest[0])} == {26}
     assert all(list(Counter(row["target"]).values()) == [13, 13] for row in deepest)
@@ -154,7 +156,9 @@ def test_the_first_short_rows_of_links_use_every_position():
 
 def test_links_start_with_even_attention():
     task = links.Links("links", None, depth=1, validation_rows=2)
-    model = task.head(UniversalTransformerConfig(hidden_size=8, num_attention_heads=1, **task.load(1, seed=0))).eval()
+    model = task.head.kind(
+        UniversalTransformerConfig(hidden_size=8, num_attention_heads=1, **task.load(1, seed=0))
+    ).eval()
     task.initialise(model)
     first = model(**task.collate(task.validation), output_attentions=True).attentions[0]
     torch.testing.assert_close(first, torch.full_like(first, 1 / task.places))

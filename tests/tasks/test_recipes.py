@@ -61,7 +61,7 @@ def test_under_matching_a_new_model_reads_the_fact_that_shares_a_name(data, seed
     torch.manual_seed(seed)
     task = Babi("qa1", str(data), matching=0.95)
     shape = {"hidden_size": 96, "num_attention_heads": 1, "position_embedding": "relative", "step_embedding": "none"}
-    model = task.head(UniversalTransformerConfig(**shape, **task.load(1, 0))).eval()
+    model = task.head.kind(UniversalTransformerConfig(**shape, **task.load(1, 0))).eval()
     task.initialise(model)
     lines = ["where is mary", "john office", "kitchen mary", "sandra garden"]
     output = model(**task.embed(model, task.collate([{"lines": lines, "answer": "kitchen"}])), output_attentions=True)

@@ -16,7 +16,6 @@ from transformers_ut.cli.parser import parse
 from transformers_ut.tasks import reproduce
 from transformers_ut.tasks.algorithmic import Algorithmic
 from transformers_ut.tasks.presets import TASKS, plan
-from transformers_ut.tasks.record import best_seeds
 from transformers_ut.tasks.validation import Validation
 
 pytestmark = pytest.mark.slow
@@ -184,20 +183,6 @@ def test_a_run_on_other_data_or_of_another_task_is_not_reused(data, tmp_path):
 def test_divergence_is_named(tmp_path):
     with pytest.raises(ValueError, match="Lower `learning_rate`"):
         copy(tmp_path, learning_rate=1e30, eval_steps=2)
-
-
-def test_validation_chooses_the_seed():
-    results = [{"part": "p", "model": "m", "seed": n, "validation": v} for n, v in enumerate([0.5, 0.7, 0.7])]
-    assert best_seeds(results) == [results[1]]
-
-
-def test_a_result_from_before_a_setting_existed_counts_as_run_with_its_default(tmp_path):
-    (result,) = copy(tmp_path, repetitive=0.0)
-    del result["options"]["repetitive"]
-    (tmp_path / "copy/act-seed0/result.json").write_text(json.dumps(result))
-    assert copy(tmp_path, repetitive=0.0) == [result]
-    with pytest.raises(ValueError, match="differs in `repetitive`"):
-        copy(tmp_path, repetitive=0.5)
 
 
 def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_path):

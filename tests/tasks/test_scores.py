@@ -13,7 +13,7 @@ from transformers_ut.tasks.neural_gpu import NeuralGpu, with_fixed_steps
 
 def answering(task, answer=None):
     """A real model, whose logits are replaced by a choice that `answer` makes from the call's arguments."""
-    model = tiny.model(task.head, **task.load(1, 0))
+    model = tiny.model(task.head.kind, **task.load(1, 0))
 
     def replace(_, args, inputs, output):
         output["logits"] = F.one_hot(answer(inputs), output.logits.shape[-1]).float()
@@ -49,12 +49,12 @@ def test_an_adder_with_one_wrong_bit_in_every_other_row():
 @torch.no_grad()
 def test_an_adder_is_also_scored_with_twice_its_steps():
     task = NeuralGpu("interleaved", None, bits=1, test_rows=4)
-    model = tiny.model(task.head, **task.load(1, 0), halting="input_length").eval()
+    model = tiny.model(task.head.kind, **task.load(1, 0), halting="input_length").eval()
     ids = task.collate(task.validation[:2])["input_ids"]
     torch.testing.assert_close(with_fixed_steps(model, ids.shape[1])(ids).logits, model(ids).logits)
 
     def right_if_doubled(module, args, inputs, output):
-        if isinstance(module, task.head):
+        if isinstance(module, task.head.kind):
             doubled = (output.ponder_steps == 2 * inputs["input_ids"].shape[1]).long()
             output["logits"] = F.one_hot((inputs["labels"] + 1 - doubled) % 3, 3).float()
 

@@ -22,7 +22,7 @@ from transformers_ut.tasks.translation import Translation
 def rows(kind, data, part=None, **options):
     task = kind(part or kind.parts[0], str(data), **options)
     task.load(0, 0)
-    training = task.training.rows.tolist() if kind is Lambada else list(task.training)
+    training = list(task.training)
     return training, list(task.validation), {name: list(test) for name, test in task.tests.items()}
 
 

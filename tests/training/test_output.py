@@ -1,22 +1,17 @@
 """Whatever goes wrong, the output folder holds one whole model and all of the user's files."""
 
-import errno
-import itertools
-import os
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 
 from transformers_ut.training import load_model, output, train
-from transformers_ut.training.publishing import settle, swap
 
 from .conftest import pairs
-from .test_trainer import At, config, run
-
-OLD, NEW = {"config": "old", "weights": "old", "stale": "old"}, {"config": "new", "weights": "new", "card": "new"}
-CALLS = ("mkdir", "rename", "replace", "symlink", "link", "unlink", "rmdir", "fsync")
+from .test_trainer import At, Killed, config, kill, run, weights
 
 
 def contents(folder):
@@ -28,70 +23,6 @@ def model(trained, tmp_path):
     return shutil.copytree(trained[0], tmp_path / "model")
 
 
-def swapping(folder, monkeypatch, before_call):
-    for place, files in ((folder, OLD | {"mine": "mine"}), (folder / "draft", NEW)):
-        place.mkdir()
-        for name, text in files.items():
-            (place / name).write_text(text)
-
-    def watched(name, real):
-        return lambda *args, **kwargs: before_call(name) or real(*args, **kwargs)
-
-    with monkeypatch.context() as patch:
-        for name in CALLS:
-            patch.setattr(os, name, watched(name, getattr(os, name)))
-        swap(folder, folder / "draft", OLD)
-
-
-def version(folder):
-    files = {name: content.decode() for name, content in contents(folder).items()}
-    assert files.pop("mine") == "mine" and files in (OLD, NEW)
-    return files["config"]
-
-
-def test_a_kill_at_any_call_of_the_swap_leaves_one_whole_model(tmp_path, monkeypatch):
-    copies, busy = [], []
-
-    def copy(_):
-        if not busy:
-            busy.append(True)
-            copies.append(shutil.copytree(tmp_path / "model", tmp_path / str(len(copies)), symlinks=True))
-            busy.clear()
-
-    swapping(tmp_path / "model", monkeypatch, copy)
-    versions = list(map(version, copies))
-    assert versions == sorted(versions, reverse=True) and set(versions) == {"old", "new"}
-    for folder, before in zip(copies, versions, strict=True):
-        settle(folder)  # as the next run does
-        assert version(folder) == before and not any(path.is_symlink() for path in folder.rglob("*"))
-
-
-def test_a_full_disk_at_any_call_of_the_swap_leaves_one_whole_model(tmp_path, monkeypatch):
-    for moment in itertools.count():
-        calls = itertools.count()
-
-        def fail(_, moment=moment, calls=calls):
-            if next(calls) >= moment:
-                raise OSError(errno.ENOSPC, "No space left on device")
-
-        try:
-            swapping(tmp_path / str(moment), monkeypatch, fail)
-        except OSError:
-            version(tmp_path / str(moment))
-        else:
-            break
-    assert moment > 10 and version(tmp_path / str(moment)) == "new"
-
-
-def test_a_file_system_without_links_gets_the_new_model(tmp_path, monkeypatch):
-    def refuse(name):
-        if "link" in name and name != "unlink":
-            raise OSError(errno.EPERM, "Operation not permitted")
-
-    swapping(tmp_path / "model", monkeypatch, refuse)
-    assert version(tmp_path / "model") == "new"
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("event", ["on_train_begin", "on_train_end"])
 def test_a_full_disk_is_named_and_the_same_call_finishes(model, event):
@@ -99,7 +30,7 @@ def test_a_full_disk_is_named_and_the_same_call_finishes(model, event):
     before, limits = contents(model), resource.getrlimit(resource.RLIMIT_FSIZE)
     fill = {event: lambda *args, **kwargs: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))}
     try:
-        with pytest.raises(OSError, match=r"Cannot save in .* MB free"):
+        with pytest.raises(OSError, match=r"cannot be saved in .* MB free"):
             run(model, type("Fill", (TrainerCallback,), fill)(), overwrite=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -145,9 +76,8 @@ def test_of_two_runs_in_one_folder_the_second_is_refused(tmp_path):
 
 def test_overwriting_removes_the_old_models_files_and_no_others(model):
     mine = {"train.py": b"1", "notes.txt": b"2", "adapter.safetensors": b"3", "learning-curves.png": b"4"}
-    mine |= {"copy.py": b"# Part of transformers-ut, and then changed", "chat_template.jinja": b"{{ mine }}"}
-    older = {"extra.py": b"# Part of transformers-ut", "special_tokens_map.json": b"{}"}
-    older["modeling_universal_transformer.py"] = b"# Part of transformers-ut\nfrom .extra import x\n"
+    mine |= {"copy.py": b"# Part of transformers-ut, and then changed"}
+    older = {"special_tokens_map.json": b"{}", "modeling_universal_transformer.py": b"# Part of transformers-ut"}
     for name, content in (mine | older).items():
         (model / name).write_bytes(content)
     (model / "checkpoints/notes.txt").write_text("5")
@@ -157,15 +87,13 @@ def test_overwriting_removes_the_old_models_files_and_no_others(model):
     assert (model / "checkpoints/notes.txt").read_text() == "5"
 
 
-@pytest.mark.slow
-def test_a_chat_template_is_replaced_only_by_itself(model, tmp_path):
-    (model / "chat_template.jinja").write_text("{{ mine }}")
-    other = shutil.copytree(model, tmp_path / "other")
-    (other / "chat_template.jinja").write_text("{{ another }}")
-    train(pairs(), model, start_from=model, overwrite=True, max_steps=1)
-    with pytest.raises(ValueError, match=r"chat_template\.jinja, which"):
-        train(pairs(), model, start_from=other, overwrite=True, max_steps=1)
-    assert (model / "chat_template.jinja").read_text() == "{{ mine }}"
+def test_a_tokenizer_with_several_chat_templates_is_saved_and_saved_over(model, tmp_path):
+    templates = {"default": "{{ one }}", "tool_use": "{{ two }}"}
+    AutoTokenizer.from_pretrained(model, chat_template=templates).save_pretrained(model)
+    for _ in range(2):
+        train(pairs(), tmp_path / "new", start_from=model, overwrite=True, max_steps=1)
+    assert AutoTokenizer.from_pretrained(tmp_path / "new").chat_template == templates
+    assert not list((tmp_path / "new").glob("*.old"))
 
 
 @pytest.mark.parametrize(
@@ -187,8 +115,92 @@ def test_a_users_file_in_the_way_is_named_before_training(tmp_path, name):
     assert not watcher.steps and [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
 
 
-@pytest.mark.slow
-def test_a_file_that_comes_during_training_stays_too(tmp_path):
-    with pytest.raises(ValueError, match="did not write"):
-        run(tmp_path, At(1, lambda: (tmp_path / "README.md").write_text("mine")))
-    assert contents(tmp_path) == {"README.md": b"mine"} and output.is_unfinished(tmp_path)
+def test_a_file_that_comes_during_training_costs_neither_itself_nor_the_model(tmp_path):
+    run(tmp_path, At(1, lambda: (tmp_path / "README.md").write_text("mine")))
+    assert contents(tmp_path)["README.md.1.old"] == b"mine" and load_model(tmp_path)
+
+
+class Scores(TrainerCallback):
+    """Gives the validation after each update a known loss, which is best after the second."""
+
+    def on_evaluate(self, args, state, control, metrics, **kwargs):
+        metrics["eval_loss"] = abs(state.global_step - 2)
+
+
+KEEP_BEST = {"eval_strategy": "steps", "eval_steps": 1, "predict_with_generate": False}
+KEEP_BEST |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+
+
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory):
+    """A run that was killed with checkpoints 2 and 3, and the weights of one that was not."""
+    folder, whole = tmp_path_factory.mktemp("stopped"), tmp_path_factory.mktemp("whole")
+    with pytest.raises(Killed):
+        run(folder, Scores(), At(3, kill), **KEEP_BEST)
+    run(whole, Scores(), **KEEP_BEST)
+    return folder, weights(whole)
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def zero(path):
+    path.write_bytes(path.read_bytes()[:-200] + bytes(200))
+
+
+FILES = ["trainer_state.json", "optimizer.pt", "scheduler.pt", "rng_state.pth", "model.safetensors", "config.json"]
+
+
+@pytest.mark.parametrize("damage", [cut, zero, Path.unlink])
+@pytest.mark.parametrize("name", FILES)
+def test_a_damaged_checkpoint_gives_way_to_an_earlier_one_or_is_named(stopped, tmp_path, caplog, name, damage):
+    folder = shutil.copytree(stopped[0], tmp_path / "run")
+    same = json.loads((folder / "checkpoints/_run.json").read_text())["run"]
+    damage(folder / "checkpoints/checkpoint-3" / name)
+    assert output.find_checkpoint(folder, same, False) == folder / "checkpoints/checkpoint-2"
+    assert f"checkpoint-3/{name} is missing or damaged, so the run goes back to checkpoint-2" in caplog.text
+    damage(folder / "checkpoints/checkpoint-2" / name)
+    with pytest.raises(ValueError, match=f"checkpoint-3/{name} is missing or damaged, and no earlier"):
+        output.find_checkpoint(folder, same, False)
+    assert output.find_checkpoint(folder, same, True) is None and "The run starts again" in caplog.text
+
+
+def test_a_moved_run_with_a_cut_state_goes_back_and_ends_with_the_best_model(stopped, tmp_path, caplog):
+    folder = shutil.copytree(stopped[0], tmp_path / "run")
+    cut(folder / "checkpoints/checkpoint-3/trainer_state.json")
+    run(folder, Scores(), watcher := At(), **KEEP_BEST)
+    assert watcher.steps == [3, 4] and "goes back to checkpoint-2" in caplog.text
+    torch.testing.assert_close(weights(folder), stopped[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("_run.json", '{"fini', "_run.json, which tells what run this is, is damaged"),
+        ("_run.json", "[]", "_run.json, which tells what run this is, is damaged"),
+        ("checkpoint-2/model.safetensors", "", "checkpoint-2/model.safetensors is missing or damaged"),
+    ],
+)
+def test_a_damaged_record_or_best_model_is_named_and_nothing_is_deleted(stopped, tmp_path, name, content, cause):
+    folder = shutil.copytree(stopped[0], tmp_path / "run")
+    (folder / "checkpoints" / name).write_text(content)
+    before = sorted(folder.rglob("*"))
+    with pytest.raises(ValueError, match=cause):
+        run(folder, **KEEP_BEST)
+    assert sorted(folder.rglob("*")) == before
+
+
+def test_a_kill_in_the_first_save_starts_again_and_says_so(stopped, tmp_path, caplog):
+    folder = shutil.copytree(stopped[0], tmp_path / "run", ignore=shutil.ignore_patterns("*-3", "_check*", "trainer_*"))
+    run(folder, Scores(), watcher := At(), **KEEP_BEST)
+    assert watcher.steps == [1, 2, 3, 4] and "The run starts again" in caplog.text
+
+
+def test_a_kill_after_training_takes_no_further_step_and_keeps_the_best_model(stopped, tmp_path):
+    at_end = type("AtEnd", (TrainerCallback,), {"on_train_end": lambda *args, **kwargs: kill()})
+    with pytest.raises(Killed):
+        run(tmp_path, Scores(), at_end(), save_total_limit=1, **KEEP_BEST)
+    run(tmp_path, watcher := At(), **KEEP_BEST)
+    assert watcher.steps == []
+    torch.testing.assert_close(weights(tmp_path), stopped[1], rtol=0, atol=0)

@@ -5,13 +5,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCardData, metadata_load
+from huggingface_hub import metadata_load
 from transformers import PreTrainedModel
 
+from ..card import CARD, PAPER, code_block, write_card
 from ..errors import count, gist
 from ..integrations.model_card import code_span
-from ..training.card import code_block
-from ..training.ownership import CARD, TAG
 from .source import find_file
 
 _TERMS = ("license", "license_name", "license_link")
@@ -45,31 +44,25 @@ def card_files(
     """The card, and the source's licence files, which a copy of its weights must carry."""
     files = {file: Path(path).read_bytes() for file in _LICENCE_FILES if (path := find_file(source, file))}
     head = type(model).__name__.partition("TransformerFor")[2]
-    metadata = ModelCardData(
-        library_name="transformers",
-        tags=[TAG],
-        pipeline_tag=_PIPELINES.get(head),
-        base_model=None if Path(source).is_dir() else source,
-        **{term: origin[term] for term in _TERMS if term in origin},
-    )
     auto = f"AutoModelFor{head}" if head else "AutoModel"
     opened = {"model": auto} | ({} if tokenizer is None else {"tokenizer": "AutoTokenizer"})
     calls = [f"{part} = {kind}.from_pretrained({name!r}, trust_remote_code=True)" for part, kind in opened.items()]
     flags = "".join(f" --{option.replace('_', '-')} {value}" for option, value in options.items())
-    sections = [
-        f"---\n{metadata.to_yaml()}\n---",
-        f"# {code_span(name)}",
-        f"{code_span(origin['name'])} as a [Universal Transformer](https://arxiv.org/abs/1807.03819) with "
-        f"{model.num_parameters():,} parameters. {_shape(model.config)} {_likeness(model.config, options)}",
-        code_block("python", "\n".join([f"from transformers import {', '.join(opened.values())}", "", *calls])),
-        "After `import transformers_ut`, it opens without `trust_remote_code`.",
-        "## Source and licence",
+    summary = (
+        f"{code_span(origin['name'])} as a {PAPER} with {model.num_parameters():,} parameters. {_shape(model.config)} "
+        f"{_likeness(model.config, options)} After `import transformers_ut`, it opens without `trust_remote_code`."
+    )
+    usage = "\n".join([f"from transformers import {', '.join(opened.values())}", "", *calls])
+    credit = [
         f"The weights are those of {code_span(origin['name'])}, whose credit, training data and limits apply. "
         + _licence(origin, list(files))
         + " The two Python files are part of transformers-ut, under Apache-2.0. This command rebuilds the model:",
         code_block("sh", shlex.join(["transformers-ut", "convert", origin["name"], "--output", name]) + flags),
     ]
-    return files | {CARD: ("\n\n".join(sections) + "\n").encode()}
+    metadata = {term: origin[term] for term in _TERMS if term in origin}
+    metadata |= {"base_model": None if Path(source).is_dir() else source, "pipeline_tag": _PIPELINES.get(head)}
+    card = write_card(name, summary, usage, {"Source and licence": credit}, pipeline=_PIPELINES.get(head), **metadata)
+    return files | {CARD: card.encode()}
 
 
 def _shape(config: Any) -> str:

@@ -12,10 +12,10 @@ from transformers.utils import CONFIG_NAME
 
 from ..data import load_tokenizer
 from ..data.configs import read_config
+from ..publishing import check_empty, claim, save
 from . import albert, llama, t5
 from .card import card_files, origin_of
 from .hparams import HPARAMS
-from .saving import check_free, save
 from .source import unknown_type
 from .tensor2tensor import from_tensor2tensor
 
@@ -57,7 +57,8 @@ def convert(
         OSError: The model cannot be saved. No part of it is left.
     """
     source, output = os.path.expanduser(source), Path(output).expanduser()
-    check_free(output)
+    with claim(output):  # which clears what a killed conversion has left
+        check_empty(output)
     given = {
         "layers_per_step": layers_per_step,
         "num_prelude_layers": num_prelude_layers,

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .trace import Attention, Trace
+from .trace import Attention, Thinking
 
 _FULL = 2**16 - 1
 
 
-def write_page(trace: Trace) -> str:
+def write_page(trace: Thinking) -> str:
     data = {
         "text": trace.text,
         "answer": trace.answer,

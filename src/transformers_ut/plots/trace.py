@@ -36,7 +36,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Trace:
+class Thinking:
     text: str
     answer: str | None
     sides: list[Side]

@@ -1,4 +1,4 @@
-"""Runs a model on one text, and keeps a trace of its steps and attention."""
+"""Runs a model on one text, and keeps its steps and attention."""
 
 import re
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ..configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig, check_count
 from .labels import readable, token_labels
-from .trace import MAX_TOKENS, MAX_WEIGHTS, Attention, Side, Trace
+from .trace import MAX_TOKENS, MAX_WEIGHTS, Attention, Side, Thinking
 
 _NEW_TOKENS, _NEW_TOKENS_IF_CAUSAL = 128, 32  # A language model seldom stops by itself.
 _ENCODER_STEPS, _DECODER_STEPS = "num_encoder_steps", "num_decoder_steps"
 _READING = "each row is a token, and shows where it looks"
 
 
-def watch(model: Any, tokenizer: Any, text: str, options: dict[str, Any]) -> Trace:
+def watch(model: Any, tokenizer: Any, text: str, options: dict[str, Any]) -> Thinking:
     config = getattr(model, "config", None)
     if getattr(config, "model_type", None) != UniversalTransformerConfig.model_type:
         raise ValueError(f"Only a Universal Transformer's thinking can be drawn, got {type(model).__name__}.")
@@ -41,14 +41,14 @@ class _Run:
         self.ids = _checked("text", tokenizer(text, verbose=False)["input_ids"])
         self.settings = {name: value for name in CALL_SETTINGS if (value := self._option(name)) is not None}
 
-    def two_stacks(self) -> Trace:
+    def two_stacks(self) -> Thinking:
         if not self.model.can_generate():
             raise ValueError(f"{type(self.model).__name__} writes no text. Load it with AutoModelForSeq2SeqLM.")
-        start, *written = self._generate(skip=1, default_length=_NEW_TOKENS)
+        start, *written = self._generate(_NEW_TOKENS)
         inputs, outputs = token_labels(self.tokenizer, self.ids), token_labels(self.tokenizer, written)
         caps = self._cap(_ENCODER_STEPS), self._cap(_DECODER_STEPS)
         size = caps[0] * len(inputs) ** 2 + caps[1] * len(outputs) * (len(inputs) + len(outputs))
-        # `generate` drops the steps. The cache is exact, so one pass over its result gives the same ones.
+        # The cache is exact, so one pass over the result has the steps and the attention that wrote it.
         result = self._forward(size, decoder_input_ids=self._batch([start, *written[:-1]]), use_cache=False)
         source = Side("Input", inputs, result.encoder_ponder_steps[0].tolist(), caps[0], len(inputs))
         target = Side("Output", outputs, result.decoder_ponder_steps[0].tolist(), caps[1], 0)
@@ -59,9 +59,11 @@ class _Run:
             *self._attention("Cross-attention", writing + "input", target, inputs, result.cross_attentions),
             *self._attention("Decoder attention", writing + "output so far", target, read, result.decoder_attentions),
         ]
-        return Trace(self.text, self.tokenizer.decode(written, skip_special_tokens=True), [source, target], attentions)
+        return Thinking(
+            self.text, self.tokenizer.decode(written, skip_special_tokens=True), [source, target], attentions
+        )
 
-    def one_stack(self) -> Trace:
+    def one_stack(self) -> Thinking:
         causal, writes = self.config.is_decoder, self.model.can_generate()
         own, other = (_DECODER_STEPS, _ENCODER_STEPS) if causal else (_ENCODER_STEPS, _DECODER_STEPS)
         for name, value in self.options.items():
@@ -73,7 +75,7 @@ class _Run:
             if given > 1 and self.ids[-1] == self.tokenizer.eos_token_id:
                 self.ids, given = self.ids[:-1], given - 1  # The tokenizer ended a text that is to go on.
             if self.options.get("max_new_tokens") != 0:
-                self.ids = self._generate(skip=given, default_length=_NEW_TOKENS_IF_CAUSAL)
+                self.ids = self._generate(_NEW_TOKENS_IF_CAUSAL)
                 title = "Input and continuation"
                 answer = self.tokenizer.decode(self.ids[given:], skip_special_tokens=True)
         tokens, cap = token_labels(self.tokenizer, self.ids), self._cap(own)
@@ -81,7 +83,9 @@ class _Run:
         if (answer_class := self._class(result.get("logits"))) is not None:
             title, answer = f"Input, classed as {readable(answer_class)}", answer_class
         side = Side(title, tokens, result.ponder_steps[0].tolist(), cap, given, self._tags(result.get("logits")))
-        return Trace(self.text, answer, [side], self._attention("Attention", _READING, side, tokens, result.attentions))
+        return Thinking(
+            self.text, answer, [side], self._attention("Attention", _READING, side, tokens, result.attentions)
+        )
 
     def _option(self, name: str) -> Any:
         """A setting from wherever `generate` would take it."""
@@ -96,18 +100,14 @@ class _Run:
         check_count(name, cap)
         return cap
 
-    def _generate(self, skip: int, default_length: int) -> list[int]:
-        """The best sequence, up to the first end token after the `skip` tokens that it began with."""
-        options = {**self.options, **self.settings}
+    def _generate(self, default_length: int) -> list[int]:
+        """The best sequence alone: among several, it would be filled up to the length of the longest."""
+        options = {**self.options, **self.settings, "num_return_sequences": 1, "return_dict_in_generate": False}
         if self._option("max_new_tokens") is None and self._option("max_length") is None:
             options["max_new_tokens"] = default_length
         inputs = self._batch(self.ids)
         generated = self.model.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options)
-        ids = (generated if isinstance(generated, Tensor) else generated.sequences)[0].tolist()
-        if (self._option("num_return_sequences") or 1) > 1 and (ends := self._option("eos_token_id")) is not None:
-            ends = torch.as_tensor(ends).flatten().tolist()  # Filler follows, up to the length of the longest row.
-            ids = ids[: next((at + 1 for at in range(skip, len(ids)) if ids[at] in ends), None)]
-        return _checked("output", ids)
+        return _checked("output", generated[0].tolist())
 
     def _forward(self, weights_per_head: int, **inputs: Any) -> Any:
         fits = weights_per_head * self.config.layers_per_step * self.config.num_attention_heads <= MAX_WEIGHTS
@@ -120,7 +120,7 @@ class _Run:
         if entries is None:
             return []
         layers = self.config.layers_per_step
-        looped = entries[getattr(self.config, "num_prelude_layers", 0) :]  # a released checkpoint's code has none
+        looped = entries[self.config.num_prelude_layers :]
         weights = torch.cat(looped[: max(queries.steps) * layers]).unflatten(0, (-1, layers))
         return [Attention(title, summary, queries, keys, weights.float().cpu().numpy())]
 

@@ -11,8 +11,9 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .. import UniversalTransformerForSequenceClassification
+from ..card import pipeline_usage
 from ..data import DataError, train_tokenizer
+from ..training.heads import Classifier
 from . import sources
 from .task import Row, Task
 
@@ -34,16 +35,15 @@ class Agreement(Task):
     tokens: str = "words"
     vocab_size: int = 5000
 
-    head = UniversalTransformerForSequenceClassification
+    head = Classifier
     parts = ("agreement",)
     licence = "cc-by-sa-4.0"
     orders_rows = False
-    kind = "text-classification"
     summary = (
-        "It reads an English sentence up to a present-tense verb, and says whether the verb is singular or plural."
+        "It reads an English sentence up to a present-tense verb, and says whether the verb is singular or plural. It "
+        "expects lower-case, tokenized text, with rare words replaced by their part of speech. The data is by Linzen, "
+        "Dupoux and Goldberg 2016, from Wikipedia's text (CC BY-SA)."
     )
-    credit = "The data is by Linzen, Dupoux and Goldberg 2016, from Wikipedia's text (CC BY-SA)."
-    limits = "It expects lower-case, tokenized text, with rare words replaced by their part of speech."
     validated_by = "balanced accuracy"
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
@@ -74,7 +74,6 @@ class Agreement(Task):
         return scores(self.classify(model, self.validation), self.validation)["balanced_accuracy"]
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
-        commoner = round(fmean(row["label"] for row in self.training))
         tests = {n: sorted(rows, key=lambda row: len(row["text"])) for n, rows in self.tests.items() if rows}
         predicted = {n: self.classify(model, rows) for n, rows in tests.items()}
         details = [
@@ -82,7 +81,6 @@ class Agreement(Task):
                 "attractors": n,
                 "rows": len(rows),
                 **scores(predicted[n], rows),
-                "training_majority": fmean(row["label"] == commoner for row in rows),
                 "test_majority": max(fmean(row["label"] == label for row in rows) for label in (0, 1)),
                 "mean_steps": self.mean_steps(model, rows[:: -(-len(rows) // 1000)]),
             }
@@ -93,10 +91,7 @@ class Agreement(Task):
         return {**overall, **each, "by_attractors": details}
 
     def usage(self, name: str) -> str:
-        return (
-            "import transformers_ut\nfrom transformers import pipeline\n\n"
-            f'pipeline("text-classification", model={name!r})("the keys to the house")'
-        )
+        return pipeline_usage(self.head.pipeline, name, '"the keys to the house"')
 
     def _read(self, name: str) -> list[Row]:
         assert self.data

@@ -16,11 +16,11 @@ from .task import Generated, Result, Row, grown
 
 _BANDS = 10
 _PROBLEMS = {
-    "copy": "It copies a string of digits.",
-    "reverse": "It reverses a string of digits.",
-    "addition": "It adds two numbers. They and their sum are written with the lowest digit first.",
+    "copy": "It copies a string of digits, and knows nothing else.",
+    "reverse": "It reverses a string of digits, and knows nothing else.",
+    "addition": "It adds two numbers. They and their sum are written with the lowest digit first. It knows no signs or "
+    "fractions, and was tested on random digits, among which long carries are rare.",
 }
-_SUM_LIMITS = "It knows no signs or fractions, and was tested on random digits, among which long carries are rare."
 
 
 def example(problem: str, longest: int, rng: random.Random, alphabet: Sequence[str] = string.digits) -> Row:
@@ -50,7 +50,6 @@ class Algorithmic(Strings):
 
     parts = tuple(_PROBLEMS)
     test_only = ("test_length", "test_rows")
-    limits = "It knows only digits."
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         def make(rng: random.Random, at: float) -> Row:
@@ -71,7 +70,7 @@ class Algorithmic(Strings):
             if band := [at for at, row in enumerate(rows) if longest - width < len(row["source"]) <= longest]:
                 scores = accuracies([rows[at] for at in band], [outputs[at] for at in band])
                 bands.append({"shortest": longest - width + 1, "longest": longest, "rows": len(band), **scores})
-        scores = self.scores(model, rows, outputs)
+        scores = {**accuracies(rows, outputs), "mean_steps": self.mean_steps(model, rows)}
         long = -(-3 * self.test_length // 4)
         if quarter := [at for at, row in enumerate(rows) if len(row["source"]) >= long]:
             scores[f"sequence_accuracy_from_{long}"] = fmean(outputs[at] == rows[at]["target"] for at in quarter)
@@ -79,9 +78,6 @@ class Algorithmic(Strings):
 
     def describe(self) -> str:
         return _PROBLEMS[self.part]
-
-    def data_and_limits(self) -> str:
-        return f"{self.credit} {_SUM_LIMITS if self.part == 'addition' else self.limits}"
 
     def _rows(self, name: str, rows: int, longest: int) -> list[Row]:
         made = Generated(name, rows, lambda rng, _: example(self.part, longest, rng))

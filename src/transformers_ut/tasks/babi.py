@@ -14,11 +14,11 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .. import UniversalTransformerForSequenceClassification
 from ..data import DataError, train_tokenizer
 from ..model.validation import IGNORED
 from ..plots import Picture
 from ..plots.facts import plot_facts
+from ..training.heads import Classifier
 from . import sources
 from .batches import Batched
 from .matching import start_matching
@@ -79,16 +79,13 @@ class Babi(Task):
     facts: int = 1000  # How many of a story's latest facts the model reads.
     matching: float = 0.0  # Above 0 the model starts out matching words, and this is how alike the masks are.
 
-    head = UniversalTransformerForSequenceClassification
+    head = Classifier
     parts = tuple(name + size for size in ("", "-1k") for name in (*(f"qa{n}" for n in range(1, 21)), "joint"))
     parts += ("joint-renamed",)
-    kind = "question-answering"
     summary = (
-        "It answers bAbI questions about short stories. It reads each fact as one vector, through `inputs_embeds`."
-    )
-    credit = "The data is bAbI v1.2, by Weston et al. 2015 (CC BY 3.0)."
-    limits = (
-        "It knows bAbI's few words, in lower case and without punctuation, and chooses among the answers it has seen."
+        "It answers bAbI questions about short stories. It reads each fact as one vector, through `inputs_embeds`. It "
+        "knows bAbI's few words, in lower case and without punctuation, and chooses among the answers it has seen. "
+        "The data is bAbI v1.2, by Weston et al. 2015 (CC BY 3.0)."
     )
     validated_by = "accuracy on a tenth of the training stories"
     perfect = 1.0
@@ -170,9 +167,7 @@ class Babi(Task):
         """Attention over the first story of a readable length, for the task with the most supporting facts up to 3."""
         rows = self.tests.get(3) or next(iter(self.tests.values()))
         row = min(rows, key=lambda row: abs(len(row["lines"]) - 11))
-        with torch.no_grad():
-            batch = {name: value.to(model.device) for name, value in self.collate([row]).items()}
-            output = model(**self.embed(model, batch), output_attentions=True)
+        ((_, output),) = self.passes(model, [row], output_attentions=True)
         answer = model.config.id2label[int(output.logits.argmax())]
         weights = torch.stack(output.attentions)[:, 0].float().cpu().numpy()
         steps = output.ponder_steps[0].tolist()

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from .strings import Strings, character_tokenizer
+from .strings import Strings, accuracies, character_tokenizer
 from .task import Generated, Row
 
 _RECALL = {"copy": lambda text: text, "double": lambda text: text * 2, "reverse": lambda text: text[::-1]}
@@ -92,9 +92,10 @@ class Execution(Strings):
     test_rows: int = 1000
 
     parts = (*_RECALL, *_OPERATIONS)
-    summary = "It recalls a string of digits, or writes what a short Python program prints."
-    credit = "The data is generated, after Zaremba and Sutskever 2014, Learning to Execute."
-    limits = "It knows only the few kinds of statement that the generator writes, at the sizes of its settings."
+    summary = (
+        "It recalls a string of digits, or writes what a short Python program prints. The data is generated, after "
+        "Zaremba and Sutskever 2014, Learning to Execute, and has only a few kinds of statement."
+    )
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         if self.nesting > 25:
@@ -119,7 +120,10 @@ class Execution(Strings):
         return 2 * len(source) + 1 if self.part == "double" else len(source) + 1
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
-        return self.scores(model, self._test, self.write(model, self._test))
+        return {
+            **accuracies(self._test, self.write(model, self._test)),
+            "mean_steps": self.mean_steps(model, self._test),
+        }
 
     def _hardest(self, name: str, rows: int) -> list[Row]:
         return list(Generated(name, rows, lambda rng, _: example(self.part, self.length, self.nesting, rng)))

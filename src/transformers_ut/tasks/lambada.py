@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from .. import UniversalTransformerForCausalLM
+from ..card import pipeline_usage
 from ..data import DataError, train_tokenizer
 from ..model.validation import IGNORED
+from ..training.heads import Causal
 from . import sources
 from .task import Row, Task
 
@@ -27,33 +28,20 @@ _TOKENIZER_NOVELS = 100
 _MAX_EXPONENT = 700  # Beyond it `exp` overflows.
 
 
-class _Windows(Sequence[Row]):
-    """The novels' tokens, cut into rows of one length."""
-
-    def __init__(self, ids: np.ndarray, length: int) -> None:
-        self.rows = ids[: len(ids) // length * length].reshape(-1, length)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        return {"ids": self.rows[index]}
-
-
 @dataclass
 class Lambada(Task):
     vocab_size: int = 8000
     context: int = 128
     validation_rows: int = 1000
 
-    head = UniversalTransformerForCausalLM
+    head = Causal
     parts = ("lambada",)
     orders_rows = False
     licence = "other"
-    kind = "text-generation"
-    summary = "It is a language model of novels, scored on the last words of LAMBADA's passages."
-    credit = "The data is LAMBADA, by Paperno et al. 2016. Its novels may not be republished."
-    limits = "It expects lower-case, tokenized text, and may repeat passages of the novels that it was trained on."
+    summary = (
+        "It is a language model of novels, scored on the last words of LAMBADA's passages (Paperno et al. 2016). It "
+        "expects lower-case, tokenized text, and may repeat passages of the novels, which may not be republished."
+    )
     validated_by = "the mean log-probability of the target word"
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
@@ -62,9 +50,10 @@ class Lambada(Task):
         sample = [" ".join(text.split()) for text in novels[:: -(-len(novels) // _TOKENIZER_NOVELS)]]
         self.tokenizer = train_tokenizer(Dataset.from_dict({"source": sample}), "subwords", self.vocab_size)
         ids = np.concatenate([np.array(self._encode(text), np.int32) for text in novels])
-        self.training = _Windows(ids, self.context)
-        if not self.training:
+        if len(ids) < self.context:
             raise DataError(f"The novels in {self.data} have fewer tokens than `context` ({self.context}).")
+        windows = ids[: len(ids) // self.context * self.context].reshape(-1, self.context)
+        self.training = Dataset.from_dict({"ids": windows})
         self.validation = self._rows(passages.pop("validation")[: self.validation_rows])
         self.tests = passages
         tokens = self.tokenizer.convert_ids_to_tokens(range(len(self.tokenizer)))
@@ -92,10 +81,7 @@ class Lambada(Task):
         return {**scores, "mean_steps": self.mean_steps(model, tests["test"][::5])}
 
     def usage(self, name: str) -> str:
-        return (
-            "import transformers_ut\nfrom transformers import pipeline\n\n"
-            f'pipeline("text-generation", model={name!r})("she opened the", add_special_tokens=False, max_new_tokens=5)'
-        )
+        return pipeline_usage(self.head.pipeline, name, '"she opened the", add_special_tokens=False, max_new_tokens=5')
 
     def _scores(self, model: PreTrainedModel, rows: Sequence[Row]) -> dict[str, float]:
         """A word's probability is that of its pieces, times that of a new word starting after them."""

@@ -1,6 +1,5 @@
 """Following links to the end of a chain. A link can point anywhere, so only attention can follow it."""
 
-import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from ..plots import Picture
-from ..plots.depth import LINKS, plot_depth
-from .tagging import Tagging, accuracies, rise, tests_by_model
-from .task import Generated, Result, Row, grown
+from ..plots.depth import LINKS
+from .tagging import ThinkLonger
+from .task import Generated, Row, grown
 
-_TEST_FACTORS = (0.5, 1, 1.5, 2, 3, 4)
 _ENDS = "abcdefgh"
 
 
@@ -38,28 +35,22 @@ def example(places: int, depth: int, rng: random.Random, among: int | None = Non
 
 
 @dataclass
-class Links(Tagging):
+class Links(ThinkLonger):
     depth: int = 8
-    validation_rows: int = 200
-    test_rows: int = 200
-    curriculum: float = 0.0
-    think_longer: bool = True  # Whether validation and tests allow a step for each place.
 
     labels = _ENDS
     parts = ("links",)
-    test_only = ("test_rows",)
+    problem, test_factors, steps_per_token = LINKS, (0.5, 1, 1.5, 2, 3, 4), 1
     summary = (
         "Each word is the number of another place in the text, or a letter. It follows the numbers from every place, "
-        "and labels the place with the letter where they end."
+        "and labels the place with the letter where they end. All its rows had one length, and no two links had the "
+        "same goal. With too few steps, labels are guesses."
     )
-    credit = "The data is generated."
-    limits = "All its rows had one length, and no two links had the same goal. With too few steps, labels are guesses."
-    validated_by = "the mean of word and sequence accuracy at twice the training depth"
 
     @property
     def places(self) -> int:
         """Every row has room for two of the tests' deepest chains, so that depth alone is new in a test."""
-        return 2 * (math.ceil(max(_TEST_FACTORS) * self.depth) + 1)
+        return 2 * (4 * self.depth + 1)
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         def make(rng: random.Random, at: float) -> Row:
@@ -74,7 +65,7 @@ class Links(Tagging):
         backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         self.tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", unk_token="<unk>")
         self.training = Generated(f"training {seed}", rows, make)
-        self.validation = self._rows("validation", self.validation_rows, 2 * self.depth)
+        self.validation = self.rows("validation", self.validation_rows, 2 * self.depth)
         return {"vocab_size": len(words), "eos_token_id": None, "id2label": dict(enumerate(self.labels))}
 
     def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
@@ -87,43 +78,5 @@ class Links(Tagging):
             if name.endswith("q_proj.weight"):
                 torch.nn.init.zeros_(weight)
 
-    def embed(self, model: PreTrainedModel, batch: dict[str, Any]) -> dict[str, Any]:
-        if model.training or not self.think_longer:
-            return batch
-        return {**batch, "num_encoder_steps": max(model.config.num_encoder_steps, self.places)}
-
-    def validate(self, model: PreTrainedModel) -> float:
-        return sum(accuracies(self.passes(model, self.validation))) / 2
-
-    def test(self, model: PreTrainedModel) -> dict[str, Any]:
-        by_depth = []
-        for depth in sorted({math.ceil(factor * self.depth) for factor in _TEST_FACTORS}):
-            passes = list(self.passes(model, rows := self._rows("test", self.test_rows, depth)))
-            steps = torch.cat([output.ponder_steps.cpu() for _, output in passes]).double()
-            scores = dict(zip(("word_accuracy", "sequence_accuracy"), accuracies(passes), strict=True))
-            by_depth.append({"links": depth, **scores, "mean_steps": steps.mean().item()})
-        depths = torch.tensor([row["depths"] for row in rows])
-        return {
-            **by_depth[-1],
-            "correlation_of_depth_and_steps": rise(depths, steps),
-            "by_depth": by_depth,
-            "steps_by_depth": {"mean": [round(steps[depths == each].mean().item(), 2) for each in range(depth + 1)]},
-        }
-
-    def usage(self, name: str) -> str:
-        cap = f", num_encoder_steps={self.places}" if self.think_longer else ""
-        text = self._rows("card", 1, self.places // 2 - 1)[0]["source"]
-        return (
-            "import transformers_ut\nfrom transformers import AutoModelForTokenClassification, AutoTokenizer\n\n"
-            f"model = AutoModelForTokenClassification.from_pretrained({name!r})\n"
-            f'text = "{text}"\n'
-            f'output = model(**AutoTokenizer.from_pretrained({name!r})(text, return_tensors="pt"){cap})\n'
-            "output.logits[0].argmax(-1), output.ponder_steps[0]  # each place's letter, and how long it thought"
-        )
-
-    def _rows(self, name: str, rows: int, depth: int) -> list[Row]:
-        return list(Generated(f"{name} {depth}", rows, lambda rng, _: example(self.places, depth, rng)))
-
-    @classmethod
-    def draw_results(cls, results: list[Result]) -> dict[str, Picture]:
-        return {"links.png": plot_depth(tests_by_model(results), results[0]["options"]["depth"], LINKS)}
+    def example(self, split: str, size: int, rng: random.Random) -> Row:
+        return example(self.places, size, rng)

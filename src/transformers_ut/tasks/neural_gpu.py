@@ -8,11 +8,10 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from .strings import character_tokenizer
-from .tagging import Tagging, accuracies
+from .tagging import Tagging
 from .task import Generated, Row, grown
 
 _TEST_FACTORS = (1, 2, 10)
-_BLANK = 2  # among the labels
 
 
 def example(layout: str, bits: int, rng: random.Random, runs: bool = False) -> Row:
@@ -41,17 +40,14 @@ def with_fixed_steps(model: PreTrainedModel, steps: int) -> PreTrainedModel:
 @dataclass
 class NeuralGpu(Tagging):
     bits: int = 20
-    validation_rows: int = 200
-    test_rows: int = 200
-    curriculum: float = 0.0
     long_carries: bool = False  # Whether training and validation have many. Tests have random bits.
 
     labels = "01_"
     parts = ("consecutive", "interleaved")
-    test_only = ("test_rows",)
-    summary = "It adds two binary numbers of one length, lowest bit first, and labels each place with a bit of the sum."
-    credit = "The data is generated. The task is from Kaiser and Sutskever 2016, Neural GPUs Learn Algorithms."
-    limits = "A carry may fail if it runs much further than any did in training."
+    summary = (
+        "It adds two binary numbers of one length, lowest bit first, and labels each place with a bit of the sum. The "
+        "task is from Kaiser and Sutskever 2016. A carry may fail if it runs much further than any did in training."
+    )
     validated_by = "the mean of bit and sequence accuracy, at the training length and half as long again"
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
@@ -61,33 +57,19 @@ class NeuralGpu(Tagging):
         self.tokenizer = character_tokenizer("01+")
         self.training = Generated(f"training {seed}", rows, make)
         half = -(-self.validation_rows // 2)
-        self.validation = self._rows("validation", half, self.bits) + self._rows("validation", half, self.bits * 3 // 2)
+        self.validation = self.rows("validation", half, self.bits) + self.rows("validation", half, self.bits * 3 // 2)
         return {"vocab_size": len(self.tokenizer), "id2label": dict(enumerate(self.labels))}
 
-    def validate(self, model: PreTrainedModel) -> float:
-        return sum(accuracies(self.passes(model, self.validation), _BLANK)) / 2
+    def example(self, split: str, size: int, rng: random.Random) -> Row:
+        return example(self.part, size, rng, self.long_carries and split != "test")
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         scores = {}
         for bits in (factor * self.bits for factor in _TEST_FACTORS):
-            rows = self._rows("test", self.test_rows, bits)
-            both = accuracies(self.passes(model, rows), _BLANK)
+            rows = self.rows("test", self.test_rows, bits)
+            both = self.accuracies(self.passes(model, rows))
             scores[f"bit_accuracy_{bits}"], scores[f"sequence_accuracy_{bits}"] = both
             if model.config.halting == "input_length":  # Training may leave it no step to spare.
                 longer = with_fixed_steps(model, 2 * len(rows[0]["source"]))
-                _, scores[f"sequence_accuracy_{bits}_with_twice_the_steps"] = accuracies(self.passes(longer, rows))
+                _, scores[f"sequence_accuracy_{bits}_with_twice_the_steps"] = self.accuracies(self.passes(longer, rows))
         return scores
-
-    def usage(self, name: str) -> str:
-        source = example(self.part, 4, random.Random(0))["source"]
-        return (
-            "import transformers_ut\nfrom transformers import AutoModelForTokenClassification, AutoTokenizer\n\n"
-            f"model = AutoModelForTokenClassification.from_pretrained({name!r})\n"
-            f'inputs = AutoTokenizer.from_pretrained({name!r})("{source}", add_special_tokens=False, '
-            'return_tensors="pt")\n'
-            "[model.config.id2label[label] for label in model(**inputs).logits[0].argmax(-1).tolist()]"
-        )
-
-    def _rows(self, name: str, rows: int, bits: int) -> list[Row]:
-        runs = self.long_carries and name != "test"
-        return list(Generated(f"{name} {bits}", rows, lambda rng, _: example(self.part, bits, rng, runs)))

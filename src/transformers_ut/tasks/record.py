@@ -1,19 +1,21 @@
-"""A run's `result.json`: where it came from, whether it answers a new request, and which stands for its seeds."""
+"""A run's `result.json`: where it came from, whether it answers a new request, and the card that reports it."""
 
 import json
 import shlex
 import subprocess
-from collections.abc import Iterable
 from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..card import PAPER, code_block, table, write_card
 from ..integrations.compat import cpu_capabilities
-from ..training.output import DRAFT, describe, differences, writing
-from .presets import TASKS, Run, own_fields
-from .task import Result
+from ..integrations.model_card import code_span
+from ..publishing import DRAFT, writing
+from ..training.output import describe, differences
+from .presets import TASKS, Run
+from .task import Result, Task
 
 RESULT = "result.json"
 
@@ -30,7 +32,9 @@ def _read(path: Path) -> Result:
         result = json.loads(path.read_bytes())
         identity(result)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not the result of a run. Move it away, or choose another folder.") from error
+        raise ValueError(
+            f"{path} is damaged, or is not the result of a run. Move it away."
+        ) from error
     return result
 
 
@@ -38,20 +42,15 @@ def results_in(output: Path) -> list[Result]:
     return [_read(path) for depth in ("*", "*/*") for path in sorted(output.glob(f"{depth}-seed*/{RESULT}"))]
 
 
-def options_of(result: Result) -> dict[str, Any]:
-    """The task's settings. A result that is older than a setting ran with its default."""
-    return {field.name: field.default for field in own_fields(result["task"])} | result["options"]
-
-
 def identity(result: Result) -> dict[str, Any]:
     """All that decides a run's weights."""
-    options = {name: value for name, value in options_of(result).items() if name not in TASKS[result["task"]].test_only}
+    options = {key: value for key, value in result["options"].items() if key not in TASKS[result["task"]].test_only}
     settings = describe(
         **options, **result["config"], **result["arguments"], ponder_warmup_steps=result["ponder_warmup_steps"]
     )
     return {
         "the task": result["task"],
-        "the data": result.get("data"),
+        "the data": result["data"],
         "the number of processes": result["processes"],
         **settings,
     }
@@ -110,9 +109,23 @@ def _commit() -> str | None:
     return installed.get("vcs_info", {}).get("commit_id")
 
 
-def best_seeds(results: Iterable[Result]) -> list[Result]:
-    """For each part and model, the run with the best validation score. Of equal ones, the lowest seed."""
-    groups: dict[tuple[str, str], list[Result]] = {}
-    for result in results:
-        groups.setdefault((result["part"], result["model"]), []).append(result)
-    return [max(group, key=lambda result: (result["validation"], -result["seed"])) for group in groups.values()]
+def model_card(task: Task, result: Result, name: str, pictures: list[str]) -> str:
+    """`name` is what the card's example loads the model by."""
+    data, test = "-".join(dict.fromkeys([result["task"], result["part"]])), result["test"]
+    machines = [f"{code_span(each['hardware'])} (threads: {each['threads']})" for each in (result, result["tested_on"])]
+    sections = {
+        "Results": [
+            *(table(rows) for rows in test.values() if isinstance(rows, list) and len(rows) > 1),
+            *(f"![A picture of the results]({picture})" for picture in pictures),
+            f"These are scores on the test data. The checkpoint is from update {result['chosen_update']:,} of "
+            f"{result['updates']:,}, chosen on validation data by {task.validated_by}.",
+        ],
+        "Training": [
+            code_block("sh", result["command"]),
+            f"It took {result['seconds']:,.0f} s on {machines[0]}, and was tested on {machines[1]}. "
+            f"`{RESULT}` has all settings.",
+        ],
+    }
+    summary = f"A model of {result['parameters']:,} parameters, from an experiment on the {PAPER}. {task.describe()}"
+    metadata: dict[str, Any] = {"pipeline": task.head.pipeline, "scored_on": (data, "test"), "license": task.licence}
+    return write_card(f"{data}-{result['model']}", summary, task.usage(name), sections, scores=test, **metadata)

@@ -2,9 +2,9 @@
 
 import logging
 import os
-import shutil
 from collections.abc import Iterable
 from dataclasses import asdict
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,16 @@ from accelerate import PartialState
 from transformers import set_seed
 
 from .. import UniversalTransformerConfig
+from ..card import CARD
+from ..publishing import DRAFT, card_files, publish, writing
 from ..training import output as folder
+from ..training.callbacks import KeepBest
 from ..training.driver import draft, fit
-from ..training.ownership import CARD
 from ..training.settings import Arguments, training_arguments
-from .card import model_card
+from . import record
 from .presets import TASKS, Run, plan
-from .record import command, earlier_result, hardware, identity, options_of, results_in, software, write_result
 from .task import Result, Task
-from .validation import CHOICE, Validation
+from .validation import Validation, outcome
 
 logger = logging.getLogger(__name__)
 
@@ -62,13 +63,16 @@ def reproduce(
         raise ValueError(f"The task {task} {need}.")
     source = None if data is None else os.path.expanduser(data)
 
-    results, code = [], {"preset": Path(preset).stem, **software()}  # Before training, which may outlast a commit.
+    results, code = (
+        [],
+        {"preset": Path(preset).stem, **record.software()},
+    )  # Before training, which may outlast a commit.
     for run in runs:
         place, work = output / run.folder, kind(run.part, source, **run.options)
-        about = {"command": command(run, os.fspath(preset), source, settings), **code}
+        about = {"command": record.command(run, os.fspath(preset), source, settings), **code}
         result = _result(work, run, place, about, validation_only, overwrite)
         results += [result] if result else []
-    tested = [result for result in results_in(output) if result["task"] == runs[0].task and "test" in result]
+    tested = [result for result in record.results_in(output) if result["task"] == runs[0].task and "test" in result]
     if results and tested:
         for name, picture in kind.draw_results(tested).items():
             picture.save(output / name)
@@ -83,28 +87,29 @@ def _result(
     wanted = folder.describe(**asdict(run), processes=args.world_size, data=task.fingerprint())
     main = args.process_index == 0
     with folder.claim(place):
-        if (result := earlier_result(place, wanted, overwrite)) is None:
-            checkpoint = folder.find_checkpoint(place, identity(wanted), overwrite)
+        if (result := record.earlier_result(place, wanted, overwrite)) is None:
+            checkpoint = folder.find_checkpoint(place, record.identity(wanted), overwrite)
             set_seed(run.seed)
-            task.initialise(model := task.head(config))
+            task.initialise(model := task.head.kind(config))
             logger.info(f"{run.folder}: {model.num_parameters():,} parameters, {args.max_steps:,} updates.")
-            validation = Validation(task)
             parts = {
                 "train_dataset": task.ordered(args.train_batch_size, _rows(args), run.seed),
                 "eval_dataset": task.validation,
                 "data_collator": task.collate,
                 "processing_class": task.tokenizer,
                 "passes": lambda batch: [task.embed(model, batch)],
+                "score": lambda: {"score": task.validate(model.eval())},
             }
-            trainer = fit(place, identity(wanted), checkpoint, model, args, [validation], **parts)
-            result = {**wanted, **about, **hardware(args.device), "parameters": model.num_parameters()}
-            result |= validation.outcome(trainer.state)
+            callbacks = [KeepBest(itemgetter("score")), Validation(task.perfect)]
+            trainer = fit(place, record.identity(wanted), checkpoint, model, args, callbacks, **parts)
+            result = {**wanted, **about, **record.hardware(args.device), "parameters": model.num_parameters()}
+            result |= outcome(trainer.state)
             draft(trainer, place)
             if main:
-                write_result(place, result)
-                folder.publish(place)
-                folder.write_record(place, identity(wanted), finished=True)
-        if main and not validation_only and ("test" not in result or options_of(result) != wanted["options"]):
+                record.write_result(place, result)
+                publish(place, [record.RESULT])
+                folder.write_record(place, record.identity(wanted), finished=True)
+        if main and not validation_only and ("test" not in result or result["options"] != wanted["options"]):
             result |= {"options": wanted["options"], "command": about["command"]}
             _test(task, place, result, args.device)
     PartialState().wait_for_everyone()
@@ -117,7 +122,11 @@ def _arguments(task: Task, run: Run, place: Path) -> Arguments:
         defaults["train_sampling_strategy"] = "sequential"
     given = {"output_dir": str(place / folder.CHECKPOINTS), "seed": run.seed, "load_best_model_at_end": True}
     args = training_arguments(1, False, defaults | run.arguments | given)
-    args.metric_for_best_model, args.greater_is_better, args.ponder_warmup_steps = CHOICE, True, run.ponder_warmup_steps
+    args.metric_for_best_model, args.greater_is_better, args.ponder_warmup_steps = (
+        "score",
+        True,
+        run.ponder_warmup_steps,
+    )
     return args
 
 
@@ -127,13 +136,13 @@ def _rows(args: Arguments) -> int:
 
 def _test(task: Task, place: Path, result: Result, device: Any) -> None:
     """Tests the model as it was saved, which is the one that the card describes."""
-    model = task.head.from_pretrained(place).to(device)
-    result["test"], result["tested_on"] = task.test(model), hardware(device)  # Speeds depend on it.
-    pictures, card = task.draw_model(model, result), model_card(task, result, place.name)
-    shutil.rmtree(place / folder.DRAFT, ignore_errors=True)
-    write_result(place, result)
-    with folder.writing(place):
-        (place / folder.DRAFT / CARD).write_text(card, encoding="utf-8")
+    model = task.head.kind.from_pretrained(place).to(device)
+    result["test"], result["tested_on"] = task.test(model), record.hardware(device)  # Speeds depend on it.
+    pictures = task.draw_model(model, result)
+    card = record.model_card(task, result, place.name, list(pictures))
+    record.write_result(place, result)
+    with writing(place):
+        (place / DRAFT / CARD).write_text(card, encoding="utf-8")
         for name, picture in pictures.items():
-            picture.save(place / folder.DRAFT / name)
-    folder.publish(place, new_model=False)
+            picture.save(place / DRAFT / name)
+    publish(place, [record.RESULT, *card_files(place)], new_model=False)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +9,11 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .. import UniversalTransformerForSeq2SeqLM
+from ..card import pipeline_usage
 from ..data import train_tokenizer
 from ..model.validation import IGNORED
 from ..training import ExactMatch, TokenAccuracy
+from ..training.heads import Seq2Seq
 from ..training.heads.base import decode
 from .task import Row, Task
 
@@ -39,13 +39,6 @@ def collate_pairs(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Row]) -> di
     return {"input_ids": source.where(real, tokenizer.pad_token_id), "attention_mask": real.long(), "labels": target}
 
 
-def pipeline_usage(name: str, text: str) -> str:
-    return (
-        "import transformers_ut\nfrom transformers import pipeline\n\n"
-        f'pipeline("text2text-generation", model={name!r})({text!r}, max_new_tokens=500)'
-    )
-
-
 def accuracies(rows: Sequence[Row], outputs: Sequence[str]) -> dict[str, float]:
     """Characters are compared place by place, so one that is missing or surplus is wrong, and shifts the rest."""
     texts = {"predictions": list(outputs), "references": [row["target"] for row in rows]}
@@ -58,9 +51,7 @@ def accuracies(rows: Sequence[Row], outputs: Sequence[str]) -> dict[str, float]:
 
 @dataclass
 class Strings(Task):
-    head = UniversalTransformerForSeq2SeqLM
-    kind = "text2text-generation"
-    credit = "The data is generated."
+    head = Seq2Seq
     validated_by = "the mean of character and sequence accuracy"
     needs_data = False
 
@@ -87,7 +78,5 @@ class Strings(Task):
         return sum(accuracies(self.validation, self.write(model, self.validation)).values()) / 2
 
     def usage(self, name: str) -> str:
-        return pipeline_usage(name, self.training[len(self.training) - 1]["source"])
-
-    def scores(self, model: PreTrainedModel, rows: Sequence[Row], outputs: Sequence[str]) -> dict[str, Any]:
-        return {**accuracies(rows, outputs), "mean_steps": self.mean_steps(model, rows)}
+        text = self.training[len(self.training) - 1]["source"]
+        return pipeline_usage(self.head.pipeline, name, f"{text!r}, max_new_tokens={self.longest_output(text)}")

@@ -1,25 +1,48 @@
 """What the generated tasks of an encoder share: symbols in, and a label for each place out."""
 
+import math
+import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import StatisticsError, correlation
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
-from .. import UniversalTransformerForTokenClassification
 from ..model.validation import IGNORED
-from .task import Result, Row, Task
+from ..plots import Picture
+from ..plots.depth import Problem, plot_depth
+from ..training.heads import Tagger
+from .task import Generated, Result, Row, Task
+
+_USAGE = """import transformers_ut
+from transformers import AutoModelForTokenClassification, AutoTokenizer
+
+model = AutoModelForTokenClassification.from_pretrained({name!r})
+tokenizer = AutoTokenizer.from_pretrained({name!r})
+text = {text!r}
+output = model(**tokenizer(text, add_special_tokens=False, return_tensors="pt"){steps})
+output.logits[0].argmax(-1), output.ponder_steps[0]  # each place's label, and how long it thought"""
 
 
 @dataclass
 class Tagging(Task):
-    head = UniversalTransformerForTokenClassification
-    labels: ClassVar[str]  # A character each.
-    kind = "token-classification"
+    validation_rows: int = 200
+    test_rows: int = 200
+    curriculum: float = 0.0
+
+    head = Tagger
     needs_data = False
+    test_only = ("test_rows",)
+    labels: ClassVar[str]  # A character each. `_` is a blank, which is too easy to count as a right label.
+
+    def example(self, split: str, size: int, rng: random.Random) -> Row:
+        raise NotImplementedError
+
+    def rows(self, split: str, number: int, size: int) -> list[Row]:
+        return list(Generated(f"{split} {size}", number, lambda rng, _: self.example(split, size, rng)))
 
     def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         sources = [row["source"] for row in rows]
@@ -27,28 +50,67 @@ class Tagging(Task):
         inputs = self.tokenizer(sources, add_special_tokens=False, padding=True, return_tensors="pt")
         return {**inputs, "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED)}
 
+    def validate(self, model: PreTrainedModel) -> float:
+        return sum(self.accuracies(self.passes(model, self.validation))) / 2
 
-def accuracies(passes: Iterable[tuple[dict[str, Tensor], Any]], blank: int = IGNORED) -> tuple[float, float]:
-    """The share of right labels, leaving any easy `blank` out, and of rows that are right in every place."""
-    right_labels = counted = right_rows = rows = 0
-    for batch, output in passes:
-        labels = batch["labels"]
-        right, counts = output.logits.argmax(-1) == labels, (labels != blank) & (labels != IGNORED)
-        right_labels, counted = right_labels + int(right[counts].sum()), counted + int(counts.sum())
-        right_rows, rows = right_rows + int((right | (labels == IGNORED)).all(1).sum()), rows + len(labels)
-    return right_labels / counted, right_rows / rows
+    def accuracies(self, passes: Iterable[tuple[dict[str, Tensor], Any]]) -> tuple[float, float]:
+        """The share of right labels, and of rows that are right in every place."""
+        places, rows = [], []
+        for batch, output in passes:
+            right, real = output.logits.argmax(-1) == batch["labels"], batch["labels"] != IGNORED
+            places.append(right[real & (batch["labels"] != self.labels.find("_"))])
+            rows.append((right | ~real).all(1))
+        return torch.cat(places).cpu().double().mean().item(), torch.cat(rows).cpu().double().mean().item()
+
+    def steps(self, length: int) -> int | None:
+        """The cap on steps outside training, if it is not the config's."""
+        return None
+
+    def embed(self, model: PreTrainedModel, batch: dict[str, Any]) -> dict[str, Any]:
+        steps = None if model.training else self.steps(batch["input_ids"].shape[1])
+        return {**batch, "num_encoder_steps": max(model.config.num_encoder_steps, steps)} if steps else batch
+
+    def usage(self, name: str) -> str:
+        row = self.validation[0]
+        steps = f", num_encoder_steps={cap}" if (cap := self.steps(len(row["target"]))) else ""
+        return _USAGE.format(name=name, text=row["source"], steps=steps)
 
 
-def rise(difficulty: Tensor, steps: Tensor) -> float:
-    """Pearson's r over all tokens of (rows, tokens). It is 0 if all take as many steps."""
-    try:
-        return correlation(difficulty.expand_as(steps).flatten().tolist(), steps.flatten().tolist())
-    except StatisticsError:
-        return 0.0
+@dataclass
+class ThinkLonger(Tagging):
+    """A task whose tests need more steps than training ran. A row's `depths` say how far each label has to come."""
+
+    think_longer: bool = True  # Whether validation and tests raise the cap on steps.
+
+    problem: ClassVar[Problem]
+    test_factors: ClassVar[tuple[float, ...]]
+    steps_per_token: ClassVar[float]
+    validated_by = "the mean of token and sequence accuracy, at twice the size in training"
+
+    def steps(self, length: int) -> int | None:
+        return math.ceil(self.steps_per_token * length) if self.think_longer else None
+
+    def test(self, model: PreTrainedModel) -> dict[str, Any]:
+        names, by_size = self.problem, []
+        for size in sorted({math.ceil(factor * getattr(self, names.setting)) for factor in self.test_factors}):
+            passes = list(self.passes(model, rows := self.rows("test", self.test_rows, size)))
+            steps = torch.cat([output.ponder_steps.cpu() for _, output in passes]).double()
+            scores = dict(zip((names.accuracy, "sequence_accuracy"), self.accuracies(passes), strict=True))
+            by_size.append({names.size: size, **scores, "mean_steps": steps.mean().item()})
+        depths = torch.tensor([row["depths"] for row in rows])
+        means = [round(steps[depths == depth].mean().item(), 2) for depth in depths.unique()]
+        return {
+            **by_size[-1],
+            f"correlation_of_{names.depth}_and_steps": correlation(depths, steps),
+            names.sizes: by_size,
+            f"steps_by_{names.depth}": {"mean": means},
+        }
+
+    @classmethod
+    def draw_results(cls, results: list[Result]) -> dict[str, Picture]:
+        return {cls.problem.file: plot_depth(results, cls.problem)}
 
 
-def tests_by_model(results: list[Result]) -> dict[str, list[dict[str, Any]]]:
-    tests: dict[str, list[dict[str, Any]]] = {}
-    for result in results:
-        tests.setdefault(result["model"], []).append(result["test"])
-    return tests
+def correlation(depths: Tensor, steps: Tensor) -> float:
+    """Pearson's r over all tokens. It is 0 if all take as many steps."""
+    return torch.stack([depths.double().flatten(), steps.flatten()]).corrcoef()[0, 1].nan_to_num().item()

@@ -1,4 +1,4 @@
-"""What a task gives to the runner, and what all tasks share."""
+"""An experiment's data and its test. What kind of model learns it is told by one of `train`'s heads."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..plots import Picture
+from ..training.heads import Head
 
 Row = dict[str, Any]
 Result = dict[str, Any]  # what `result.json` holds
@@ -26,19 +27,15 @@ class Task:
     part: str
     data: str | None
 
-    head: ClassVar[type[PreTrainedModel]]
+    head: ClassVar[type[Head]]
     parts: ClassVar[tuple[str, ...]]
     needs_data: ClassVar[bool] = True
     orders_rows: ClassVar[bool] = True  # If not, Trainer shuffles them. Generated rows come in the curriculum's order.
     perfect: ClassVar[float | None] = None  # The validation score at which training stops early.
     test_only: ClassVar[tuple[str, ...]] = ()  # Settings whose change needs a new test, but no new training.
-    # For the model card:
-    kind: ClassVar[str]
-    summary: ClassVar[str]
-    validated_by: ClassVar[str]
-    credit: ClassVar[str]
-    limits: ClassVar[str]
     licence: ClassVar[str] = "apache-2.0"
+    validated_by: ClassVar[str]
+    summary: ClassVar[str]  # For the model card: what the model does, where the data is from, and what it cannot do.
 
     def __post_init__(self) -> None:
         self.tokenizer: PreTrainedTokenizerBase
@@ -75,14 +72,11 @@ class Task:
             return None
         splits = (self.training, self.validation, *self.tests.values())
         sample = [[len(rows), *(rows[at] for at in range(0, len(rows), len(rows) // 1000 + 1))] for rows in splits]
-        text = json.dumps([self.tokenizer.get_vocab(), sample], sort_keys=True, default=lambda array: array.tolist())
+        text = json.dumps([self.tokenizer.get_vocab(), sample], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def describe(self) -> str:
         return self.summary
-
-    def data_and_limits(self) -> str:
-        return f"{self.credit} {self.limits}"
 
     def initialise(self, model: PreTrainedModel) -> None:
         """Changes a new model's weights before training."""
@@ -90,12 +84,6 @@ class Task:
     def embed(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's arguments for what `collate` gave."""
         return batch
-
-    def attach(self, model: PreTrainedModel) -> None:
-        """For tests only: lets a model take what `collate` gives."""
-        model.register_forward_pre_hook(
-            lambda _, args, batch: (args, self.embed(model, batch) if "input_ids" in batch else batch), with_kwargs=True
-        )
 
     def usage(self, name: str) -> str:
         """Python that uses the model, for its card."""
@@ -110,13 +98,13 @@ class Task:
         """Pictures that compare tested runs, all seeds included, by file name."""
         return {}
 
-    def passes(self, model: PreTrainedModel, rows: Sequence[Row]) -> Iterator[tuple[dict[str, Tensor], Any]]:
+    def passes(self, model: Any, rows: Sequence[Row], **options: Any) -> Iterator[tuple[dict[str, Tensor], Any]]:
         """Each batch of the rows, in order, with the model's output."""
         for start in range(0, len(rows), _BATCH):
             batch = self.collate([rows[at] for at in range(start, min(start + _BATCH, len(rows)))])
             batch = {name: value.to(model.device) for name, value in batch.items()}
             with torch.no_grad():
-                output = model(**self.embed(model, batch))
+                output = model(**self.embed(model, batch), **options)
             yield batch, output
 
     def classify(self, model: PreTrainedModel, rows: Sequence[Row]) -> Tensor:

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, ProgressCallback, Seq2SeqTrainer, TrainerCallback, TrainerState
+from transformers import PreTrainedModel, ProgressCallback, Seq2SeqTrainer, TrainerCallback
 from transformers.integrations import get_reporting_integration_callbacks
-from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import TRAINING_ARGS_NAME
 
 from ..errors import gist
+from ..publishing import DRAFT, writing
 from . import output as folder
 from .callbacks import Progress, SaveOnSignal
 from .muon import Muon
@@ -61,10 +62,20 @@ class _Trainer(Seq2SeqTrainer):
         output.metrics.update({f"eval_{name}": value for name, value in self.score().items()})
         return output
 
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """Our own checkpoints lack only tied weights, which Trainer would report as missing."""
+
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self.check("the weights' norm", torch.nn.utils.get_total_norm(self.model.parameters()))
-        with folder.writing(Path(self.args.output_dir).parent):
+        checkpoint = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        with writing(checkpoint.parents[1]):
             super()._save_checkpoint(*args, **kwargs)
+            self.accelerator.wait_for_everyone()  # each process saves its own random state
+            if self.args.should_save:
+                folder.write_checksums(checkpoint)
+        if self.control.should_training_stop:
+            # Trainer would now keep the best checkpoint alone, and a rerun after a kill would train on from there.
+            self.args.save_total_limit = None
 
 
 def fit(
@@ -109,17 +120,17 @@ def fit(
 def draft(trainer: Seq2SeqTrainer, output: Path) -> Path:
     """Save the trained model where `publish` finds it."""
     trainer.args.push_to_hub = False  # Trainer's last push would send a card of its own
-    with folder.writing(output):
-        trainer.save_model(str(output / folder.DRAFT))
-    (output / folder.DRAFT / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle, with this machine's paths
-    return output / folder.DRAFT
+    with writing(output):
+        trainer.save_model(str(output / DRAFT))
+    (output / DRAFT / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle, with this machine's paths
+    return output / DRAFT
 
 
 def _train(trainer: _Trainer, checkpoint: Path | None) -> None:
     if checkpoint:
-        state = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME)
+        state = folder.read_state(checkpoint)
         logger.info(f"Resuming from step {state.global_step:,} of {state.max_steps:,}.")
-        if state.global_step >= state.max_steps:  # Trainer would take one step more
+        if state.stateful_callbacks["TrainerControl"]["args"]["should_training_stop"]:  # Trainer would go on
             trainer.state = state
             best = trainer.args.load_best_model_at_end and state.best_model_checkpoint
             trainer.model.load_state_dict(type(trainer.model).from_pretrained(best or checkpoint).state_dict())

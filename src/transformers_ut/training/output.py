@@ -1,34 +1,35 @@
-"""The output folder: whether a run may use it, where it resumes, and how a finished model gets there.
+"""A run in its output folder: whether it may start there, and from which checkpoint it resumes.
 
-A run works in `checkpoints/`, and its model moves up only once it is whole. So an older model stays until then.
+It works in `checkpoints/`, and publishes its model only once that is whole. So an older model stays until then.
 """
 
-import filecmp
 import json
+import logging
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
-from filelock import FileLock, Timeout
 from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..errors import gist
-from .ownership import check_free, model_files
-from .publishing import settle, swap
+from .. import publishing
+from ..publishing import check_free, checksums, write_json
+from ..publishing import publish as publish
+from ..publishing import writing as writing
 
 CHECKPOINTS = "checkpoints"
 # Trainer's pushes in mid-training leave out names that start with an underscore.
-DRAFT = f"{CHECKPOINTS}/_model"
-_RECORD = f"{CHECKPOINTS}/_run.json"
-_LOCK = ".transformers-ut.lock"
+_RECORD, _CHECKSUMS = f"{CHECKPOINTS}/_run.json", "_checksums.json"
+_AGAIN = "Restore it from a copy, or set `overwrite` to start again."
 
 # These do not change what is learnt, so a run may resume with other values.
 _FREE = re.compile(r"(log|logging|save|eval|per_device_eval|hub)_.*|push_to_hub|report_to|run_name|disable_tqdm")
+
+logger = logging.getLogger(__name__)
 
 
 def describe(**settings: Any) -> dict[str, Any]:
@@ -42,98 +43,102 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 
 def is_unfinished(output: Path) -> bool:
-    return _record(output).get("finished") is False
+    return _read(output / _RECORD).get("finished") is False
 
 
 @contextmanager
 def claim(output: Path) -> Iterator[None]:
-    """Keeps other runs out of the folder. One that it made is removed again if it stays empty."""
-    if output.exists() and not output.is_dir():
-        raise ValueError(f"{output} is a file. Give a folder for the model.")
-    with ExitStack() as undo:
-        if PartialState().is_main_process:
-            for made in reversed([path for path in (output, *output.parents) if not path.exists()]):
-                undo.callback(_remove_if_empty, made)
-            try:
-                undo.enter_context(FileLock(output / _LOCK, blocking=False))
-            except Timeout:
-                raise ValueError(f"Another run is using {output}. Wait for it, or choose another folder.") from None
-            undo.callback(_remove_lock, output)
-            settle(output)
+    """The main process holds the folder for all."""
+    with publishing.claim(output) if PartialState().is_main_process else nullcontext():
         PartialState().wait_for_everyone()
         yield
 
 
-@contextmanager
-def writing(output: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # torch, safetensors and tokenizers each report a full disk with an error of their own
-        free = shutil.disk_usage(output).free // 10**6
-        raise OSError(
-            f"Cannot save in {output}, whose disk has {free:,} MB free: {gist(error)}. "
-            "Mend that, and run the same command again to resume."
-        ) from error
-
-
 def find_checkpoint(output: Path, run: dict[str, Any], overwrite: bool, *needed: str) -> Path | None:
     """The checkpoint from which this run resumes, or None for a fresh start. Raises if that would lose something."""
-    record, checkpoints = _record(output), list(output.glob(f"{CHECKPOINTS}/checkpoint-*"))
-    if foreign := [path for path in checkpoints if not (record and _step(path))]:
+    recorded, checkpoints = (output / _RECORD).exists(), _checkpoints(output)
+    if foreign := [path for path in checkpoints if not (recorded and _step(path))]:
         raise ValueError(f"Trainer would delete {foreign[0]}, which transformers-ut did not write. Move it away.")
-    last = max(filter(_is_whole, checkpoints), key=_step, default=None)
-    changed = differences(record.get("run", {}), run)
-    resumes = is_unfinished(output) and not changed
+    earlier = _read(output / _RECORD).get("run")
+    resumes = is_unfinished(output) and isinstance(earlier, dict) and not differences(earlier, run)
     if not (resumes or overwrite):
-        if is_unfinished(output) and last:
+        if checkpoints and not isinstance(earlier, dict):
+            raise ValueError(f"{output / _RECORD}, which tells what run this is, is damaged. {_AGAIN}")
+        if checkpoints and earlier and is_unfinished(output):
             raise ValueError(
-                f"{output} holds an unfinished run that differs in {changed}. "
+                f"{output} holds an unfinished run that differs in {differences(earlier, run)}. "
                 "Repeat that run to resume it, or set `overwrite` to start again."
             )
         if any(output.glob("*.safetensors")):
             raise ValueError(f"{output} already holds a model. Choose another folder, or set `overwrite`.")
         names = {path.name for path in output.iterdir() if not path.name.startswith(".")}
-        if names - {CHECKPOINTS} or (names and not record and any(output.glob(f"{CHECKPOINTS}/[!_]*"))):
+        if names - {CHECKPOINTS} or (not recorded and any(output.glob(f"{CHECKPOINTS}/[!_]*"))):
             raise ValueError(f"{output} is not empty. Choose another folder, or set `overwrite` to write into it.")
     check_free(output, needed)
-    return last if resumes else None
+    return _last_whole(checkpoints, overwrite) if resumes and checkpoints else None
 
 
 def begin(output: Path, run: dict[str, Any], checkpoint: Path | None) -> None:
-    """Record the run, and remove checkpoints that are another run's or that a kill left half written."""
+    """Records the run, and removes checkpoints that are another run's or that it has passed over."""
     processes = PartialState()
     processes.wait_for_everyone()  # all have looked at the folder
     if processes.is_main_process:
-        for folder in [*output.glob(f"{CHECKPOINTS}/checkpoint-*"), output / DRAFT]:
-            if checkpoint is None or not _is_whole(folder):
-                shutil.rmtree(folder, ignore_errors=True)
+        for other in _checkpoints(output):
+            if checkpoint is None or _step(other) > _step(checkpoint):
+                shutil.rmtree(other, ignore_errors=True)
         write_record(output, run, finished=False)
     processes.wait_for_everyone()
 
 
-def publish(output: Path, new_model: bool = True) -> list[str]:
-    """Move the drafted files into the output folder, and return their names. A new model ousts all of an older one."""
-    names = sorted(path.name for path in (output / DRAFT).iterdir())
-    same = filecmp.cmpfiles(output, output / DRAFT, names, shallow=False)[0]
-    check_free(output, set(names) - set(same))
-    with writing(output):
-        swap(output, output / DRAFT, model_files(output) if new_model else ())
-    return names
-
-
 def write_record(output: Path, run: dict[str, Any], finished: bool) -> None:
     with writing(output):
-        draft = (output / _RECORD).with_suffix(".tmp")
-        draft.parent.mkdir(exist_ok=True)
-        draft.write_text(json.dumps({"finished": finished, "run": run}, indent=2))
-        draft.replace(output / _RECORD)
+        (output / CHECKPOINTS).mkdir(exist_ok=True)
+        write_json(output / _RECORD, {"finished": finished, "run": run})
 
 
-def _record(output: Path) -> dict[str, Any]:
-    try:
-        return json.loads((output / _RECORD).read_text())
-    except (OSError, ValueError):
-        return {}
+def write_checksums(checkpoint: Path) -> None:
+    """Trainer would resume in silence from a checkpoint that has lost its optimizer, or has zeros for weights."""
+    (checkpoint / _CHECKSUMS).unlink(missing_ok=True)
+    write_json(checkpoint / _CHECKSUMS, checksums(checkpoint))
+
+
+def read_state(checkpoint: Path) -> TrainerState:
+    """Trainer's state, in which the best checkpoint lies beside this one even if the folder has moved."""
+    state = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME)
+    if state.best_model_checkpoint:
+        state.best_model_checkpoint = str(checkpoint.with_name(Path(state.best_model_checkpoint).name))
+    return state
+
+
+def _last_whole(checkpoints: list[Path], overwrite: bool) -> Path | None:
+    damaged: list[Path] = []
+    for checkpoint in checkpoints:
+        if not (files := _damaged(checkpoint)) and (best := read_state(checkpoint).best_model_checkpoint):
+            files = _damaged(Path(best), weights_only=True)  # the run may end with that model
+        if not files:
+            if damaged:
+                logger.warning(f"{damaged[0]} is missing or damaged, so the run goes back to {checkpoint.name}.")
+            return checkpoint
+        damaged += files
+    # One without checksums was being saved when the run was killed.
+    if not overwrite and any((checkpoint / _CHECKSUMS).exists() for checkpoint in checkpoints):
+        raise ValueError(f"{damaged[0]} is missing or damaged, and no earlier checkpoint is whole. {_AGAIN}")
+    logger.warning(f"{damaged[0]} is missing or damaged, and no earlier checkpoint is whole. The run starts again.")
+    return None
+
+
+def _damaged(checkpoint: Path, weights_only: bool = False) -> list[Path]:
+    if not (checkpoint / _CHECKSUMS).exists():  # a kill came before them; of its own files, Trainer writes this last
+        return [] if _read(checkpoint / TRAINER_STATE_NAME) else [checkpoint / TRAINER_STATE_NAME]
+    if not (saved := _read(checkpoint / _CHECKSUMS)):
+        return [checkpoint / _CHECKSUMS]
+    names = [name for name in saved if not weights_only or name.startswith(("model", "config.json"))]
+    return [checkpoint / name for name in names if checksums(checkpoint / name).get(".") != saved[name]]
+
+
+def _checkpoints(output: Path) -> list[Path]:
+    """From last to first."""
+    return sorted(output.glob(f"{CHECKPOINTS}/checkpoint-*"), key=_step, reverse=True)
 
 
 def _step(checkpoint: Path) -> int:
@@ -142,19 +147,9 @@ def _step(checkpoint: Path) -> int:
     return int(step) if step.isdecimal() else 0
 
 
-def _is_whole(checkpoint: Path) -> bool:
-    try:
-        TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME)  # Trainer writes it last
-    except (OSError, ValueError):
-        return False
-    return True
-
-
-def _remove_lock(output: Path) -> None:
-    with suppress(OSError):  # Windows removes no open file, and there the lock does it
-        (output / _LOCK).unlink()
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+def _read(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    with suppress(OSError, ValueError):
+        if isinstance(found := json.loads(path.read_bytes()), dict):
+            return found
+    return {}

@@ -10,6 +10,7 @@ from datasets import Dataset
 from huggingface_hub import HfApi
 from transformers import Trainer, TrainerCallback, set_seed
 
+from ..card import CARD, CURVES
 from ..errors import count, gist
 from . import output as folder
 from . import preparation
@@ -20,7 +21,6 @@ from .driver import draft, fit
 from .evaluation import evaluate
 from .heads import Head, head_for
 from .loading import load_model, open_model
-from .ownership import CARD, CURVES
 from .settings import Arguments, sort_settings, training_arguments
 from .transfer import own_weights, trained_model
 
@@ -130,7 +130,7 @@ def train(
         shown = {name: getattr(model.config, name) for name in _CARD_CONFIG if name not in head.unused}
         shown |= {name: getattr(args, name) for name in _CARD_ARGUMENTS}
         kept = (args.load_best_model_at_end and trainer.state.best_global_step) or trainer.state.global_step
-        about = {"rows": len(data[0]), "steps": kept, "held_out": validation is None}
+        about = {"rows": len(data[0]), "steps": kept, "origin": origin}
         about |= {"start_from": origins["start_from"], "settings": shown | chosen}
         with folder.writing(output):
             drawn = curves and _draw(trainer, drafted / CURVES)

@@ -1,0 +1,179 @@
+"""How `train`, `reproduce` and `convert` put a model into its folder, which may also hold the user's files.
+
+The model is written to a hidden draft. Renames then take the old model out and bring the new one in, with the config,
+which makes a folder a model, first out and last in. They are listed in a journal beforehand, so that those of a
+publication that failed or was killed can be taken back.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from transformers.utils import CONFIG_NAME
+
+from . import UniversalTransformerConfig
+from .card import CARD, TAG
+from .errors import gist
+
+_STAGE, _LOCK = ".publishing", ".transformers-ut.lock"
+DRAFT, _OLD, _JOURNAL = f"{_STAGE}/new", f"{_STAGE}/old", f"{_STAGE}/renames.json"
+
+# Transformers would load these with any model in the folder.
+_LOADED = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"|(config|generation_config|tokenizer|tokenizer_config|added_tokens|special_tokens_map)\.json"
+)
+_CODE = ("modeling_universal_transformer.py", "configuration_universal_transformer.py")
+# These too, but people write them by hand, and nothing marks one as ours.
+_TEMPLATES = ("chat_template.jinja", "additional_chat_templates")
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Keeps other commands out of the folder. One that it made is removed again if it stays empty."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file. Give a folder for the model.")
+    with ExitStack() as undo:
+        for made in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
+            undo.callback(_remove, made)
+        try:
+            undo.enter_context(FileLock(folder / _LOCK, blocking=False))
+        except Timeout:
+            raise ValueError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
+        undo.callback(_remove, folder / _LOCK)
+        undo.callback(_settle, folder)
+        _settle(folder)
+        yield
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # torch, safetensors and tokenizers each report a full disk with an error of their own
+        free = shutil.disk_usage(folder).free // 10**6
+        raise OSError(
+            f"The model cannot be saved in {folder}, whose disk has {free:,} MB free: {gist(error)}. "
+            "Mend that, and run the same command again."
+        ) from error
+
+
+def save(parts: list[Any], files: dict[str, bytes], folder: Path) -> None:
+    """Publishes a model, its tokenizer and further files in an empty folder."""
+    with claim(folder):
+        with writing(folder):
+            for part in parts:
+                part.save_pretrained(folder / DRAFT)
+            for name, content in files.items():
+                (folder / DRAFT / name).write_bytes(content)
+        check_empty(folder)
+        publish(folder)
+
+
+def publish(folder: Path, replaces: Iterable[str] = (), new_model: bool = True) -> list[str]:
+    """Moves the draft into a claimed folder, and returns the paths of its files there.
+
+    It replaces the named files and, if it is a new model, the old one. Whatever else is in its way is renamed.
+    """
+    draft = folder / DRAFT
+    files = [path for path in sorted(draft.rglob("*")) if path.is_file()]
+    new = sorted(os.listdir(draft), key=lambda name: name == CONFIG_NAME)
+    ours = {*replaces, *(model_files(folder) if new_model else ())}
+    renames = []
+    for name in sorted(os.listdir(folder), key=lambda name: name != CONFIG_NAME):
+        if name in ours or (name in new and checksums(folder / name) == checksums(draft / name)):
+            renames.append((name, f"{_OLD}/{name}"))
+        elif name in new or (new_model and name in _TEMPLATES):
+            kept = next(other for n in count(1) if not os.path.lexists(folder / (other := f"{name}.{n}.old")))
+            logger.warning(f"{folder / name} is not part of the new model, and is kept as {kept}.")
+            renames.append((name, kept))
+    renames += [(f"{DRAFT}/{name}", name) for name in new]
+    with writing(folder):
+        for file in files:
+            with file.open("r+b") as stream:
+                os.fsync(stream.fileno())  # some file systems only now report a full disk
+        (folder / _OLD).mkdir()
+        write_json(folder / _JOURNAL, renames)
+        for source, target in renames:
+            (folder / source).replace(folder / target)
+        _settle(folder)
+    return [file.relative_to(draft).as_posix() for file in files]
+
+
+def _settle(folder: Path) -> None:
+    """Takes back the renames of a publication that did not make its last one, and clears the stage."""
+    if (journal := folder / _JOURNAL).exists():
+        renames = [(folder / source, folder / target) for source, target in json.loads(journal.read_bytes())]
+        if renames[-1][0].exists():
+            for source, target in reversed(renames):
+                if os.path.lexists(target) and not os.path.lexists(source):
+                    target.replace(source)
+        journal.unlink()
+    shutil.rmtree(folder / _STAGE, ignore_errors=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Writes the whole file or none of it."""
+    with (draft := path.with_suffix(".tmp")).open("w") as stream:
+        json.dump(value, stream, indent=2)
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(path)
+
+
+def check_empty(folder: Path) -> None:
+    if names := sorted(name for name in os.listdir(folder) if not name.startswith(".")):
+        raise ValueError(f"{folder} is not empty: it holds {names[0]}. Choose another folder.")
+
+
+def check_free(folder: Path, needed: Iterable[str] = ()) -> None:
+    """Raises if a file of the user's has one of these names, or one that every model needs."""
+    for name in sorted({*os.listdir(folder)} - {*model_files(folder)}):
+        if name in (*needed, *_CODE, CARD) or _LOADED.fullmatch(name):
+            raise ValueError(
+                f"The model needs the name of {folder / name}, which transformers-ut did not write. "
+                "Move it away, and run again."
+            )
+
+
+def model_files(folder: Path) -> list[str]:
+    """The names of what a model of ours in the folder brought along."""
+    names = [name for name in _CODE if _text(folder / name).startswith("# Part of transformers-ut")]
+    if f'"model_type": "{UniversalTransformerConfig.model_type}"' in _text(folder / CONFIG_NAME):
+        names += filter(_LOADED.fullmatch, os.listdir(folder))
+    return names + card_files(folder)
+
+
+def card_files(folder: Path) -> list[str]:
+    """A card of ours, and the pictures that it shows."""
+    card = _text(folder / CARD)
+    return [CARD, *re.findall(r"^!\[\w[\w ]*\]\(([\w-]+\.png)\)$", card, re.M)] if f"\n- {TAG}\n" in card else []
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+
+
+def checksums(path: Path) -> dict[str, str]:
+    """Of a file, or of each file under a folder."""
+    sums = {}
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb") as stream:
+            sums[file.relative_to(path).as_posix()] = hashlib.file_digest(stream, "sha256").hexdigest()
+    return sums
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # a folder that holds something, or a lock on Windows, which removes no open file
+        path.rmdir() if path.is_dir() else path.unlink()
