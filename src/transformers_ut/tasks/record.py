@@ -32,9 +32,7 @@ def _read(path: Path) -> Result:
         result = json.loads(path.read_bytes())
         identity(result)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"{path} is damaged, or is not the result of a run. Move it away."
-        ) from error
+        raise ValueError(f"{path} is damaged, or is not the result of a run. Move it away.") from error
     return result
 
 
