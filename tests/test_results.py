@@ -86,6 +86,15 @@ def test_a_results_command_still_gives_its_settings(path):
     assert planned == {name: result[name] for name in planned}
 
 
+@pytest.mark.parametrize(("name", "size"), [("parity", 320), ("links", 32)])
+def test_a_model_that_thinks_longer_solves_its_largest_test_with_no_setting(name, size):
+    result = result_of(folder := ROOT / "model_cards" / name)
+    task = TASKS[name](name, None, **result["options"])
+    task.load(1, 0)
+    batch = task.collate(task.rows("test", 2, size))
+    assert task.head.kind.from_pretrained(folder)(batch["input_ids"]).logits.argmax(-1).equal(batch["labels"])
+
+
 def test_the_weights_are_small():
     sizes = [(folder / "model.safetensors").stat().st_size for folder in TRAINED]
     assert max(sizes) < 10e6 and sum(sizes) < 30e6

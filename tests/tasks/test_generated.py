@@ -106,7 +106,7 @@ def test_parity_has_a_token_for_each_bit_and_validates_at_twice_its_length():
     assert [max(len(row["source"]) for row in rows) for rows in (task.training, task.validation)] == [8, 16]
 
 
-@pytest.mark.parametrize(("think_longer", "steps"), [(True, [3, 3, 4, 5, 10, 18, 25]), (False, [3] * 7)])
+@pytest.mark.parametrize(("think_longer", "steps"), [(True, [2, 3, 4, 5, 10, 18, 25]), (False, [3] * 7)])
 def test_the_cap_on_steps_grows_with_the_length_only_outside_training(think_longer, steps):
     task = parity.Parity("parity", None, bits=2, test_rows=2, think_longer=think_longer)
     shape = {"hidden_size": 8, "num_attention_heads": 2, "halting": "none", "num_encoder_steps": 3}

@@ -180,6 +180,12 @@ def test_a_run_on_other_data_or_of_another_task_is_not_reused(data, tmp_path):
         reproduce("lambada", tmp_path / "runs", data=data, overwrite=True, **settings)
 
 
+@pytest.mark.parametrize(("task", "cap"), [("parity", 25), ("links", 18)])
+def test_a_model_that_thinks_longer_is_saved_with_the_cap_of_its_largest_test(task, cap, tmp_path):
+    reproduce(task, tmp_path, models=["loop"], seeds=[0], max_steps=1, validation_only=True, **SMALL[task], **TINY)
+    assert json.loads((tmp_path / "loop-seed0/config.json").read_text())["num_encoder_steps"] == cap
+
+
 def test_divergence_is_named(tmp_path):
     with pytest.raises(ValueError, match="Lower `learning_rate`"):
         copy(tmp_path, learning_rate=1e30, eval_steps=2)

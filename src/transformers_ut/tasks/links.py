@@ -44,7 +44,7 @@ class Links(ThinkLonger):
     summary = (
         "Each word is the number of another place in the text, or a letter. It follows the numbers from every place, "
         "and labels the place with the letter where they end. All its rows had one length, and no two links had the "
-        "same goal. With too few steps, labels are guesses."
+        "same goal."
     )
 
     @property

@@ -25,8 +25,8 @@ class Parity(ThinkLonger):
     parts = ("parity",)
     problem, test_factors, steps_per_token = PARITY, (0.5, 1, 1.5, 2, 4, 7, 10), 1.25
     summary = (
-        "It labels each bit with the parity of all bits up to it. A step reaches three bits further, so set "
-        "`num_encoder_steps` for the input's length: with too few, the later labels are guesses."
+        "It labels each bit with the parity of all bits up to it. Its cap on steps suits the lengths in the table "
+        "below. For longer inputs, raise `num_encoder_steps`."
     )
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:

@@ -104,6 +104,7 @@ def _result(
             trainer = fit(place, record.identity(wanted), checkpoint, model, args, callbacks, **parts)
             result = {**wanted, **about, **record.hardware(args.device), "parameters": model.num_parameters()}
             result |= outcome(trainer.state)
+            task.finish(model)
             draft(trainer, place)
             if main:
                 record.write_result(place, result)

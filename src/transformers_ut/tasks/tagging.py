@@ -23,7 +23,7 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer
 model = AutoModelForTokenClassification.from_pretrained({name!r})
 tokenizer = AutoTokenizer.from_pretrained({name!r})
 text = {text!r}
-output = model(**tokenizer(text, add_special_tokens=False, return_tensors="pt"){steps})
+output = model(**tokenizer(text, add_special_tokens=False, return_tensors="pt"))
 output.logits[0].argmax(-1), output.ponder_steps[0]  # each place's label, and how long it thought"""
 
 
@@ -62,18 +62,8 @@ class Tagging(Task):
             rows.append((right | ~real).all(1))
         return torch.cat(places).cpu().double().mean().item(), torch.cat(rows).cpu().double().mean().item()
 
-    def steps(self, length: int) -> int | None:
-        """The cap on steps outside training, if it is not the config's."""
-        return None
-
-    def embed(self, model: PreTrainedModel, batch: dict[str, Any]) -> dict[str, Any]:
-        steps = None if model.training else self.steps(batch["input_ids"].shape[1])
-        return {**batch, "num_encoder_steps": max(model.config.num_encoder_steps, steps)} if steps else batch
-
     def usage(self, name: str) -> str:
-        row = self.validation[0]
-        steps = f", num_encoder_steps={cap}" if (cap := self.steps(len(row["target"]))) else ""
-        return _USAGE.format(name=name, text=row["source"], steps=steps)
+        return _USAGE.format(name=name, text=self.validation[0]["source"])
 
 
 @dataclass
@@ -87,12 +77,23 @@ class ThinkLonger(Tagging):
     steps_per_token: ClassVar[float]
     validated_by = "the mean of token and sequence accuracy, at twice the size in training"
 
-    def steps(self, length: int) -> int | None:
-        return math.ceil(self.steps_per_token * length) if self.think_longer else None
+    def embed(self, model: PreTrainedModel, batch: dict[str, Any]) -> dict[str, Any]:
+        if model.training or not self.think_longer:
+            return batch
+        return {**batch, "num_encoder_steps": math.ceil(self.steps_per_token * batch["input_ids"].shape[1])}
+
+    def finish(self, model: PreTrainedModel) -> None:
+        """It is saved with the cap of its largest test. That of training is too low even for training's sizes."""
+        if self.think_longer:
+            (row,) = self.rows("test", 1, self._sizes()[-1])
+            model.config.num_encoder_steps = math.ceil(self.steps_per_token * len(row["target"]))
+
+    def _sizes(self) -> list[int]:
+        return sorted({math.ceil(factor * getattr(self, self.problem.setting)) for factor in self.test_factors})
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         names, by_size = self.problem, []
-        for size in sorted({math.ceil(factor * getattr(self, names.setting)) for factor in self.test_factors}):
+        for size in self._sizes():
             passes = list(self.passes(model, rows := self.rows("test", self.test_rows, size)))
             steps = torch.cat([output.ponder_steps.cpu() for _, output in passes]).double()
             scores = dict(zip((names.accuracy, "sequence_accuracy"), self.accuracies(passes), strict=True))

@@ -81,6 +81,9 @@ class Task:
     def initialise(self, model: PreTrainedModel) -> None:
         """Changes a new model's weights before training."""
 
+    def finish(self, model: PreTrainedModel) -> None:
+        """Changes a trained model before it is saved."""
+
     def embed(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's arguments for what `collate` gave."""
         return batch
