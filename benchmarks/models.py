@@ -4,7 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.ao.quantization import quantize_dynamic
 from transformers import (
     BartConfig,
@@ -20,7 +20,6 @@ from transformers_ut import (
     UniversalTransformerForCausalLM,
     UniversalTransformerForSeq2SeqLM,
 )
-from transformers_ut.model.linear import project
 
 from .workloads import DEPTH, END, HEADS, PAD, START, VOCABULARY
 
@@ -67,23 +66,6 @@ def t5(width: int) -> nn.Module:
 def in_int8(model: nn.Module) -> None:
     layers = {name for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and "halting" not in name}
     quantize_dynamic(model, layers, inplace=True)
-
-
-class _OurKernel(nn.Module):
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x: Tensor) -> Tensor:
-        return project(x.flatten(0, -2), self.layer).unflatten(0, x.shape[:-1])
-
-
-def with_our_kernel(model: nn.Module) -> nn.Module:
-    for parent in list(model.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, nn.Linear):
-                setattr(parent, name, _OurKernel(child))
-    return model
 
 
 def convert_bart(width: int, folder: Path) -> None:

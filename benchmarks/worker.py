@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from transformers_ut.model.linear import constant_weights
+from transformers_ut.integrations.onednn import cpu_kernels
 
 from . import halting, models
 from .workloads import CAUSAL, COMPILED, DEPTH, INT8, ONE_THREAD, Workload
@@ -55,8 +55,7 @@ def _model(name: str, workload: Workload, setup: Setup) -> nn.Module:
         model = models.causal(setup.width, name)
     else:
         model = getattr(models, family)(setup.width)
-    model = model.to(setup.device, getattr(torch, setup.dtype))
-    return models.with_our_kernel(model) if name == "bart-kernel" else model
+    return model.to(setup.device, getattr(torch, setup.dtype))
 
 
 def _runner(name: str, model: nn.Module, workload: Workload, setup: Setup) -> Callable[[int], None]:
@@ -143,10 +142,10 @@ def serve(name: str, workload: Workload, setup: Setup, units: dict[str, Any], li
 
     seeds = []
     with ExitStack() as lent:
-        if name == "bart-kernel" and workload.kind == "generate":
-            # What our `generate` does for itself. BART's weights even stay prepacked from round to round.
-            lent.enter_context(constant_weights())
-            lent.enter_context(torch.inference_mode())
+        if name == "bart-kernel":
+            # What our models do for themselves. BART's weights even stay prepacked from round to round.
+            lent.enter_context(cpu_kernels(model, constant_weights=workload.kind == "generate"))
+            lent.enter_context(torch.inference_mode(workload.kind == "generate"))
         while (seed := line.recv()) is not None:
             seeds.append(seed)
             start = time.perf_counter()

@@ -21,48 +21,81 @@ def bucket(ahead, causal):
     return distance + (span if ahead > 0 and not causal else 0)
 
 
-def rotate(x, base):
+def rotate(x, base, scaling):
     """(heads, length, size): channels j and j + size/2 are one complex number, turned by the position."""
     half = x.shape[-1] // 2
-    angles = torch.arange(x.shape[1])[:, None] / base ** (torch.arange(half) / half)
+    speeds = base ** -(torch.arange(half) / half)
+    if scaling:  # Llama 3's
+        turns = speeds * scaling["original_max_position_embeddings"] / (2 * math.pi)
+        kept = (
+            (turns - scaling["low_freq_factor"]) / (scaling["high_freq_factor"] - scaling["low_freq_factor"])
+        ).clamp(0, 1)
+        speeds = speeds * (kept + (1 - kept) / scaling["factor"])
+    angles = torch.arange(x.shape[1])[:, None] * speeds
     turned = torch.complex(x[..., :half], x[..., half:]) * torch.polar(torch.ones_like(angles), angles)
     return torch.cat((turned.real, turned.imag), dim=-1)
 
 
 class Stack:
     kink = math.inf  # How near a ReLU's input came to zero, where rounding decides its gradient.
+    margin = math.inf  # How near a token came to the threshold.
+    step = 0
 
     def __init__(self, model, name):
         self.config, self.causal = model.config, name == "decoder"
         prefix = f"{name}.recurrence."
         self.weights = {key.split(prefix)[1]: value for key, value in model.named_parameters() if prefix in key}
-        self.cap = getattr(self.config, f"num_{name}_steps")
-        self.rule = "none" if self.causal and self.config.halting == "input_length" else self.config.halting
-        if self.rule == "confidence":
-            self.rule, self.head = ("confidence", model.lm_head.weight) if self.causal else ("none", None)
+        self.cap, self.rule = getattr(self.config, f"num_{name}_steps"), self.config.halting
+        if self.rule in (("input_length",) if self.causal else ("confidence", "kl", "gate")):
+            self.rule = "none"
+        self.head = model.lm_head.weight if self.rule in ("confidence", "kl") else None
+        self.measures = []  # All that was compared with the threshold.
 
     def linear(self, name, x):
         biased = self.config.use_bias or name == "halting.unit"
+        biased = biased or (self.config.qk_bias and name.endswith(("q_proj", "k_proj")))
         return x @ self.weights[f"{name}.weight"].T + (self.weights[f"{name}.bias"] if biased else 0)
 
-    def norm(self, name, x, position):
-        if position and self.config.norm_position != position:
-            return x
+    def norm(self, name, x):
         centred = self.config.norm_type == "layer"
         x = x - x.mean(-1, keepdim=True) if centred else x
         x = x / (x.square().mean(-1, keepdim=True) + self.config.norm_eps).sqrt() * self.weights[f"{name}.weight"]
         return x + self.weights[f"{name}.bias"] if centred and self.config.use_bias else x
 
+    def read(self, name, x):
+        """What a sublayer reads."""
+        return self.norm(f"{name}_norm", x) if self.config.norm_position in ("pre", "sandwich", "pre_post") else x
+
+    def add(self, name, x, update):
+        match self.config.norm_position:
+            case "pre":
+                return x + update
+            case "post":
+                return self.norm(f"{name}_norm", x + update)
+            case "output":
+                return x + self.norm(f"{name}_norm", update)
+            case "sandwich":
+                return x + self.norm(f"{name}_post_norm", update)
+            case "pre_post":
+                return self.norm(f"{name}_post_norm", x + update)
+
     def coordinate(self, step):
         """Step 0 is the prelude."""
-        signal = self.injected if self.config.input_injection and step > 1 else 0
+        signal = 0
         if self.config.position_embedding == "sinusoidal":
-            signal = signal + sinusoid(self.positions + self.offset, self.config.hidden_size, self.config.sinusoid_base)
+            signal = sinusoid(self.positions + self.offset, self.config.hidden_size, self.config.sinusoid_base)
         if step and self.config.step_embedding == "sinusoidal":
             signal = signal + sinusoid(step, self.config.hidden_size, self.config.sinusoid_base)
         elif step and self.config.step_embedding == "learned":
             signal = signal + self.weights["coordinates.steps.weight"][step - 1]
         return signal
+
+    def step_input(self, state, step):
+        if self.config.input_injection == "concat":
+            state = self.linear("injection.adapter", torch.cat((state, self.inputs), dim=1))
+        elif self.config.input_injection and (step > 1 or not self.starts_from_input):
+            state = state + self.inputs
+        return state + self.coordinate(step)
 
     def aligned(self, head, own):
         keys = self.positions if own else self.source_positions
@@ -72,21 +105,38 @@ class Stack:
         ahead = keys - self.positions[:, None]
         return 10 * table[ahead.clamp(-3, 3) + 3, head] - (ahead.abs() - 3).relu()
 
-    def attention(self, name, asking, asked, own):
+    def grid(self):
+        """Bit a of a table's row says whether two cells agree on axis a."""
+        cells = torch.stack(torch.unravel_index(self.positions, self.config.grid_shape), dim=1)
+        rows = ((cells[:, None] == cells) * 2 ** torch.arange(cells.shape[1])).sum(-1)
+        return 10 * self.weights["coordinates.position.table.weight"][rows].permute(2, 0, 1)
+
+    def project(self, name, part, x):
+        """(length, heads * size)"""
+        x = self.linear(f"{name}.{part}_proj", x)
+        if part == "v" or not self.config.qk_norm:
+            return x
+        size = self.config.attention_head_size if self.config.qk_norm == "head" else x.shape[1]
+        return torch.cat([self.norm(f"{name}.{part}_norm", piece) for piece in x.split(size, dim=1)], dim=1)
+
+    def keys_and_values(self, name, x):
+        return torch.cat([self.project(name, part, x) for part in "kv"], dim=1)
+
+    def attention(self, name, asking, keys_and_values, own):
         heads, length = self.config.num_attention_heads, len(asking)
         size = self.config.head_size or self.config.hidden_size // heads
-        q, k, v = (
-            self.linear(f"{name}.{part}_proj", x).unflatten(1, (-1, size)).transpose(0, 1)
-            for part, x in zip("qkv", (asking, asked, asked), strict=True)
-        )
+        projected = self.project(name, "q", asking), *keys_and_values.chunk(2, dim=1)
+        q, k, v = (x.unflatten(1, (-1, size)).transpose(0, 1) for x in projected)
         assert (len(q), len(k)) == (heads, self.config.num_key_value_heads or heads)
         k, v = (x[torch.arange(heads) * len(x) // heads] for x in (k, v))
         if own and self.config.position_embedding == "rotary":
-            q, k = rotate(q, self.config.sinusoid_base), rotate(k, self.config.sinusoid_base)
+            q, k = (rotate(x, self.config.sinusoid_base, self.config.rotary_scaling) for x in (q, k))
         scores = q @ k.transpose(1, 2) / math.sqrt(q.shape[-1])
         if own and self.config.position_embedding == "relative":
             buckets = torch.tensor([[bucket(j - i, self.causal) for j in range(length)] for i in range(length)])
             scores = scores + self.weights["coordinates.relative.table.weight"][buckets].permute(2, 0, 1)
+        if own and self.config.position_embedding == "grid":
+            scores = scores + self.grid()
         if own and self.causal:
             scores = scores + torch.full((length, length), -math.inf).triu(1)
         weights = scores.softmax(-1)
@@ -95,107 +145,169 @@ class Stack:
             weights = F.pad(scores, (0, 1)).softmax(-1)[..., :-1]
         return self.linear(f"{name}.out_proj", (weights @ v).transpose(0, 1).flatten(1))
 
+    def show(self, name, x, running, held):
+        """What the other tokens see: a halted token's last."""
+        held[name] = torch.where(running, x, held.get(name, x))
+        return held[name]
+
     def convolve(self, name, x, running, held):
         if self.config.transition != "sepconv":
             return x
-        x = held[name] = torch.where(running, x, held.get(name, x))
-        kernel = self.weights[f"{name}.conv.weight"][:, 0, 0]
+        x, kernel = self.show(name, x, running, held), self.weights[f"{name}.conv.weight"][:, 0, 0]
         taps = kernel.shape[1]
         before = taps - 1 if self.causal else taps // 2
         padded = F.pad(x, (0, 0, before, taps - 1 - before))
         return sum(padded[tap : tap + len(x)] * kernel[:, tap] for tap in range(taps))
 
-    def layer(self, name, x, frozen, running, source, held):
+    def layer(self, layer, x, running, held):
         if self.config.self_attention:
-            norm = f"{name}.self_attn_norm"
-            shown = self.norm(norm, torch.where(running, x, frozen), "pre")
-            x = self.norm(norm, x + self.attention(f"{name}.self_attn", self.norm(norm, x, "pre"), shown, True), "post")
-        if source is not None:
-            norm = f"{name}.cross_attn_norm"
-            update = self.attention(f"{name}.cross_attn", self.norm(norm, x, "pre"), source, False)
-            x = self.norm(norm, x + update, "post")
-        norm, name = f"{name}.transition_norm", f"{name}.transition"
-        read = self.convolve(f"{name}.depthwise1", self.norm(norm, x, "pre"), running, held)
+            read = self.read(name := f"{layer}.self_attn", x)
+            shown = self.show(name, self.keys_and_values(name, read), running, held)
+            x = self.add(name, x, self.attention(name, read, shown, True))
+        if self.source is not None:
+            read = self.read(name := f"{layer}.cross_attn", x)
+            x = self.add(name, x, self.attention(name, read, self.keys_and_values(name, self.source), False))
+        read = self.convolve(
+            f"{layer}.transition.depthwise1", self.read(name := f"{layer}.transition", x), running, held
+        )
         inner = self.linear(f"{name}.fc1", read)
         if self.config.hidden_act == "relu":
             self.kink = min(self.kink, inner.abs().min().item())
         inner = getattr(F, self.config.hidden_act)(inner)
         if self.config.transition == "gated":
             inner = inner * self.linear(f"{name}.up", read)
-        return self.norm(
-            norm, x + self.linear(f"{name}.fc2", self.convolve(f"{name}.depthwise2", inner, running, held)), "post"
-        )
+        return self.add(name, x, self.linear(f"{name}.fc2", self.convolve(f"{name}.depthwise2", inner, running, held)))
 
-    def transform_all(self, state, source):
+    def layers(self, name, count, x, running=None, held=None):
+        running, held = (torch.tensor(True), {}) if running is None else (running, held)
+        for number in range(count):
+            x = self.layer(f"{name}.{number}", x, running, held)
+        return x
+
+    def block(self, x, running=None, held=None):
+        x = self.layers("layers", self.config.layers_per_step, x, running, held)
+        return self.norm("final_norm", x) if self.config.norm_between_steps else x
+
+    def finish(self, x, running=None, held=None):
+        """The coda and the closing norm."""
+        config = self.config
+        x = self.norm("final_norm", x) if config.norm_before_coda else x
+        x = self.layers("coda", config.num_coda_layers, x, running, held)
+        if config.norm_between_steps:
+            return self.norm("final_norm", x) if config.num_coda_layers else x
+        return x if config.norm_position == "post" and not config.norm_before_coda else self.norm("final_norm", x)
+
+    def passes(self, measure, running):
+        """Whether it is above the threshold."""
+        self.measures += measure[running].tolist()
+        self.margin = min([self.margin, *(measure - self.config.halting_threshold)[running].abs().tolist()])
+        return measure > self.config.halting_threshold
+
+    def truncates(self, step):
+        return self.config.backprop_steps and step == self.cap - self.config.backprop_steps
+
+    def transform_all(self, state):
         """The `basic` and `accumulated` rules: the block runs on every token at every step, halted or not."""
-        length, threshold = len(state), self.config.halting_threshold
-        everyone = running = torch.ones(length, 1, dtype=torch.bool)
-        total = steps = remainder = torch.zeros(length, 1)
-        output, margin = torch.zeros_like(state), math.inf
+        running = torch.ones(len(state), 1, dtype=torch.bool)
+        total = steps = remainder = torch.zeros(len(state), 1)
+        output = torch.zeros_like(state)
         for step in range(1, self.cap + 1):
-            state = state + self.coordinate(step)
-            p = self.linear("halting.unit", state).sigmoid()
-            for number in range(self.config.layers_per_step):
-                state = self.layer(f"layers.{number}", state, state, everyone, source, {})
-            margin = min([margin, *(total + p - threshold)[running].abs().tolist()])
-            halts = running & (total + p > threshold)
+            x = self.step_input(state, step)
+            p, state = self.linear("halting.unit", x).sigmoid(), self.block(x)
+            halts = running & self.passes(total + p, running)
             steps, remainder, running = steps + running, remainder + halts * (1 - total), running & ~halts
             weight = running * p + halts * remainder
             output = weight * state + (1 - weight if self.rule == "basic" else 1) * output
             total = total + running * p
-        return self.result(output, steps, (steps + remainder).mean(), margin)
+            if self.truncates(step):
+                state, output, total, remainder = state.detach(), output.detach(), total.detach(), remainder.detach()
+        return self.result(state, output, steps, (steps + remainder).mean())
 
-    def once(self, name, layers, state):
-        for number in range(layers):
-            state = self.layer(f"{name}.{number}", state, state, torch.tensor(True), self.source, {})
-        return state
+    def result(self, state, output, steps, cost):
+        self.step = 0
+        found = {"state": state, "output": self.finish(output), "steps": steps[:, 0].long(), "cost": cost}
+        return SimpleNamespace(**found, margin=self.margin, kink=self.kink, measures=self.measures)
 
-    def result(self, output, steps, cost, margin):
-        output = self.norm("final_norm", self.once("coda", self.config.num_coda_layers, output), "pre")
-        return SimpleNamespace(output=output, steps=steps[:, 0].long(), cost=cost, margin=margin, kink=self.kink)
-
-    def __call__(self, state, positions=None, offset=0, source=None, source_positions=None):
+    def __call__(self, state, positions=None, offset=0, source=None, source_positions=None, initial_state=None):
         positions = torch.arange(len(state)) if positions is None else positions
         self.positions, self.offset, self.source, self.source_positions = positions, offset, source, source_positions
         if self.config.position_embedding == "learned":
             state = state + self.weights["coordinates.position.table.weight"][positions]
         if self.config.embedding_size:
-            state = self.linear("entry.1", self.norm("entry.0", state, None))
+            state = self.linear("entry.1", self.norm("entry.0", state))
         if self.config.num_prelude_layers:
-            state = self.once("prelude", self.config.num_prelude_layers, state + self.coordinate(0))
-        self.injected = state
-        if self.rule in ("basic", "accumulated"):
-            return self.transform_all(state, source)
-        length, threshold = len(state), self.config.halting_threshold
-        cap = length if self.rule == "input_length" else self.cap
-        running = torch.ones(length, 1, dtype=torch.bool)
-        total = steps = remainder = torch.zeros(length, 1)
-        output = frozen = torch.zeros_like(state)
-        held, margin = {}, math.inf
+            state = self.layers("prelude", self.config.num_prelude_layers, state + self.coordinate(0))
+        self.inputs, self.starts_from_input = state, initial_state is None and self.config.state_init == "input"
+        if not self.starts_from_input:
+            state = torch.zeros_like(state) if initial_state is None else initial_state
+        return self.transform_all(state) if self.rule in ("basic", "accumulated") else self.loop(state)
+
+    def loop(self, state):
+        cap = len(state) if self.rule == "input_length" else self.cap
+        running = torch.ones(len(state), 1, dtype=torch.bool)
+        total = steps = remainder = torch.zeros(len(state), 1)
+        output, held, distribution = torch.zeros_like(state), {}, None
         for step in range(1, cap + 1):
-            x = state + self.coordinate(step)
-            for number in range(self.config.layers_per_step):
-                x = self.layer(f"layers.{number}", x, frozen, running, source, held)
-            state, steps = torch.where(running, x, state), steps + running
-            if self.rule == "confidence":
-                top = (self.norm("final_norm", state, "pre") @ self.head.T).softmax(-1).amax(-1, keepdim=True)
-                margin = min([margin, *(top - threshold)[running].abs().tolist()])
-                total = torch.where(top > threshold, total + 1, 0)
-                halts = running & (total >= self.config.halting_patience) & (step < cap)
-                frozen = torch.where(halts, state + self.coordinate(min(step + 1, cap)), frozen)
-                running = running & ~halts
-            if self.rule != "act":
-                output = state
-                continue
-            p = self.linear("halting.unit", F.layer_norm(state, state.shape[-1:])).sigmoid()
-            halts = running & ((total + p > threshold) | (step == cap))
-            if step < cap:
-                margin = min([margin, *(total + p - threshold)[running].abs().tolist()])
-                frozen = torch.where(halts, state + self.coordinate(step + 1), frozen)
-            remainder = torch.where(halts, 1 - total, remainder)
-            output = output + torch.where(halts, 1 - total, p) * running * state
-            total, running = total + p, running & ~halts
-        return self.result(output, steps, (steps + remainder).mean() if self.rule == "act" else torch.zeros(()), margin)
+            self.step, previous = step, state
+            state = torch.where(running, self.block(self.step_input(state, step), running, held), state)
+            steps, halts, weight = steps + running, running & (step == cap), None
+            if self.head is not None:
+                earlier, distribution = distribution, (self.finish(state, running, held) @ self.head.T).softmax(-1)
+            if self.rule == "act":
+                p = self.linear("halting.unit", F.layer_norm(state, state.shape[-1:])).sigmoid()
+                halts = halts if step == cap else running & self.passes(total + p, running)
+                remainder = torch.where(halts, 1 - total, remainder)
+                weight, total = torch.where(halts, 1 - total, p), total + p
+            elif step == cap:
+                pass
+            elif self.rule == "confidence":
+                total = torch.where(self.passes(distribution.amax(-1, keepdim=True), running), total + 1, 0)
+                halts = running & (total >= self.config.halting_patience)
+            elif self.rule == "gate":
+                total = total + (1 - total) * self.linear("halting.unit", state).sigmoid()
+                halts = running & self.passes(total, running)
+            elif self.rule == "converged" and step > 1:
+                halts = running & self.passes(
+                    1 - ((state - previous).norm(dim=1) / state.norm(dim=1))[:, None], running
+                )
+            elif self.rule == "kl" and step > 1:
+                halts = running & self.passes(1 - (earlier * (earlier / distribution).log()).sum(1)[:, None], running)
+            output = torch.where(running, state if weight is None else output + weight * state, output)
+            running = running & ~halts
+            if step < cap and self.config.halted_keys == "projected" and self.config.self_attention:
+                for name in (f"layers.{number}.self_attn" for number in range(self.config.layers_per_step)):
+                    projected = self.keys_and_values(name, self.read(name, self.step_input(state, step + 1)))
+                    held[name] = torch.where(halts, projected, held[name])
+            if self.truncates(step):
+                state, output, total, remainder = state.detach(), output.detach(), total.detach(), remainder.detach()
+                held = {name: value.detach() for name, value in held.items()}
+        return self.result(state, output, steps, (steps + remainder).mean() if self.rule == "act" else torch.zeros(()))
+
+
+class DecodingWithSlots(Stack):
+    """`cache_steps`, a token at a time: of each earlier token, a step sees what that last wrote to the step's slot."""
+
+    def __init__(self, model, written):
+        super().__init__(model, "decoder")
+        self.written, self.newest = written, {}
+
+    def show(self, name, x, running, held):
+        x = super().show(name, x, running, held)
+        slot = name, self.step and (self.step - 1) % self.config.cache_steps + 1
+        self.newest[slot] = x[-1]
+        return torch.stack([*(token[slot] for token in self.written), x[-1]])
+
+
+def decode_with_slots(model, ids):
+    """The logits and steps of a decoder alone."""
+    written, logits, steps = [], [], []
+    for end in range(1, len(ids) + 1):
+        stack = DecodingWithSlots(model, written)
+        result = stack(model.get_input_embeddings()(ids[:end]))
+        written.append(stack.newest)
+        logits.append(result.output[-1] @ model.lm_head.weight.T)
+        steps.append(result.steps[-1])
+    return torch.stack(logits), torch.stack(steps)
 
 
 def restarted(source, separator):
@@ -216,7 +328,7 @@ def from_the_end(positions):
     return torch.tensor(counts)
 
 
-def run(model, source, target, offset=0):
+def run(model, source, target, offset=0, initial_state=None):
     """A language model on one row of ids. `source` is None for the decoder alone; `target` is the decoder's input."""
     config = model.config
     scale = math.sqrt(config.embedding_size or config.hidden_size) if config.scale_embedding else 1
@@ -228,11 +340,13 @@ def run(model, source, target, offset=0):
         encoder = Stack(model, "encoder")(table[source] + kind, positions, offset)
     embedded = table[target] + (0 if encoder else kind)
     decoder = Stack(model, "decoder")(
-        embedded, torch.arange(len(target)), offset, encoder and encoder.output, positions
+        embedded, torch.arange(len(target)), offset, encoder and encoder.output, positions, initial_state
     )
     stacks = [stack for stack in (encoder, decoder) if stack]
     return SimpleNamespace(
         logits=decoder.output @ model.lm_head.weight.T,
+        final_state=decoder.state,
+        measures=[measure for stack in stacks for measure in stack.measures],
         steps=[stack.steps for stack in stacks],
         cost=sum(stack.cost for stack in stacks),
         margin=min(stack.margin for stack in stacks),

@@ -10,7 +10,7 @@ import torch
 from benchmarks import report, scaling, worker
 from benchmarks.workloads import CAUSAL, COMPILED, DEPTH, ENGINES, ONE_THREAD, SWEEP, Workload
 from tests.processes import python
-from transformers_ut.integrations.compat import CACHE
+from transformers_ut.model.outputs import CACHE
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from transformers_ut import UniversalTransformerConfig, UniversalTransformerForC
     ("name", "value", "accepted"),
     [
         ("halting", "ACT", "one of 'act', 'none', 'input_length'"),
-        ("halting", None, "one of"),
+        ("halting", None, "a name"),
         ("transition", "conv", "one of 'ffn', 'gated', 'sepconv'"),
         ("norm_type", "batch", "one of 'layer', 'rms'"),
         ("norm_eps", 0, "a number above 0"),
@@ -25,8 +25,8 @@ from transformers_ut import UniversalTransformerConfig, UniversalTransformerForC
         ("hidden_act", "rulu", "one of .*'relu'"),
         ("num_attention_heads", 3, r"a divisor of `hidden_size` \(16\)"),
         ("num_attention_heads", 0, "an integer of at least 1"),
-        ("num_encoder_steps", 0, "an integer of at least 1"),
-        ("num_decoder_steps", 2.0, "an integer of at least 1"),
+        ("num_encoder_steps", 0, "an integer from 1"),
+        ("num_decoder_steps", 2.0, "an integer from 1"),
         ("layers_per_step", True, "an integer of at least 1"),
         ("vocab_size", "24", "an integer of at least 1"),
         ("halting_threshold", 0, "a number above 0 and at most 1"),
@@ -98,6 +98,36 @@ def test_a_misspelt_field_warns(name, meant):
         tiny.config(**{name: 3})
 
 
+def test_a_keyword_that_no_part_knows_warns(tmp_path):
+    with pytest.warns(UserWarning, match="`share_kv_cache` is not a config field and has no effect"):
+        tiny.model(share_kv_cache=True).save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match="share_values"):
+        AutoModel.from_pretrained(tmp_path, share_values=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"state_init": "random"}, "needs `input_injection`"),
+        ({"norm_before_coda": True}, "off without a coda"),
+        ({"depth_distribution": "lognormal_poisson", "max_extra_steps": 2}, "`depth_distribution` must be 'uniform'"),
+        ({"halting": "input_length", "backprop_steps": 2}, "need one cap"),
+        ({"position_embedding": "grid", "grid_shape": 9}, "`grid_shape` must be"),
+        (
+            {"position_embedding": "rotary", "rotary_scaling": {"rope_type": "dynamic", "factor": 2}},
+            "'linear', 'llama3'",
+        ),
+        (
+            {"position_embedding": "rotary", "rotary_scaling": {"rope_type": "llama3", "factor": 2}},
+            "lacks 'original_max",
+        ),
+    ],
+)
+def test_settings_that_cannot_work_together_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        tiny.config(**settings)
+
+
 def test_another_models_name_warns_as_an_override_too(tmp_path):
     tiny.config().save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="`n_inner` is not a config field.*`intermediate_size`"):
@@ -119,7 +149,7 @@ def test_a_layer_count_is_refused():
 def test_a_newer_format_is_refused(tmp_path):
     tiny.model().save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())
-    assert saved["format_version"] == 1
-    (tmp_path / "config.json").write_text(json.dumps({**saved, "format_version": 2, "halting": "a later rule"}))
-    with pytest.raises(ValueError, match=r"`format_version` 2.*up to 1\. Upgrade transformers-ut"):
+    assert saved["format_version"] == 2
+    (tmp_path / "config.json").write_text(json.dumps({**saved, "format_version": 3, "norm_type": "a later one"}))
+    with pytest.raises(ValueError, match=r"`format_version` 3.*up to 2\. Upgrade transformers-ut"):
         AutoModel.from_pretrained(tmp_path)

@@ -36,7 +36,8 @@ def test_two_processes_make_the_update_of_one(tmp_path):
     for name, (_, alone) in trainers.further_runs(tmp_path / "one").items():
         weights = {f"{name}-{rank}": torch.load(tmp_path / f"{name}-{rank}.pt") for rank in range(2)}
         tiny.close(weights, dict.fromkeys(weights, trainers.updated(alone())), 1e-5)
-    assert first["extra-steps"] == second["extra-steps"] and len(set(first["extra-steps"])) > 1
+    for name in ("extra-steps", "drawn-depth"):
+        assert first[name] == second[name] and len(set(first[name])) > 1
 
     if not trainers.SHARDS_ON_CPU:
         pytest.skip("DDP passed, but this torch cannot run FSDP2 on a CPU")

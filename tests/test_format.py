@@ -13,30 +13,39 @@ import torch
 import transformers_ut as ut
 from tests import tiny
 from transformers_ut.configuration_universal_transformer import FORMAT_VERSION
-from transformers_ut.model.shipping import CODE_FILES
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
+LOOPED = {"position_embedding": "rotary", "step_embedding": "none", "norm_type": "rms", "use_bias": False}
 MODELS = {
-    "seq2seq": (ut.UniversalTransformerForSeq2SeqLM, {}),
-    "seq2seq-options": (
-        ut.UniversalTransformerForSeq2SeqLM,
-        {
-            "transition": "sepconv",
-            "norm_position": "post",
-            "position_embedding": "relative",
-            "step_embedding": "learned",
+    "gate": (
+        ut.UniversalTransformerForCausalLM,
+        LOOPED
+        | {
+            "halting": "gate",
+            "halting_threshold": 0.8,
+            "halted_keys": "last",
+            "norm_position": "sandwich",
+            "norm_between_steps": True,
             "layers_per_step": 2,
-            "tie_word_embeddings": False,
         },
     ),
-    "seq2seq-gated": (
-        ut.UniversalTransformerForSeq2SeqLM,
-        {"transition": "gated", "norm_type": "rms", "use_bias": False, "head_size": 4, "halting": "basic"},
+    "concat": (
+        ut.UniversalTransformerForCausalLM,
+        LOOPED
+        | {
+            "halting": "none",
+            "input_injection": "concat",
+            "state_init": "zeros",
+            "norm_position": "pre_post",
+            "norm_before_coda": True,
+            "num_coda_layers": 1,
+            "qk_bias": True,
+        },
     ),
-    "seq2seq-restart": (ut.UniversalTransformerForSeq2SeqLM, {"position_restart_token_id": 21}),
-    "causal": (ut.UniversalTransformerForCausalLM, {"position_embedding": "rotary", "step_embedding": "none"}),
-    "sequence": (ut.UniversalTransformerForSequenceClassification, {"halting": "none"}),
-    "tokens": (ut.UniversalTransformerForTokenClassification, {"halting": "input_length", "self_attention": False}),
+    "grid": (
+        ut.UniversalTransformerForTokenClassification,
+        {"position_embedding": "grid", "norm_position": "output", "qk_norm": "head", "keep_pooler": True},
+    ),
 }
 
 
@@ -68,7 +77,6 @@ def test_a_checkpoint_with_the_first_releases_code_opens_and_is_saved_over(name,
         expected = {name: torch.tensor(value) for name, value in saved["outputs"].items()}
         tiny.close(results(model, saved["inputs"], expected), expected)
         model.save_pretrained(folder)
-        assert {path.name for path in folder.glob("*.py*")} == set(CODE_FILES)
 
 
 def test_the_current_format_has_its_checkpoints():

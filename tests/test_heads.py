@@ -13,7 +13,7 @@ from transformers_ut import (
     UniversalTransformerForTokenClassification,
     UniversalTransformerModel,
 )
-from transformers_ut.model.shipping import AUTO_CLASSES
+from transformers_ut.integrations.remote_code import AUTO_CLASSES
 
 
 def encoded(model):

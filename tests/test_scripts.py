@@ -70,7 +70,7 @@ def test_the_comparison_with_t5_finds_the_same_translations(run, tmp_path):
     )
 
 
-def test_collecting_publishes_a_result_its_row_and_a_model_with_shared_code(run, tmp_path):
+def test_collecting_publishes_a_result_its_row_and_a_model_with_its_code(run, tmp_path):
     for name in ("scripts", "results", "docs"):
         shutil.copytree(ROOT / name, tmp_path / name)
     small = {"length": 4, "validation_length": 5, "test_length": 10, "validation_rows": 4, "test_rows": 6, **TINY}
@@ -79,7 +79,7 @@ def test_collecting_publishes_a_result_its_row_and_a_model_with_shared_code(run,
     assert json.loads((tmp_path / "results/algorithmic/copy-act-seed0.json").read_text()) == result
     assert f"{result['parameters']:,}" in (tmp_path / "docs/results.md").read_text()
     card = tmp_path / "model_cards/new"
-    assert {path.is_symlink() for path in card.glob("*.py")} == {True}
+    assert {path.is_symlink() for path in card.glob("*.py")} == {False}
     assert "'model_cards/new'" in (card / "README.md").read_text()
     assert AutoModelForSeq2SeqLM.from_pretrained(card).num_parameters() == result["parameters"]
 

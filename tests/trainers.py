@@ -22,7 +22,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from tests import tiny
 from transformers_ut import UniversalTransformerForCausalLM
-from transformers_ut.model import head
+from transformers_ut.model import losses
 
 SHARDS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # FSDP2 needs it, and torch 2.6 lacks it.
 
@@ -76,27 +76,32 @@ def summed_loss(outputs, labels, num_items_in_batch):
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum") / num_items_in_batch
 
 
+def even_documents():
+    return [row.tolist() for row in tiny.rows(*[5] * 8)]
+
+
 def documents():
     return [row.tolist() for row in tiny.rows(7, 3, 5, 2, 8, 4, 6, 5)]
 
 
-def causal_trainer(folder, side="right", config=None, collator=None, **settings):
+def causal_trainer(folder, side="right", config=None, collator=None, rows=None, **settings):
     model = tiny.model(UniversalTransformerForCausalLM, **config or {})
-    data = [{"input_ids": ids, "labels": ids} for ids in documents()]
+    data = [{"input_ids": ids, "labels": ids} for ids in rows or documents()]
     collator = collator or DataCollatorForSeq2Seq(tiny.tokenizer(padding_side=side))
     return Trainer(model, arguments(folder, **settings), collator, data)
 
 
-def sft_trainer(folder, config=None, callbacks=None, peft_config=None, **settings):
+def sft_trainer(folder, config=None, callbacks=None, peft_config=None, rows=None, loss=None, **settings):
     from trl import SFTConfig, SFTTrainer  # Here, as it takes a while.
 
     return SFTTrainer(
         tiny.model(UniversalTransformerForCausalLM, **config or {}),
         arguments(folder, SFTConfig, **{"bf16": False, **settings}),
-        train_dataset=Dataset.from_dict({"input_ids": documents()}),
+        train_dataset=Dataset.from_dict({"input_ids": rows or documents()}),
         processing_class=tiny.tokenizer(),
         callbacks=callbacks,
         peft_config=peft_config,
+        compute_loss_func=loss,
     )
 
 
@@ -136,7 +141,9 @@ def uneven_pairs():
 
 def further_runs(folder, **split):
     """Pairs of a run under DDP and the run in one process, by the model's own loss, that makes the same update."""
-    smoothed, packed = tiny.model(label_smoothing=0.1), {"packing": True, "max_length": 10}
+    smoothed = tiny.model(label_smoothing=0.1)
+    # Without checkpointing DDP would search for unused weights, and forgive them.
+    truncated = {"backprop_steps": 2, "input_injection": "concat", "state_init": "zeros", "norm_between_steps": True}
     return {
         "smoothing": (
             lambda: trainer(tiny.model(), folder, label_smoothing_factor=0.1, **split),
@@ -144,24 +151,27 @@ def further_runs(folder, **split):
         ),
         "own-loss": (
             lambda: trainer(tiny.model(), folder, loss=summed_loss, **split),
-            lambda: trainer(tiny.model(), folder),
+            lambda: trainer(tiny.model(ponder_weight=0), folder),
         ),
         "reentrant": (
             lambda: trainer(tiny.model(), folder, **checkpointing(use_reentrant=True), **split),
             lambda: trainer(tiny.model(), folder),
         ),
-        "left-padded": (lambda: causal_trainer(folder, "left", **split), lambda: causal_trainer(folder)),
-        "sft": (lambda: sft_trainer(folder, **split), lambda: causal_trainer(folder)),
-        "sft-packed": (
-            lambda: sft_trainer(folder, **packed, **split | {"per_device_train_batch_size": 1}),
-            lambda: causal_trainer(folder),
+        "truncated": (
+            lambda: trainer(tiny.model(**truncated), folder, **checkpointing(), **split),
+            lambda: trainer(tiny.model(**truncated), folder),
+        ),
+        "causal": (lambda: causal_trainer(folder, **split), lambda: causal_trainer(folder)),
+        "sft": (
+            lambda: sft_trainer(folder, rows=even_documents(), **split),
+            lambda: causal_trainer(folder, rows=even_documents()),
         ),
     }
 
 
-def extra_steps(folder, rank):
+def extra_steps(folder, rank, **drawing):
     """The depth of each pass, on a rank with a seed of its own."""
-    model, depths = tiny.model(halting="none", num_encoder_steps=1, num_decoder_steps=1, max_extra_steps=3), []
+    model, depths = tiny.model(halting="none", num_encoder_steps=1, num_decoder_steps=1, **drawing), []
     model.model.encoder.register_forward_hook(lambda _, args, output: depths.append(int(output.ponder_steps.max())))
     trainer(model, folder, max_steps=8, learning_rate=0.01, seed=rank, data_seed=0, ddp_backend="gloo").train()
     return depths
@@ -171,7 +181,7 @@ def read_at_every_step(folder, rank):
     """Under FSDP, with one rank that halts at once and one that never does: the head's weights, or the refusal."""
     sure = {"halting": "confidence", "halting_in_training": True, "halting_patience": 1}
     found = []
-    head._MAX_LOGITS = {True: (0, 2**30)[rank], False: 2**30}  # as if only one rank's logits were large
+    losses._MAX_LOGITS = {True: (0, 2**30)[rank], False: 2**30}  # as if only one rank's logits were large
     for config in ({"loss_at_every_step": True}, sure | {"tie_word_embeddings": False}, sure):
         model = tiny.model(**config, halting_threshold=(0.01, 1)[rank])
         try:
@@ -210,7 +220,9 @@ def on_two_ranks(folder):
     for name, (build, _) in further_runs(folder, **split).items():
         torch.save(updated(further := build()), folder / f"{name}-{rank}.pt")
         assert isinstance(further.model_wrapped, torch.nn.parallel.DistributedDataParallel)
-    report["extra-steps"] = extra_steps(folder, rank)
+    report["extra-steps"] = extra_steps(folder, rank, max_extra_steps=3)
+    huginn = {"input_injection": "concat", "state_init": "random", "backprop_steps": 1}
+    report["drawn-depth"] = extra_steps(folder, rank, depth_distribution="lognormal_poisson", **huginn)
 
     if SHARDS_ON_CPU:
         sharded = run(

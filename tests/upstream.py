@@ -9,7 +9,7 @@ import pytest
 import transformers
 from transformers import PreTrainedConfig
 
-from transformers_ut.model.shipping import AUTO_CLASSES
+from transformers_ut.integrations.remote_code import AUTO_CLASSES
 
 FOLDER = Path(__file__).parents[1] / ".cache" / f"transformers-{transformers.__version__}"
 if not FOLDER.exists():

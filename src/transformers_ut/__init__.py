@@ -3,11 +3,12 @@
 import transformers
 
 from .configuration_universal_transformer import UniversalTransformerConfig
-from .model.neighbours import Neighbours
+from .integrations.remote_code import AUTO_CLASSES
+from .model.attention import Neighbours
 from .model.parts.halting import HaltingRule, Step, Verdict, register_halting_rule
+from .model.parts.injection import Injection, register_injection
 from .model.parts.positions import PositionEmbedding, register_position_embedding
 from .model.parts.transitions import Transition, register_transition
-from .model.shipping import AUTO_CLASSES
 from .modeling_universal_transformer import (
     UniversalTransformerEncoderModel,
     UniversalTransformerForCausalLM,
@@ -21,6 +22,7 @@ from .modeling_universal_transformer import (
 
 __all__ = [
     "HaltingRule",
+    "Injection",
     "Neighbours",
     "PositionEmbedding",
     "Step",
@@ -36,6 +38,7 @@ __all__ = [
     "UniversalTransformerModel",
     "Verdict",
     "register_halting_rule",
+    "register_injection",
     "register_position_embedding",
     "register_transition",
 ]

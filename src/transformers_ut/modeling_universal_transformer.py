@@ -1,34 +1,502 @@
-"""The heads of the Universal Transformer (Dehghani et al., 2019). The loop itself is in `model/recurrence.py`."""
+"""The Universal Transformer (Dehghani et al., 2019): the base model, its stacks and the heads.
 
+The loop itself is in `model/recurrence.py`.
+"""
+
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
-from transformers.cache_utils import Cache
-from transformers.utils import ModelOutput, can_return_tuple
+from transformers.cache_utils import Cache, EncoderDecoderCache
+from transformers.utils import ModelOutput, can_return_tuple, logging
 
-from .configuration_universal_transformer import UniversalTransformerConfig
-from .integrations.compat import either_cache_name, slice_logits_to_keep
-from .model.body import UniversalTransformerModel, shift_right
-from .model.dropout import Dropout
-from .model.generation import UniversalTransformerGenerationMixin
-from .model.head import Head, Reading
-from .model.layer import new_norm
-from .model.linear import project
-from .model.losses import SINGLE_LABEL, check_labels, cross_entropy, predicted_items, row_labels, row_losses
-from .model.outputs import AnswerOutput, CausalLMOutput, ClassifierOutput, Seq2SeqLMOutput, StackOutput
-from .model.pretrained import UniversalTransformerPreTrainedModel  # noqa: F401
-from .model.registration import register_with_libraries
-from .model.tokens import Tokens
-from .model.validation import IGNORED, check_grid, check_shape
+from .configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig, check_field
+from .integrations.compat import outside_graphs, slice_logits_to_keep
+from .integrations.generation import UniversalTransformerGenerationMixin
+from .integrations.onednn import cpu_kernels
+from .integrations.pipeline import register_pipeline
+from .integrations.pretrained import UniversalTransformerPreTrainedModel
+from .integrations.trainer import (
+    labels_to_smooth,
+    notice_missing_cost,
+    on_all_ranks,
+    refuse_redrawn_dropout,
+    register_with_trainers,
+    report_missing_labels,
+    router_logits,
+)
+from .model.cache import SHIFTS, StaticStepCacheLayer, all_positions, new_cache, open_cache, source_copies
+from .model.losses import (
+    SINGLE_LABEL,
+    check_labels,
+    cross_entropy,
+    pieces_for,
+    row_labels,
+    row_losses,
+    token_logits_and_losses,
+    total_loss,
+    weighted_mean,
+)
+from .model.masks import AttentionMetadata
+from .model.modules import Dropout, ScaledEmbedding, new_norm
+from .model.outputs import (
+    CACHE,
+    AnswerOutput,
+    CausalLMOutput,
+    ClassifierOutput,
+    Seq2SeqLMOutput,
+    Seq2SeqModelOutput,
+    StackOutput,
+    with_ponder_loss,
+)
+from .model.packing import Tokens, lay_out
+from .model.recurrence import Options, Recurrence, draw_extra_steps
+from .model.validation import (
+    IGNORED,
+    CacheRoom,
+    Ids,
+    MaskValues,
+    Padding,
+    can_read,
+    check_grid,
+    check_positions,
+    check_same_config,
+    check_shape,
+    inspect_inputs,
+    is_exporting,
+    mask_of,
+    refuse_unknown,
+)
+
+logger = logging.get_logger("transformers.universal_transformer")
+
+
+def _options(config: UniversalTransformerConfig, kwargs: dict[str, Any]) -> Options:
+    """Takes what concerns the loop out of a call's keywords."""
+    given = {name: value for name in CALL_SETTINGS if (value := kwargs.pop(name, None)) is not None}
+    for name, value in given.items():
+        check_field(name, value)
+    if "halting_threshold" in given and not (config.learns_to_halt or torch.compiler.is_compiling()):
+        warnings.warn(f"`halting_threshold` has no effect with `halting={config.halting!r}`.", stacklevel=2)
+    for name in ("output_attentions", "output_hidden_states", "output_steps", "output_final_state"):
+        given[name] = bool(getattr(config, name, False) if (value := kwargs.pop(name, None)) is None else value)
+    return Options(initial_state=kwargs.pop("initial_state", None), **given)
+
+
+def shift_right(config: UniversalTransformerConfig, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+    """A decoder's input: each document begins with the start token."""
+    if (start := config.decoder_start_token_id) is None:
+        raise ValueError("Set `decoder_start_token_id` in the config, or pass `decoder_input_ids`.")
+    earlier = ids[:, :-1].masked_fill(ids[:, :-1] == IGNORED, config.pad_token_id or 0)
+    if positions is not None:
+        check_positions("decoder_position_ids", positions, *ids.shape)
+        earlier = earlier.masked_fill(positions[:, 1:] <= positions[:, :-1], start)
+    return F.pad(earlier, (1, 0), value=start)
+
+
+class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
+    """Encoder and decoder with no head. From the checkpoint of a single-stack head, it is that one stack."""
+
+    ponder_share = 1.0  # of `ponder_weight`, in training. It is for warming up, and is not saved.
+    told_of_missing_cost = False
+
+    def __init__(self, config: UniversalTransformerConfig, *, owner: nn.Module | None = None) -> None:
+        super().__init__(config, owner=owner)
+        config = self.config
+        if config.is_encoder_decoder or not config.is_decoder:
+            self.encoder = Encoder(config)
+        if config.is_encoder_decoder or config.is_decoder:
+            self.decoder = Decoder(config)
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self._first_stack().embed_tokens
+
+    def set_input_embeddings(self, value: Any) -> None:
+        self._first_stack().embed_tokens = value
+
+    def _first_stack(self) -> "Encoder | Decoder":
+        return self.encoder if "encoder" in self._modules else self.decoder
+
+    def ponder_weight(self) -> float:
+        return self.config.ponder_weight * (self.ponder_share if self.training else 1)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        encoder_outputs: ModelOutput | tuple[Tensor, ...] | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        decoder_inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        num_encoder_steps: int | None = None,
+        num_decoder_steps: int | None = None,
+        halting_threshold: float | None = None,
+        position_ids: Tensor | None = None,
+        decoder_position_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        initial_state: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        **kwargs: Any,
+    ) -> Seq2SeqModelOutput | StackOutput:
+        config, cache = self.config, past_key_values if cache is None else cache
+        if (options := kwargs.pop("options", None)) is None:  # A head passes its own.
+            kwargs.update(num_encoder_steps=num_encoder_steps, num_decoder_steps=num_decoder_steps)
+            kwargs.update(halting_threshold=halting_threshold, initial_state=initial_state)
+            options = _options(config, kwargs)
+        for_trl = kwargs.pop("output_router_logits", False)
+        refuse_unknown(kwargs, position_ids)
+        check_same_config(config, self._first_stack().config)
+        self._first_stack().recurrence.snapshot.check(config)
+        if self.training and (
+            config.max_position_offset or config.max_extra_steps or config.depth_distribution != "uniform"
+        ):
+            continued = cache is not None or bool(use_cache) or encoder_outputs is not None
+            options = self._draw(options, inputs_embeds if input_ids is None else input_ids, continued)
+
+        first = {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
+        first |= {"position_ids": position_ids, "token_type_ids": token_type_ids}
+        second = {"input_ids": decoder_input_ids, "attention_mask": decoder_attention_mask}
+        second |= {"inputs_embeds": decoder_inputs_embeds, "position_ids": decoder_position_ids}
+        caching = {"cache": cache, "use_cache": use_cache}
+        output: Any
+        with cpu_kernels(self):
+            if config.is_encoder_decoder:
+                output = self._both_stacks(first, second, encoder_outputs, caching, options)
+            else:
+                output = self._one_stack(first, [*second.values(), encoder_outputs], caching, options)
+
+        if self.training and torch.is_grad_enabled() and not is_exporting():
+            self._mind_the_loss(output, options, in_trainer=for_trl or kwargs.get("num_items_in_batch") is not None)
+        # With no labels to count, each row is weighted by its tokens.
+        steps = output.decoder_ponder_steps if config.is_encoder_decoder else output.ponder_steps
+        ponder_loss = weighted_mean(output.ponder_cost, (steps > 0).sum(1))
+        if for_trl and not config.is_encoder_decoder:
+            output.router_logits = router_logits(ponder_loss * self.ponder_share, steps.numel())
+        return with_ponder_loss(output, ponder_loss, self.training)
+
+    def _one_stack(self, inputs: dict[str, Any], others: list[Any], caching: dict[str, Any], options: Options) -> Any:
+        stack = self._first_stack()
+        if any(given is not None for given in others):
+            raise ValueError("This model has a single stack, which reads `input_ids` or `inputs_embeds`.")
+        if (options.num_encoder_steps if self.config.is_decoder else options.num_decoder_steps) is not None:
+            raise ValueError(f"This model has a single stack, whose depth is `{stack.steps_name}`.")
+        return stack(**inputs, **(caching if self.config.is_decoder else {}), options=options, return_dict=True)
+
+    def _both_stacks(
+        self, source: dict[str, Any], target: dict[str, Any], encoded: Any, caching: dict[str, Any], options: Options
+    ) -> Seq2SeqModelOutput:
+        if encoded is None:
+            encoded = self.encoder(**source, options=options, return_dict=True)
+        elif not isinstance(encoded, dict):
+            encoded = {"last_hidden_state": encoded[0]}
+        if target["input_ids"] is None and target["inputs_embeds"] is None:
+            target = self._source_as_target(source, target)
+        decoded = self.decoder(
+            **target,
+            **caching,
+            encoder_hidden_states=encoded["last_hidden_state"],
+            encoder_attention_mask=source["attention_mask"],
+            encoder_positions=encoded.get("positions"),
+            encoder_segment_ids=encoded.get("segment_ids"),
+            embed=self.encoder.embed_tokens.__call__,  # Not the module, which Accelerate would move as an argument.
+            options=options,
+            return_dict=True,
+        )
+        fields = {f"encoder_{name}": encoded.get(name) for name in ("last_hidden_state", *_OF_EACH_STACK)}
+        fields |= {f"decoder_{name}" if name in _OF_EACH_STACK else name: value for name, value in decoded.items()}
+        if (cost := encoded.get("ponder_cost")) is not None:
+            fields["ponder_cost"] = decoded.ponder_cost + cost.to(decoded.ponder_cost.device)
+        output = Seq2SeqModelOutput(**fields)
+        output.row_lengths = getattr(decoded, "row_lengths", None)
+        return output
+
+    def _source_as_target(self, source: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
+        """As BART does for feature extraction, the decoder reads the input."""
+        if source["input_ids"] is None:
+            raise ValueError("Pass `decoder_input_ids` or `decoder_inputs_embeds`.")
+        positions = source["position_ids"] if target["position_ids"] is None else target["position_ids"]
+        ids, mask = shift_right(self.config, source["input_ids"], positions), target["attention_mask"]
+        if mask is None and source["attention_mask"] is not None:
+            mask = source["attention_mask"]
+            ids = torch.where(mask.long().cumsum(1) <= 1, ids[:, :1], ids)  # The start token moves in behind padding.
+        return {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+
+    def _draw(self, options: Options, inputs: Tensor | None, continued: bool) -> Options:
+        """A training pass's depth, and a start for each row's positions."""
+        config = self.config
+        if continued or inputs is None:
+            logger.warning_once("A pass with a cache or given `encoder_outputs` draws no depth and no position offset.")
+            return options
+        if config.max_extra_steps or config.depth_distribution != "uniform":
+            options = options._replace(extra_steps=self._draw_depth(options, inputs.device))
+        if config.max_position_offset:
+            offset = torch.randint(config.max_position_offset + 1, (inputs.shape[0], 1), device=inputs.device)
+            options = options._replace(position_offset=offset)
+        return options
+
+    @outside_graphs("Each pass draws another depth.")
+    def _draw_depth(self, options: Options, device: torch.device) -> tuple[int, ...]:
+        return tuple(on_all_ranks(draw_extra_steps(self.config, options), device))
+
+    def _mind_the_loss(self, output: Any, options: Options, in_trainer: bool) -> None:
+        config = self.config
+        stepwise = config.loss_at_every_step or output.loss_weights is not None
+        if stepwise and not (options.has_labels or options.output_steps):
+            setting = "`loss_at_every_step`" if config.loss_at_every_step else f"`halting={config.halting!r}`"
+            report_missing_labels(setting, in_trainer)
+        if config.ponder_weight and output.ponder_cost.requires_grad:
+            notice_missing_cost(self, output)
+
+
+_OF_EACH_STACK = ("hidden_states", "attentions", "ponder_steps", "halting_weights")
+
+
+class Stack(nn.Module):
+    """Checks and embeds its input, then hands it to the loop. The first stack of a model owns the embedding tables."""
+
+    steps_name: str
+
+    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
+        super().__init__()
+        self.config, self.causal = config, causal
+        self.width = config.embedding_size or config.hidden_size
+        self.prefix = "decoder_" if causal and config.is_encoder_decoder else ""  # of its arguments, for the caller
+        self.embed_types = None
+        if not self.prefix:
+            self.embed_tokens = ScaledEmbedding(config)
+            if config.type_vocab_size:
+                self.embed_types = nn.Embedding(config.type_vocab_size, self.width)
+        self.recurrence = Recurrence(config, getattr(config, self.steps_name) + config.max_extra_steps, causal)
+
+    def _given(self, ids: Tensor | None, embeddings: Tensor | None, types: Tensor | None) -> tuple[Tensor, list[Any]]:
+        """The input, and the ids whose values are still to be inspected."""
+        self.recurrence.snapshot.check(self.config)
+        if self.training:
+            refuse_redrawn_dropout(self.recurrence)
+        if ids is not None and embeddings is None:
+            check_grid(f"{self.prefix}input_ids", given := ids)
+            unread = [Ids(f"{self.prefix}input_ids", ids, "vocab_size", self.config.vocab_size)]
+        elif ids is None and embeddings is not None:
+            check_grid(f"{self.prefix}inputs_embeds", given := embeddings, self.width)
+            unread = []
+        else:
+            raise ValueError(f"Pass exactly one of `{self.prefix}input_ids` and `{self.prefix}inputs_embeds`.")
+        if types is not None and self.embed_types is not None:
+            check_shape("token_type_ids", types, *given.shape[:2])
+            unread.append(Ids("token_type_ids", types, "type_vocab_size", self.config.type_vocab_size))
+        return given, unread
+
+    def _with_types(self, embeddings: Tensor, types: Tensor | None) -> Tensor:
+        if self.embed_types is None:
+            return embeddings
+        return embeddings + self.embed_types(embeddings.new_zeros(1, dtype=torch.int64) if types is None else types)
+
+    def _cap(self, steps: int | None, options: Options) -> int:
+        cap = (getattr(self.config, self.steps_name) if steps is None else steps) + options.extra_steps[self.causal]
+        table = self.recurrence.coordinates.steps
+        if table is not None and cap > table.num_embeddings:
+            raise ValueError(
+                f"The call needs {cap} steps (`{self.steps_name}`), but the learned step table has "
+                f"{table.num_embeddings}. Only a sinusoidal `step_embedding`, or none, runs deeper than it was built."
+            )
+        return cap
+
+    def _output(self, fields: dict[str, Any], metadata: AttentionMetadata) -> StackOutput:
+        output = StackOutput(**fields)
+        output.row_lengths = metadata.padding.lengths  # Saves a head from waiting for the device to count them.
+        return output
+
+
+class Encoder(Stack):
+    steps_name = "num_encoder_steps"
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        super().__init__(config, causal=False)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        num_encoder_steps: int | None = None,
+        halting_threshold: float | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        position_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        options: Options | None = None,
+    ) -> StackOutput:
+        """A model passes its `options`, which stand for the four settings before `position_ids`."""
+        if options is None:
+            settings = {"num_encoder_steps": num_encoder_steps, "halting_threshold": halting_threshold}
+            settings |= {"output_attentions": output_attentions, "output_hidden_states": output_hidden_states}
+            options = _options(self.config, settings)
+        given, unread = self._given(input_ids, inputs_embeds, token_type_ids)
+        batch, length = given.shape[:2]
+        padding, *_ = inspect_inputs(mask_of("attention_mask", attention_mask, batch, 0, length), *unread)
+        embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+
+        metadata = AttentionMetadata.counted(padding, length, length, 0, embeddings.device)
+        if position_ids is not None:
+            metadata = metadata.at(check_positions("position_ids", position_ids, batch, length).expand(batch, -1))
+        packed = metadata.segment_ids is not None and can_read(metadata.segment_ids)
+        if packed and options.pools_rows:
+            raise ValueError("This head gives one answer for a row, so its `position_ids` must not restart.")
+        if (separator := self.config.position_restart_token_id) is not None:
+            if input_ids is None:
+                raise ValueError("With `position_restart_token_id` the encoder needs `input_ids`, to find that token.")
+            metadata = metadata.restarted(input_ids == separator)
+
+        steps = options.num_encoder_steps
+        if self.recurrence.halting.sets_depth:
+            if steps is not None:
+                halting = self.config.halting
+                raise ValueError(f"`num_encoder_steps` cannot be set with `halting={halting!r}`: the input decides.")
+            steps = int(metadata.segment_lengths().max()) if packed else max(*(padding.lengths or [length]), 1)
+        fields = self.recurrence(
+            self._with_types(embeddings, token_type_ids), metadata, self._cap(steps, options), options
+        )
+        if self.config.is_encoder_decoder:
+            fields["segment_ids"] = metadata.segment_ids
+            if hasattr(self.recurrence.coordinates.positions, "source_bias"):
+                fields["positions"] = metadata.positions.expand(batch, -1)
+        return self._output(fields, metadata)
+
+
+class Decoder(Stack):
+    steps_name = "num_decoder_steps"
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        if config.part("halting").sets_depth and not config.is_encoder_decoder:
+            raise ValueError(f"`halting={config.halting!r}` is a rule for the encoder, and this model has none.")
+        if config.position_restart_token_id is not None and not config.is_encoder_decoder:
+            raise ValueError("`position_restart_token_id` is a setting of the encoder, and this model has none.")
+        super().__init__(config, causal=True)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        encoder_hidden_states: Tensor | None = None,
+        encoder_attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        use_cache: bool | None = None,
+        position_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        encoder_positions: Tensor | None = None,
+        encoder_segment_ids: Tensor | None = None,
+        embed: Callable[[Any], Tensor] | None = None,
+        options: Options | None = None,
+        **kwargs: Any,
+    ) -> StackOutput:
+        """A seq2seq model lends its encoder's table as `embed`."""
+        options = options or _options(self.config, kwargs)
+        refuse_unknown(kwargs, position_ids)
+        source = encoder_hidden_states
+        if self.prefix and (source is None or (inputs_embeds is None and embed is None)):
+            raise ValueError("Called alone, this decoder needs `inputs_embeds` and `encoder_hidden_states`.")
+        given, unread = self._given(input_ids, inputs_embeds, token_type_ids)
+        batch, length = given.shape[:2]
+        cap, cache = self._cap(options.num_decoder_steps, options), self._cache_to_use(cache, use_cache)
+        first = None if cache is None else open_cache(cache, self.config, cap, given.device)
+
+        source_mask, known = None, self._known_source(cache, source, encoder_attention_mask)
+        if source is not None:
+            check_grid("encoder_outputs", source, self.config.hidden_size)
+            if source.shape[0] != batch:
+                raise ValueError(f"The encoder's input has {len(source)} rows, but the decoder's has {batch}.")
+            if known is None:
+                source_mask = mask_of("attention_mask", encoder_attention_mask, batch, 0, source.shape[1])
+        metadata, source_padding = self._metadata(attention_mask, first, given, [source_mask, *unread])
+        if position_ids is not None or (first is not None and SHIFTS in first.channels):
+            if position_ids is not None:
+                check_positions(f"{self.prefix}position_ids", position_ids, batch, length)
+            metadata = metadata.at(all_positions(metadata, position_ids, first, batch))
+        else:
+            encoder_segment_ids = None  # With no documents of its own, it reads the whole source.
+
+        if source is not None:
+            if known is None:
+                seen = AttentionMetadata.counted(source_padding, source.shape[1], source.shape[1], 0, source.device)
+                positions = seen.positions if encoder_positions is None else encoder_positions
+                seen = seen._replace(positions=positions, segment_ids=encoder_segment_ids)
+                copies = source_copies(source, seen, cache)
+                known = seen.every(copies), copies
+                if isinstance(cache, EncoderDecoderCache) and can_read(source):
+                    cache.cross_attention_cache.layers[0].known = source, encoder_attention_mask, known
+            metadata = metadata._replace(source=known[0], copies=known[1])
+            source = source[:: metadata.copies] if metadata.copies > 1 else source
+
+        embeddings = (embed or self.embed_tokens)(input_ids) if inputs_embeds is None else inputs_embeds
+        fields = self.recurrence(self._with_types(embeddings, token_type_ids), metadata, cap, options, source, cache)
+        return self._output(fields | {CACHE: cache}, metadata)
+
+    def _metadata(self, mask: Any, first: Any, given: Tensor, unread: list[Any]) -> tuple[AttentionMetadata, Padding]:
+        """Also inspects the `unread` inputs in the same wait, and returns what the first of them says."""
+        name, (batch, length) = f"{self.prefix}attention_mask", given.shape[:2]
+        if not isinstance(first, StaticStepCacheLayer):
+            past = 0 if first is None else first.length
+            padding, other, *_ = inspect_inputs(mask_of(name, mask, batch, past, length), *unread)
+            return AttentionMetadata.counted(padding, past + length, length, past, given.device, causal=True), other
+        keys, held = first.max_cache_len, first.length.clone()
+        if mask is not None and (mask.dim() != 2 or mask.shape[0] != batch or mask.shape[1] > keys):
+            raise ValueError(f"`{name}` must have {batch} rows of at most {keys} entries, got {tuple(mask.shape)}.")
+        room = CacheRoom(name, held, length, keys, keys if mask is None else mask.shape[1])
+        padding, other, *_ = inspect_inputs(None if mask is None else MaskValues(name, mask, length), *unread, room)
+        if padding.mask is not None:
+            padding = Padding(F.pad(padding.mask, (0, keys - padding.mask.shape[1])), None, True, True)
+        return AttentionMetadata.counted(padding, keys, length, held, given.device, causal=True), other
+
+    def _cache_to_use(self, cache: Cache | None, use_cache: bool | None) -> Cache | None:
+        if use_cache is None:
+            use_cache = self.config.use_cache and not self.training and not is_exporting()
+        if self.training and torch.is_grad_enabled() and self.recurrence.layers[0].gradient_checkpointing:
+            if cache is not None or use_cache:
+                logger.warning_once("Activation checkpointing cannot write to a cache, so none is used.")
+            if cache is not None and cache.get_seq_length():
+                raise ValueError("A filled `cache` cannot be continued while training with activation checkpointing.")
+            return None
+        return new_cache(self.config.is_encoder_decoder) if cache is None and use_cache else cache
+
+    @staticmethod
+    def _known_source(cache: Cache | None, source: Tensor | None, mask: Tensor | None) -> Any:
+        """What the cache's last call made of the source, if this one brings the same tensors, as `generate` does."""
+        if not isinstance(cache, EncoderDecoderCache) or torch.compiler.is_compiling():
+            return None
+        known = cache.cross_attention_cache.layers[0].known
+        return known[2] if known is not None and known[0] is source and known[1] is mask else None
+
+
+def _idle_pooler(config: UniversalTransformerConfig) -> nn.Module | None:
+    """Carries a pretrained pooler for a later classifier. As buffers, since DDP would wait for a weight's gradient."""
+    if not config.keep_pooler:
+        return None
+    pooler = nn.Module()
+    pooler.register_buffer("weight", torch.eye(config.hidden_size))
+    pooler.register_buffer("bias", torch.zeros(config.hidden_size))
+    return pooler
 
 
 class UniversalTransformerEncoderModel(UniversalTransformerModel):
     """The encoder alone, for features."""
 
     stacks = ("encoder",)
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        super().__init__(config)
+        self.pooler = _idle_pooler(self.config)
 
     def forward(
         self,
@@ -43,7 +511,119 @@ class UniversalTransformerEncoderModel(UniversalTransformerModel):
         return super().forward(input_ids, attention_mask, **further, **kwargs)
 
 
-class _LanguageModel(Head):
+class _ModelWithHead(UniversalTransformerPreTrainedModel):
+    """Runs the base model, reads its output with the head, at every step if need be, and adds up the loss.
+
+    By default a head has a large vocabulary and a label for each token.
+    """
+
+    pools_rows = False
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        super().__init__(config)
+        self.model = UniversalTransformerModel(self.config, owner=self)
+
+    def logits_of(self, states: Tensor, tokens: Tokens) -> Tensor:
+        """(count, width) -> (count, classes). A halting rule may ask for these at any step."""
+        raise NotImplementedError
+
+    def _targets(self, labels: Tensor, is_token: Tensor) -> Tensor:
+        """The labels as (batch, any number), with `IGNORED` for those that do not count."""
+        check_shape("labels", labels, *is_token.shape)
+        return labels.to(is_token.device).masked_fill(~is_token, IGNORED)
+
+    def _score(self, states: Tensor, tokens: Tokens, targets: Tensor | None, smoothing: float) -> tuple[Tensor, Any]:
+        """The logits, and the loss of each target."""
+        pieces = 1 if self._is_sharded() else pieces_for(tokens, self.config.vocab_size, self.training)
+        return token_logits_and_losses(self.logits_of, states, tokens, targets, smoothing, pieces)
+
+    def _is_sharded(self) -> bool:
+        """Whether the head is a unit of FSDP2 in training. Then every rank must call it as often, or they hang."""
+        return self.training and hasattr(self.get_output_embeddings(), "unshard")
+
+    def _read_for_halting(self, states: Tensor, tokens: Tokens) -> Tensor:
+        if self._is_sharded() and self.config.tie_word_embeddings:  # FSDP2 makes one unit of tied embeddings.
+            raise ValueError(
+                "Under FSDP, a halting rule cannot read a tied head in training, as `halting_in_training` does. "
+                "Use DDP, or `tie_word_embeddings=False`."
+            )
+        return self.logits_of(states, tokens)
+
+    def _labels(self, labels: Tensor | None, kwargs: dict[str, Any]) -> tuple[Tensor | None, float]:
+        """The labels, and by how much to smooth them."""
+        withheld = labels is None and self.training and "num_items_in_batch" in kwargs
+        return (withheld and labels_to_smooth()) or (labels, self.config.label_smoothing)
+
+    def _run(
+        self, labels: Tensor | None, smoothing: float, logits_to_keep: int | Tensor = 0, **inputs: Any
+    ) -> tuple[dict[str, Any], Tensor]:
+        """The fields of the head's output, and `ponder_loss`."""
+        check_same_config(self.config, self.model.config)
+        options = _options(self.config, inputs)
+        options = options._replace(
+            head=self._read_for_halting, has_labels=labels is not None, pools_rows=self.pools_rows
+        )
+        with cpu_kernels(self):
+            base = self.model(**inputs, options=options, return_dict=True)
+            states, seq2seq = base.last_hidden_state, self.config.is_encoder_decoder
+            is_token = (base.decoder_ponder_steps if seq2seq else base.ponder_steps).to(states.device) > 0
+            targets = None if labels is None else self._targets(labels, is_token)
+            padded = inputs.get("decoder_attention_mask" if seq2seq else "attention_mask") is not None
+            tokens = lay_out(states, is_token if padded else None, getattr(base, "row_lengths", None))
+
+            def score(states: Tensor) -> tuple[Tensor, Any]:
+                if targets is None and (isinstance(logits_to_keep, Tensor) or 0 < logits_to_keep < states.shape[1]):
+                    states = slice_logits_to_keep(states, logits_to_keep)
+                    return self._score(states, Tokens(*states.shape[:2]), None, smoothing)
+                return self._score(states, tokens, targets, smoothing)
+
+            fields = {name: value for name, value in base.items() if name not in _ONLY_WITHOUT_HEAD}
+            fields["logits"], losses = score(states)
+            stepwise = losses is not None and (self.config.loss_at_every_step or base.loss_weights is not None)
+            if options.output_steps or stepwise:
+                step_logits, step_losses = [], []
+                for index, early in enumerate(base.step_states, 1):
+                    # Once all tokens have halted, the further steps hold the last one's very tensor.
+                    known = index == len(base.step_states) or (early is states and not self._is_sharded())
+                    logits, each = (fields["logits"], losses) if known else score(early)
+                    step_logits += [logits] * options.output_steps
+                    step_losses.append(each)
+                fields["step_logits"] = tuple(step_logits) or None
+                if stepwise:
+                    losses = self._over_steps(torch.stack(step_losses, dim=-1), base.loss_weights, is_token)
+        if targets is None:
+            return fields, base.ponder_loss
+        labelled, costs = targets != IGNORED, base.get("document_cost", base.ponder_cost[:, None])
+        items = inputs.get("num_items_in_batch")
+        if items is not None and labels is not None and padded and self.config.is_decoder:
+            # Trainer also counts the labels that follow padding on the left, which no token predicts.
+            items = items * labelled.sum().clamp(min=1) / (labels != IGNORED).sum().clamp(min=1)
+        fields["loss"], ponder_loss = total_loss(losses, labelled, costs, self.model.ponder_weight(), items)
+        return fields, ponder_loss
+
+    def _over_steps(self, losses: Tensor, weights: Tensor, is_token: Tensor) -> Tensor:
+        """(batch, labels, steps) -> (batch, labels)"""
+        if self.config.loss_at_every_step:
+            return losses.mean(-1)
+        if self.pools_rows:
+            weights = weights.sum(1, keepdim=True) / is_token.sum(1).clamp(min=1)[:, None, None]
+        return (losses * weights.to(losses.device)).sum(-1)
+
+    def _output(self, kind: Callable[..., Any], fields: dict[str, Any], ponder_loss: Tensor) -> Any:
+        return with_ponder_loss(kind(**fields), ponder_loss, self.training or "loss" in fields)
+
+
+_ONLY_WITHOUT_HEAD = (
+    "last_hidden_state",
+    "ponder_cost",
+    "step_states",
+    "loss_weights",
+    "document_cost",
+    "router_logits",
+)
+
+
+class _LanguageModel(_ModelWithHead):
     def __init__(self, config: UniversalTransformerConfig) -> None:
         if config.tie_word_embeddings and config.embedding_size not in (None, config.hidden_size):
             raise ValueError("With an `embedding_size` of its own, this head needs `tie_word_embeddings=False`.")
@@ -51,8 +631,8 @@ class _LanguageModel(Head):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
-    def logits_of(self, states: Tensor, tokens: Tokens | None) -> Tensor:
-        return project(states, self.lm_head)
+    def logits_of(self, states: Tensor, tokens: Tokens) -> Tensor:
+        return self.lm_head(states)
 
 
 class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGenerationMixin):
@@ -65,7 +645,6 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
         return shift_right(self.config, labels)
 
     @can_return_tuple
-    @either_cache_name
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -83,43 +662,48 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
         halting_threshold: float | None = None,
         position_ids: Tensor | None = None,
         decoder_position_ids: Tensor | None = None,
+        initial_state: Tensor | None = None,
+        past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> Seq2SeqLMOutput:
-        call = self.begin(kwargs, labels is not None, num_encoder_steps, num_decoder_steps, halting_threshold)
-        given = decoder_inputs_embeds if decoder_input_ids is None else decoder_input_ids
+        labels, smoothing = self._labels(labels, kwargs)
+        cache = past_key_values if cache is None else cache
+        no_target = decoder_input_ids is None and decoder_inputs_embeds is None
         if labels is not None:
             check_grid("labels", labels)
             check_labels(labels, "vocab_size", self.config.vocab_size)
-            use_cache = bool(use_cache)
-            if given is None:
+            if no_target:
                 decoder_input_ids = shift_right(self.config, labels, decoder_position_ids)
             else:
+                given: Any = decoder_inputs_embeds if decoder_input_ids is None else decoder_input_ids
                 check_shape("labels", labels, *given.shape[:2])
             decoder_attention_mask = _mask_for_labels(decoder_attention_mask, labels, cached=cache is not None)
-        elif given is None and (self.training or "num_items_in_batch" in kwargs):
+        elif no_target and (self.training or "num_items_in_batch" in kwargs):
             raise ValueError(
                 "A loss needs `labels` or `decoder_input_ids`. Where Trainer keeps the labels from the model, "
                 "`DataCollatorForSeq2Seq(tokenizer, model=model)` makes the decoder's input."
             )
-        body = self.model(
-            input_ids,
-            attention_mask,
-            decoder_input_ids,
-            decoder_attention_mask,
-            encoder_outputs,
-            cache,
-            inputs_embeds,
-            decoder_inputs_embeds,
-            use_cache,
+        fields, ponder_loss = self._run(
+            labels,
+            smoothing,
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            decoder_input_ids=decoder_input_ids,
+            decoder_attention_mask=decoder_attention_mask,
+            encoder_outputs=encoder_outputs,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            decoder_inputs_embeds=decoder_inputs_embeds,
+            use_cache=use_cache if labels is None else bool(use_cache),
+            num_encoder_steps=num_encoder_steps,
+            num_decoder_steps=num_decoder_steps,
+            halting_threshold=halting_threshold,
             position_ids=position_ids,
             decoder_position_ids=decoder_position_ids,
-            call=call,
-            return_dict=True,
+            initial_state=initial_state,
             **kwargs,
         )
-        steps = None if decoder_attention_mask is None else body.decoder_ponder_steps
-        reading = self.by_token(body, steps, labels, self.config.vocab_size)
-        return self.result(Seq2SeqLMOutput, body, call, reading, kwargs.get("num_items_in_batch"))
+        return self._output(Seq2SeqLMOutput, fields, ponder_loss)
 
 
 def _mask_for_labels(mask: Tensor | None, labels: Tensor, cached: bool) -> Tensor | None:
@@ -140,7 +724,6 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
     _tied_weights_keys = {"lm_head.weight": "model.decoder.embed_tokens.weight"}
 
     @can_return_tuple
-    @either_cache_name
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -153,66 +736,48 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
         num_decoder_steps: int | None = None,
         halting_threshold: float | None = None,
         position_ids: Tensor | None = None,
+        initial_state: Tensor | None = None,
+        past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> CausalLMOutput:
+        labels, smoothing = self._labels(labels, kwargs)
         targets = kwargs.pop("shift_labels", None)  # In the signature, Trainer would expect it in every batch.
         if targets is None and labels is not None:
             check_grid("labels", labels)
             targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)  # Each position predicts the next label.
         if targets is not None:
             check_labels(targets, "vocab_size", self.config.vocab_size)
-        encoder_steps = kwargs.pop("num_encoder_steps", None)
-        call = self.begin(kwargs, targets is not None, encoder_steps, num_decoder_steps, halting_threshold)
-        body = self.model(
-            input_ids,
-            attention_mask,
-            cache=cache,
+        fields, ponder_loss = self._run(
+            targets,
+            smoothing,
+            logits_to_keep,
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            cache=past_key_values if cache is None else cache,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache if targets is None else bool(use_cache),
+            num_decoder_steps=num_decoder_steps,
+            halting_threshold=halting_threshold,
             position_ids=position_ids,
-            call=call,
-            return_dict=True,
+            initial_state=initial_state,
             **kwargs,
         )
-        steps, items = body.ponder_steps, kwargs.get("num_items_in_batch")
-        if targets is None and (isinstance(logits_to_keep, Tensor) or 0 < logits_to_keep < steps.shape[1]):
-            reading = Reading(lambda states: (self._some_logits(states, logits_to_keep), None))
-        else:
-            reading = self.by_token(body, None if attention_mask is None else steps, targets, self.config.vocab_size)
-        if items is not None and targets is not None and attention_mask is not None and reading.counts is not None:
-            items = predicted_items(items, reading.counts, (targets != IGNORED).sum())
-        return self.result(CausalLMOutput, body, call, reading, items)
-
-    def _some_logits(self, states: Tensor, kept: int | Tensor) -> Tensor:
-        states = slice_logits_to_keep(states, kept)
-        return self.logits_of(states.flatten(0, -2), None).unflatten(0, states.shape[:-1])
+        if kwargs.get("output_router_logits"):
+            fields["aux_loss"] = ponder_loss * self.model.ponder_share
+        return self._output(CausalLMOutput, fields, ponder_loss)
 
 
-class _EncoderHead(Head):
+class _EncoderWithHead(_ModelWithHead):
     stacks = ("encoder",)
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
-        self.drop = Dropout(self.config)
+        self.pooler: Any = _idle_pooler(self.config)
+        self.drop = Dropout(self.config, "classifier_dropout")
 
-    def encode(self, scored: bool, by_row: int, **inputs: Any) -> tuple[Any, Any]:
-        settings = [inputs.pop(name, None) for name in ("num_encoder_steps", "num_decoder_steps", "halting_threshold")]
-        call = self.begin(inputs, scored, *settings)._replace(by_row=by_row)
-        return self.model(**inputs, call=call, return_dict=True), call
-
-    def refuse_rule_that_reads(self, what: str) -> None:
+    def _refuse_rule_that_reads(self, what: str) -> None:
         if self.config.part("halting").reads_head:
             raise ValueError(f"`halting={self.config.halting!r}` needs one choice among classes, unlike {what}.")
-
-
-class _Classifier(_EncoderHead):
-    """Takes `labels`, and reads them as `_read` says."""
-
-    def _labels_per_row(self) -> int:
-        return 0
-
-    def _read(self, body: Any, labels: Tensor | None, padded: bool) -> Reading:
-        raise NotImplementedError
 
     @can_return_tuple
     def forward(
@@ -225,11 +790,11 @@ class _Classifier(_EncoderHead):
         halting_threshold: float | None = None,
         position_ids: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        initial_state: Tensor | None = None,
         **kwargs: Any,
     ) -> ClassifierOutput:
-        body, call = self.encode(
-            labels is not None,
-            self._labels_per_row(),
+        fields, ponder_loss = self._run(
+            *self._labels(labels, kwargs),
             input_ids=input_ids,
             attention_mask=attention_mask,
             inputs_embeds=inputs_embeds,
@@ -237,13 +802,13 @@ class _Classifier(_EncoderHead):
             halting_threshold=halting_threshold,
             position_ids=position_ids,
             token_type_ids=token_type_ids,
+            initial_state=initial_state,
             **kwargs,
         )
-        reading = self._read(body, labels, attention_mask is not None)
-        return self.result(ClassifierOutput, body, call, reading, kwargs.get("num_items_in_batch"))
+        return self._output(ClassifierOutput, fields, ponder_loss)
 
 
-class UniversalTransformerForMaskedLM(_Classifier):
+class UniversalTransformerForMaskedLM(_EncoderWithHead):
     """The encoder with BERT's head, which fills in masked tokens."""
 
     _tied_weights_keys = {"lm_head.weight": "model.encoder.embed_tokens.weight"}
@@ -257,15 +822,14 @@ class UniversalTransformerForMaskedLM(_Classifier):
         self.post_init()
 
     def logits_of(self, states: Tensor, tokens: Tokens) -> Tensor:
-        return project(self.transform(states), self.lm_head)
+        return self.lm_head(self.transform(states))
 
-    def _read(self, body: Any, labels: Tensor | None, padded: bool) -> Reading:
-        if labels is not None:
-            check_labels(labels, "vocab_size", self.config.vocab_size)
-        return self.by_token(body, body.ponder_steps if padded else None, labels, self.config.vocab_size)
+    def _targets(self, labels: Tensor, is_token: Tensor) -> Tensor:
+        check_labels(labels, "vocab_size", self.config.vocab_size)
+        return super()._targets(labels, is_token)
 
 
-class UniversalTransformerForTokenClassification(_Classifier):
+class UniversalTransformerForTokenClassification(_EncoderWithHead):
     """A class for each token, from the encoder's output."""
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
@@ -274,76 +838,84 @@ class UniversalTransformerForTokenClassification(_Classifier):
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
-    def logits_of(self, states: Tensor, tokens: Tokens | None) -> Tensor:
+    def logits_of(self, states: Tensor, tokens: Tokens) -> Tensor:
         return self.classifier(self.drop(states))
 
-    def _read(self, body: Any, labels: Tensor | None, padded: bool) -> Reading:
-        if labels is None:
-            return Reading(lambda states: (self.logits_of(states, None), None))
-        check_shape("labels", labels, *body.ponder_steps.shape)
+    def _targets(self, labels: Tensor, is_token: Tensor) -> Tensor:
         check_labels(labels, "num_labels", self.config.num_labels)
-        targets = labels.to(body.ponder_steps.device).masked_fill(body.ponder_steps == 0, IGNORED)
+        return super()._targets(labels, is_token)
 
-        def read(states: Tensor) -> tuple[Tensor, Tensor]:
-            logits = self.logits_of(states, None)
-            return logits, cross_entropy(logits, targets, self.config.label_smoothing)
-
-        return Reading(read, (targets != IGNORED).sum(1), targets != IGNORED)
+    def _score(self, states: Tensor, tokens: Tokens, targets: Tensor | None, smoothing: float) -> tuple[Tensor, Any]:
+        logits = self.logits_of(states, tokens)
+        return logits, None if targets is None else cross_entropy(logits, targets, smoothing)
 
 
-class UniversalTransformerForSequenceClassification(_Classifier):
+class UniversalTransformerForSequenceClassification(_EncoderWithHead):
     """Classification or regression from the mean of a row's tokens, or from its first as in BERT."""
+
+    pools_rows = True
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
         self.num_labels = config.num_labels
-        self.pooler = nn.Linear(config.hidden_size, config.hidden_size) if config.pooling == "first" else None
+        if config.pooling == "first":
+            self.pooler = nn.Linear(config.hidden_size, config.hidden_size)
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self._check_problem()
         self.post_init()
 
     def _check_problem(self) -> None:
         if self.config.num_labels == 1 or self.config.problem_type not in (None, SINGLE_LABEL):
-            self.refuse_rule_that_reads("regression and multi-label classification")
+            self._refuse_rule_that_reads("regression and multi-label classification")
 
-    def _labels_per_row(self) -> int:
-        return 1 if self.config.problem_type in (None, SINGLE_LABEL) else self.config.num_labels
-
-    def _row_logits(self, states: Tensor, real: Tensor) -> Tensor:
+    def _row_logits(self, states: Tensor, tokens: Tokens) -> Tensor:
         """States are zero at padding."""
-        if self.pooler is None:
-            return self.classifier(self.drop((states / real.sum(1).clamp(min=1)[:, None, None]).sum(1)))
-        first = real.int().argmax(1)[:, None, None].expand(-1, 1, states.shape[2])
+        is_token = tokens.padding_mask(states.device)
+        if self.config.pooling == "mean":
+            return self.classifier(self.drop((states / is_token.sum(1).clamp(min=1)[:, None, None]).sum(1)))
+        first = is_token.int().argmax(1)[:, None, None].expand(-1, 1, states.shape[2])
         return self.classifier(self.drop(self.pooler(states.gather(1, first)[:, 0]).tanh()))
 
     def logits_of(self, states: Tensor, tokens: Tokens) -> Tensor:
         """Each token gets its row's, so a row halts as a whole."""
-        real = tokens.unpack(states.new_ones(states.shape[0], dtype=torch.bool))
-        return tokens.pack(self._row_logits(tokens.unpack(states), real)[:, None].expand(-1, tokens.length, -1))
+        return tokens.pack(self._row_logits(tokens.unpack(states), tokens)[:, None].expand(-1, tokens.length, -1))
 
-    def _read(self, body: Any, labels: Tensor | None, padded: bool) -> Reading:
-        real = body.ponder_steps > 0
-        targets = None if labels is None else row_labels(self.config, labels, real.shape[0])
+    def _targets(self, labels: Tensor, is_token: Tensor) -> Tensor:
+        targets = row_labels(self.config, labels, is_token.shape[0])
         self._check_problem()
+        return targets
 
-        def read(states: Tensor) -> tuple[Tensor, Tensor | None]:
-            logits = self._row_logits(states, real)
-            return logits, None if targets is None else row_losses(self.config, logits, targets)
-
-        return Reading(read, None if targets is None else (targets != IGNORED).sum(1))
+    def _score(self, states: Tensor, tokens: Tokens, targets: Tensor | None, smoothing: float) -> tuple[Tensor, Any]:
+        logits = self._row_logits(states, tokens)
+        return logits, None if targets is None else row_losses(self.config.problem_type, logits, targets, smoothing)
 
 
-class UniversalTransformerForQuestionAnswering(_EncoderHead):
+class UniversalTransformerForQuestionAnswering(_EncoderWithHead):
     """Marks the start and the end of an answer among the encoder's tokens."""
+
+    pools_rows = True
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
-        self.refuse_rule_that_reads("question answering")
+        self._refuse_rule_that_reads("question answering")
         self.qa_outputs = nn.Linear(config.hidden_size, 2)
         self.post_init()
 
-    def logits_of(self, states: Tensor, tokens: Tokens | None) -> Tensor:
+    def logits_of(self, states: Tensor, tokens: Tokens) -> Tensor:
         return self.qa_outputs(states)
+
+    def _targets(self, labels: Tensor, is_token: Tensor) -> Tensor:
+        """An answer that truncation has cut off is left out."""
+        ends, length = labels.to(is_token.device).long(), is_token.shape[1]
+        check_shape("start_positions", ends[:, 0], is_token.shape[0])
+        return ends.masked_fill(
+            ~((ends >= 0) & (ends < length) & is_token.gather(1, ends.clamp(0, length - 1))), IGNORED
+        )
+
+    def _score(self, states: Tensor, tokens: Tokens, targets: Tensor | None, smoothing: float) -> tuple[Tensor, Any]:
+        padding = ~tokens.padding_mask(states.device)[..., None]  # It is never the answer.
+        logits = self.logits_of(states, tokens).masked_fill(padding, -1e4)
+        return logits, None if targets is None else cross_entropy(logits.transpose(1, 2), targets, 0.0)
 
     @can_return_tuple
     def forward(
@@ -357,31 +929,19 @@ class UniversalTransformerForQuestionAnswering(_EncoderHead):
         end_positions: Tensor | None = None,
         **kwargs: Any,
     ) -> AnswerOutput:
-        if (start_positions is None) != (end_positions is None):
+        ends = None
+        if start_positions is not None and end_positions is not None:
+            if self.config.label_smoothing:
+                raise ValueError("`label_smoothing` must be 0 for question answering.")
+            ends = torch.stack((start_positions.flatten(), end_positions.flatten()), dim=1)
+        elif start_positions is not None or end_positions is not None:
             raise ValueError("Pass both `start_positions` and `end_positions`, or neither.")
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
-        inputs.update(position_ids=position_ids, token_type_ids=token_type_ids)
-        body, call = self.encode(start_positions is not None, 1, **inputs, **kwargs)
-        real, ends = body.ponder_steps > 0, None
-        if start_positions is not None and end_positions is not None:
-            ends = torch.stack((start_positions.flatten(), end_positions.flatten()), dim=1).to(real.device).long()
-            check_shape("start_positions", ends[:, 0], real.shape[0])
-            # An answer that truncation has cut off is left out.
-            inside = (ends >= 0) & (ends < real.shape[1]) & real.gather(1, ends.clamp(0, real.shape[1] - 1))
-            ends = ends.masked_fill(~inside, IGNORED)
-
-        def read(states: Tensor) -> tuple[Tensor, Tensor | None]:
-            logits = self.logits_of(states, None).masked_fill(~real[..., None], -1e4)  # Padding is never the answer.
-            return logits, None if ends is None else cross_entropy(logits.transpose(1, 2), ends, 0.0)
-
-        def answer(logits: Tensor, **fields: Any) -> AnswerOutput:
-            return AnswerOutput(
-                start_logits=logits[..., 0].contiguous(), end_logits=logits[..., 1].contiguous(), **fields
-            )
-
-        if self.config.label_smoothing and ends is not None:
-            raise ValueError("`label_smoothing` must be 0 for question answering.")
-        return self.result(answer, body, call, Reading(read, None if ends is None else (ends != IGNORED).sum(1)), None)
+        inputs |= {"position_ids": position_ids, "token_type_ids": token_type_ids}
+        fields, ponder_loss = self._run(ends, 0.0, 0, **inputs, **kwargs)
+        fields["start_logits"], fields["end_logits"] = (each.contiguous() for each in fields.pop("logits").unbind(-1))
+        return self._output(AnswerOutput, fields, ponder_loss)
 
 
-register_with_libraries()
+register_pipeline()
+register_with_trainers()

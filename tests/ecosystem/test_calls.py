@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, pipeline
+from transformers import AutoModelForCausalLM, StaticCache, pipeline
 
 import transformers_ut as ut
 from tests import tiny
@@ -57,3 +57,11 @@ def test_reordering_a_cache_into_a_batch_of_another_size(head, order):
     cache = run([0, 1, 2], ids[:, :2]).cache
     cache.reorder_cache(torch.tensor(order))
     close(run(order, ids[:, 2:], cache=cache).logits, run(order, ids).logits[:, 2:])
+
+
+@torch.no_grad()
+def test_a_hand_written_decoding_loop_may_pass_the_cache_position():
+    model, ids = tiny.model(CAUSAL), tiny.rows(4)[0][None]
+    cache = StaticCache(config=model.config, max_cache_len=8)
+    logits = [model(ids[:, [at]], cache_position=torch.tensor([at]), past_key_values=cache).logits for at in range(4)]
+    close(torch.cat(logits, dim=1), model(ids).logits)

@@ -16,12 +16,14 @@ import transformers_ut as ut
 from tests import tiny
 from tests.model.invariants import dense_layout, packed
 from tests.model.test_invariants import MORE_OPTIONS, OPTIONS
-from transformers_ut.configuration_universal_transformer import PARTS
+from transformers_ut.configuration_universal_transformer import PARTS, part_name
 
 SEQ2SEQ, CAUSAL = ut.UniversalTransformerForSeq2SeqLM, ut.UniversalTransformerForCausalLM
 VALUES = {
     **OPTIONS,
-    **{name: values for name, values in MORE_OPTIONS.items() if name != "decoder_only"},
+    **{name: values for name, values in MORE_OPTIONS.items() if name not in ("decoder_only", "given_state")},
+    "depth_distribution": ["lognormal_poisson"],
+    "cache_steps": [2],
     "dropout": [0.1],
     "attention_dropout": [0.1],
     "label_smoothing": [0.1],
@@ -29,6 +31,7 @@ VALUES = {
     "max_position_offset": [9],
     "position_restart_token_id": [5],
 }
+NEEDS = {"state_init": {"input_injection": True}, "norm_before_coda": {"num_coda_layers": 1}}
 ROW, GRID = torch.tensor([0, 1, 1]), torch.ones(3, 7, dtype=torch.long)
 HEADS = [
     (CAUSAL, {}, {"labels": GRID}),
@@ -78,7 +81,8 @@ class Recorder(TorchDispatchMode):
 
     def beyond_mps(self):
         lacking = {name for name in self.operators if not name.startswith(CHOSEN_BY_DEVICE) and not runs_on_mps(name)}
-        return lacking | self.in_float64
+        # A training depth is always drawn on the CPU.
+        return lacking - {"poisson"} | self.in_float64
 
 
 def build(head, settings, steps):
@@ -99,7 +103,7 @@ def all_settings():
                             settings[name] = value
                             break
                 else:
-                    merged.append({name: value})
+                    merged.append({name: value, **NEEDS.get(name, {})})
     return apart + merged
 
 
@@ -114,12 +118,12 @@ def test_the_recorder_finds_what_mps_lacks():
 def test_the_settings_have_every_part():
     for name, parts in PARTS.items():
         ours = {key for key, part in parts.items() if part.__module__.startswith("transformers_ut.")}
-        assert ours == set(VALUES[name])
+        assert ours == set(map(part_name, VALUES[name]))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [contextlib.nullcontext, dense_layout], ids=["packed", "dense"])
-@pytest.mark.filterwarnings("ignore:This loss lacks the ponder cost")
+@pytest.mark.filterwarnings("ignore:This loss leaves out the ponder cost")
 def test_no_pass_needs_what_mps_lacks(layout):
     runs = [(SEQ2SEQ, settings, {"labels": tiny.batch()["labels"]}) for settings in all_settings()] + HEADS
     ids, positions = packed(tiny.rows(4, 3))

@@ -2,7 +2,6 @@
 
 import json
 import math
-import runpy
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ import transformers_ut as ut
 from tests import tiny
 from tests.processes import ROOT, python
 from tests.tiny import close
-from transformers_ut.model.shipping import AUTO_MAP, CODE_FILES, shipped_code
+from transformers_ut.integrations.remote_code import AUTO_MAP, CODE_FILES, shipped_code
 
 CARDS = sorted(config.parent for config in (ROOT / "model_cards").glob("*/config.json"))
 QUESTIONS = [
@@ -97,20 +96,9 @@ def test_tools_run_on_a_checkpoints_own_code(tmp_path):
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
 def test_a_bundled_model_has_todays_code(card):
     same = {path.name: path.read_bytes() for path in card.glob("*.py")} == shipped_code()
-    linked = all((card / name).is_symlink() for name in CODE_FILES)
+    linked = any((card / name).is_symlink() for name in CODE_FILES)  # Git on Windows would write the link's text.
     listed = json.loads((card / "config.json").read_text()).get("auto_map") == AUTO_MAP
-    assert same and linked and listed, "Run scripts/refresh_cards.py"
-
-
-def test_refreshing_links_a_new_card_and_saving_over_it_spares_the_others(tmp_path):
-    tiny.model().save_pretrained(tmp_path / "new")
-    runpy.run_path(str(ROOT / "scripts/refresh_cards.py"))["refresh"](tmp_path)
-    link = tmp_path / "new" / CODE_FILES[1]
-    shared, older = link.resolve(), link.read_bytes() + b"# older\n"
-    assert link.is_symlink() and not link.readlink().is_absolute()
-    shared.write_bytes(older)
-    tiny.model().save_pretrained(tmp_path / "new")
-    assert (shared.read_bytes(), link.read_bytes()) == (older, shipped_code()[link.name])
+    assert same and not linked and listed, "Run scripts/refresh_cards.py"
 
 
 TOO_OLD = """

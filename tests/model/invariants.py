@@ -16,29 +16,64 @@ from transformers_ut import UniversalTransformerForCausalLM, UniversalTransforme
 class Case:
     """A model and ragged rows. Without sources it is the decoder alone."""
 
-    def __init__(self, options, sources, targets, seed):
+    def __init__(self, options, sources, targets, seed, given_state=False):
         head = UniversalTransformerForSeq2SeqLM if sources else UniversalTransformerForCausalLM
         self.model = tiny.model(head, **options)
         self.sources = tiny.rows(*sources, seed=seed) if sources else None
         self.targets = tiny.rows(*targets, seed=seed + 1)
         self.act = self.model.config.learns_to_halt
-        self.encoder_halts = self.act and bool(sources) and self.model.config.halting != "confidence"
+        self.encoder_halts = (
+            self.act and bool(sources) and self.model.config.halting not in ("confidence", "kl", "gate")
+        )
+        # A first state for each token of the vocabulary, so that every cut of the rows finds its own.
+        self.states = (
+            torch.randn(tiny.VOCABULARY, 16, generator=torch.Generator().manual_seed(seed)) if given_state else None
+        )
         self.usable = any(self.try_weights(seed + attempt) for attempt in range(40))
+
+    def first_state(self, ids):
+        return None if self.states is None else self.states[ids]
+
+    def reference(self):
+        return [
+            reference.run(
+                self.model, self.sources and self.sources[row], target, initial_state=self.first_state(target)
+            )
+            for row, target in enumerate(self.targets)
+        ]
 
     def try_weights(self, seed):
         """Whether tokens halt at three steps or more in each stack, and rounding decides no halt and no ReLU."""
         tiny.scramble(self.model, seed)
-        self.expected = [
-            reference.run(self.model, self.sources and self.sources[row], target)
-            for row, target in enumerate(self.targets)
-        ]
+        if self.model.config.halting in ("confidence", "converged", "kl"):  # Random weights never settle.
+            self.model.config.halting_threshold = 1
+            measures = sorted(measure for row in self.reference() for measure in row.measures)
+            middle = len(measures) // 2
+            self.model.config.halting_threshold = max(sum(measures[middle : middle + 2]) / 2, 1e-3)
+        self.expected = self.reference()
         stacks = list(zip(*(row.steps for row in self.expected), strict=True))[0 if self.encoder_halts else -1 :]
         varied = all(len(torch.cat(steps).unique()) >= 3 for steps in stacks)
         smooth = min(row.kink for row in self.expected) > 1e-5
-        return smooth and (not self.act or (varied and min(row.margin for row in self.expected) > 1e-4))
+        decided = not self.act or (varied and min(row.margin for row in self.expected) > 1e-4)
+        # Gradients are compared to an absolute 1e-4, which float32 cannot give to large ones.
+        return (
+            smooth and decided and all(g.abs().max() < 2 for g in tiny.gradients(self.model, self.losses()[0]).values())
+        )
+
+    def labels(self):
+        return [(row + 3) % tiny.VOCABULARY for row in self.targets] if self.sources else self.targets
+
+    def losses(self):
+        """The reference's `loss` and `ponder_loss`."""
+        wanted = [row if self.sources else row[1:] for row in self.labels()]
+        pairs = list(zip(self.expected, wanted, strict=True))
+        ponder_loss = sum(row.cost * len(labels) for row, labels in pairs) / sum(map(len, wanted))
+        logits = torch.cat([row.logits[: len(labels)] for row, labels in pairs])
+        return F.cross_entropy(logits, torch.cat(wanted)) + self.model.config.ponder_weight * ponder_loss, ponder_loss
 
     def forward(self, ids, mask, source_side="right", rows=slice(None), **kwargs):
         """The output, and the ponder steps of the real encoder tokens and of all decoder places."""
+        kwargs["initial_state"] = self.first_state(ids)
         if not self.sources:
             output = self.model(ids, mask, **kwargs)
             return output, None, output.ponder_steps
@@ -96,23 +131,20 @@ def size_is_independent_of_steps(case):
 
 def equals_the_plain_loop(case):
     ids, mask = tiny.pad(case.targets)
-    if case.sources:
-        labels = wanted = [(row + 3) % tiny.VOCABULARY for row in case.targets]
-    else:
-        labels, wanted = case.targets, [row[1:] for row in case.targets]
-    output, encoder_steps, steps = case.forward(ids, mask, labels=tiny.pad(labels, -100)[0])
+    output, encoder_steps, steps = case.forward(
+        ids, mask, labels=tiny.pad(case.labels(), -100)[0], output_final_state=True
+    )
 
     close(output.logits[mask == 1], torch.cat([row.logits for row in case.expected]))
+    if case.model.config.halting not in ("basic", "accumulated"):  # Their states go on until the row has halted.
+        close(output.final_state[mask == 1], torch.cat([row.final_state for row in case.expected]))
     assert torch.equal(steps[mask == 1], torch.cat([row.steps[-1] for row in case.expected]))
     assert not case.sources or torch.equal(encoder_steps, torch.cat([row.steps[0] for row in case.expected]))
     if case.act:
         assert len(steps[mask == 1].unique()) >= 3
         assert not case.encoder_halts or len(encoder_steps.unique()) >= 3
 
-    pairs = list(zip(case.expected, wanted, strict=True))
-    ponder_loss = sum(row.cost * len(labels) for row, labels in pairs) / sum(map(len, wanted))
-    logits = torch.cat([row.logits[: len(labels)] for row, labels in pairs])
-    loss = F.cross_entropy(logits, torch.cat(wanted)) + case.model.config.ponder_weight * ponder_loss
+    loss, ponder_loss = case.losses()
     close(output.ponder_loss, ponder_loss)
     close(output.loss, loss)
     close(tiny.gradients(case.model, output.loss), tiny.gradients(case.model, loss))
@@ -143,7 +175,7 @@ INVARIANTS = [
 
 def dense_layout():
     """The layout of accelerators and graphs, on the CPU."""
-    return mock.patch("transformers_ut.model.tokens.packing_pays", lambda states: False)
+    return mock.patch("transformers_ut.model.packing.packing_pays", lambda states: False)
 
 
 def the_dense_layout_is_the_same(case):
@@ -167,11 +199,15 @@ def documents_are_independent(case):
     if case.sources:
         source, source_positions = packed(case.sources)
         output = case.model(
-            source, decoder_input_ids=ids, position_ids=source_positions, decoder_position_ids=positions
+            source,
+            decoder_input_ids=ids,
+            position_ids=source_positions,
+            decoder_position_ids=positions,
+            initial_state=case.first_state(ids),
         )
         steps = [output.encoder_ponder_steps, output.decoder_ponder_steps]
     else:
-        output = case.model(ids, position_ids=positions)
+        output = case.model(ids, position_ids=positions, initial_state=case.first_state(ids))
         steps = [output.ponder_steps]
     close(output.logits[0], torch.cat([row.logits for row in case.expected]))
     for stack, taken in enumerate(steps):
@@ -187,4 +223,18 @@ def each_step_is_a_lower_cap(case):
         close(logits, case.forward(ids, mask, num_decoder_steps=cap)[0].logits)
 
 
-FURTHER = [the_dense_layout_is_the_same, static_cache_is_exact, documents_are_independent, each_step_is_a_lower_cap]
+@torch.no_grad()
+def padding_inside_a_row_changes_nothing(case):
+    rows = [torch.cat((row[:2], torch.zeros(2, dtype=torch.long), row[2:])) for row in case.targets]
+    ids, _ = tiny.pad(rows)
+    output, _, _ = case.forward(ids, (ids != 0).long())
+    close(output.logits[ids != 0], torch.cat([row.logits for row in case.expected]))
+
+
+FURTHER = [
+    padding_inside_a_row_changes_nothing,
+    the_dense_layout_is_the_same,
+    static_cache_is_exact,
+    documents_are_independent,
+    each_step_is_a_lower_cap,
+]

@@ -12,7 +12,7 @@ from tests.model.invariants import Case
 from tests.model.test_invariants import OPTIONS
 from tests.tiny import close
 from transformers_ut import UniversalTransformerForSeq2SeqLM
-from transformers_ut.model import tokens
+from transformers_ut.model import packing
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a CUDA device")
 DEVICE = "cuda"
@@ -46,7 +46,7 @@ def full_precision():
 @pytest.mark.parametrize("seed", range(40))
 def test_float32_gives_the_results_of_the_cpu(seed, monkeypatch):
     if seed % 2:  # Only large batches are packed on a GPU.
-        monkeypatch.setattr(tokens, "_MIN_WORK_TO_PACK", 0)
+        monkeypatch.setattr(packing, "_MIN_WORK_TO_PACK", 0)
     case = Case(drawn(seed), sources=(5, 2, 4), targets=(6, 3, 5), seed=seed)
     assert case.usable
     batch = dict(zip(("input_ids", "attention_mask"), tiny.pad(case.sources, side="left"), strict=True))

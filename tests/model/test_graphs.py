@@ -9,7 +9,7 @@ from transformers import BartConfig, BartForConditionalGeneration, StaticCache
 import transformers_ut as ut
 from tests import tiny
 from tests.model.invariants import dense_layout
-from tests.model.test_generation import HEADS, VARIED, prompts
+from tests.model.test_cache import HEADS, VARIED, prompts
 from tests.tiny import close
 
 SHALLOW = {"num_encoder_steps": 3, "num_decoder_steps": 3, "halting_threshold": 0.6}
@@ -83,10 +83,10 @@ def test_a_compiled_forward_generates_with_two_graphs(head, graphs):
 @torch.no_grad()
 def test_one_querys_attention_written_out_is_the_same(settings, monkeypatch):
     model, ids = tiny.model(num_attention_heads=4, **settings), tiny.rows(5)[0][None]
-    expected = model(ids, decoder_input_ids=ids).logits
+    expected, encoded = model(ids, decoder_input_ids=ids).logits, model.get_encoder()(ids)[0]
     cache = model(ids, decoder_input_ids=ids[:, :4]).cache
-    monkeypatch.setattr("transformers_ut.model.attention.is_one_row_in_graph", lambda x: True)
-    close(model(ids, decoder_input_ids=ids[:, 4:], cache=cache).logits, expected[:, 4:])
+    monkeypatch.setattr("transformers_ut.model.attention._compiles_one_query", lambda x: True)
+    close(model(ids, decoder_input_ids=ids[:, 4:], encoder_outputs=(encoded,), cache=cache).logits, expected[:, 4:])
 
 
 @pytest.mark.slow

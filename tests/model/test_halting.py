@@ -2,10 +2,16 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
 
 from tests import tiny
 from tests.tiny import close
-from transformers_ut import UniversalTransformerEncoderModel, UniversalTransformerForSeq2SeqLM
+from transformers_ut import (
+    UniversalTransformerEncoderModel,
+    UniversalTransformerForCausalLM,
+    UniversalTransformerForSeq2SeqLM,
+)
 
 
 def set_probability(model, p):
@@ -120,3 +126,41 @@ def test_sums_stay_in_float32(dtype, rule):
     output = model(**tiny.inputs([2]), num_encoder_steps=600)
     assert output.ponder_steps.unique().tolist() == [math.ceil(0.99 / p)]
     assert output.last_hidden_state.dtype == dtype
+
+
+def test_the_gate_has_ouros_exit_probabilities_and_loss():
+    model = tiny.model(UniversalTransformerForCausalLM, halting="gate", halting_threshold=1, norm_between_steps=True)
+    ids = tiny.rows(6)[0][None]
+    states = model.model(ids, output_steps=True).step_states
+    chances = torch.cat([model.model.decoder.recurrence.halting.unit(state).sigmoid() for state in states[:-1]], -1)
+    p = F.pad(chances, (0, 1), value=1) * F.pad((1 - chances).cumprod(-1), (1, 0), value=1)
+    output = model(ids, labels=ids, output_steps=True)
+    close(output.exit_probabilities, p, 1e-6)
+    assert output.ponder_steps.unique().tolist() == [5]
+
+    losses = torch.stack(
+        [F.cross_entropy(each[0, :-1], ids[0, 1:], reduction="none") for each in output.step_logits], 1
+    )
+    close(output.loss, losses[:, -1].mean())
+    expected = (p[0, :-1] * losses).sum(1).mean() + 0.1 * (p * p.log()).sum(-1).mean()
+    loss = model.train()(ids, labels=ids, halting_threshold=0.5).loss
+    close(loss, expected)
+    close(tiny.gradients(model, loss), tiny.gradients(model, expected))
+
+
+def test_a_saturated_gate_still_runs_every_step_at_a_threshold_of_one():
+    model = set_probability(tiny.model(UniversalTransformerForCausalLM, halting="gate"), 1 - 1e-12)
+    assert model(**tiny.inputs([3]), halting_threshold=1).ponder_steps.tolist() == [[5] * 3]
+    assert model(**tiny.inputs([3])).ponder_steps.tolist() == [[1] * 3]
+
+
+@pytest.mark.parametrize("rule", ["converged", "kl"])
+@pytest.mark.parametrize("trained_with", ["none", "act"])
+def test_rules_without_weights_are_switched_on_at_loading(rule, trained_with, tmp_path):
+    shape = {"num_decoder_steps": 60, "step_embedding": "none", "num_coda_layers": 1}
+    tiny.model(UniversalTransformerForCausalLM, halting=trained_with, **shape).save_pretrained(tmp_path)
+    model, report = AutoModelForCausalLM.from_pretrained(tmp_path, halting=rule, output_loading_info=True)
+    assert not report["missing_keys"]
+    steps = [model(**tiny.inputs([6]), halting_threshold=each).ponder_steps.float().mean() for each in (0.9, 0.97, 1)]
+    assert 2 <= steps[0] < steps[1] < steps[2] == 60
+    assert model.train()(**tiny.inputs([6]), halting_threshold=0.9).ponder_steps.min() == 60

@@ -73,22 +73,48 @@ def test_a_combination(options):
 
 MORE_OPTIONS = {
     "decoder_only": [False, True],
-    "halting": [*OPTIONS["halting"], "confidence"],
-    "position_embedding": [*OPTIONS["position_embedding"], "aligned", "learned"],
+    "halting": [*OPTIONS["halting"], "confidence", "gate", "converged", "kl"],
+    "position_embedding": [*OPTIONS["position_embedding"], "aligned", "learned", "grid"],
     "transition": OPTIONS["transition"],
-    "norm_position": OPTIONS["norm_position"],
+    "norm_position": [*OPTIONS["norm_position"], "sandwich", "pre_post", "output"],
     "step_embedding": OPTIONS["step_embedding"],
     "layers_per_step": [1, 2],
-    "input_injection": [False, True],
+    "input_injection": [False, True, "concat"],
+    "state_init": ["input", "zeros", "random"],
+    "given_state": [False, True],
+    "norm_between_steps": [False, True],
+    "norm_before_coda": [False, True],
+    "backprop_steps": [None, 3],
+    "halted_keys": ["projected", "last"],
+    "qk_norm": [None, "head", "full"],
+    "qk_bias": [False, True],
+    "use_bias": [True, False],
     "num_prelude_layers": [0, 2],
-    "num_coda_layers": [0, 1],
+    "num_coda_layers": [0, 2],
     "num_key_value_heads": [None, 2, 1],
     "embedding_size": [None, 6],
     "type_vocab_size": [0, 2],
     "max_extra_steps": [0, 2],
     "attn_implementation": ["sdpa", "eager"],
 }
-REFUSED = [{"halting": "input_length", "decoder_only": True}, {"halting": "confidence", "num_coda_layers": 1}]
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "original_max_position_embeddings": 8,
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+}
+REFUSED = [
+    {"halting": "input_length", "decoder_only": True},
+    {"halting": "input_length", "backprop_steps": 3},
+    {"norm_before_coda": True, "num_coda_layers": 0},
+    {"state_init": "zeros", "input_injection": False},
+    {"state_init": "random", "input_injection": False},
+    # Two passes can be compared only from the same first state, and a caller gives only the last stack's.
+    {"state_init": "random", "given_state": False},
+    {"state_init": "random", "decoder_only": False},
+    {"state_init": "random", "halting": "input_length"},
+]
 
 
 def pairwise():
@@ -104,10 +130,12 @@ def pairwise():
     for names in itertools.combinations(MORE_OPTIONS, 2):
         for values in itertools.product(*(MORE_OPTIONS[name] for name in names)):
             if (pair := tuple(zip(names, values, strict=True))) not in met and allowed(dict(pair)):
-                drawn = [
-                    {name: rng.choice(all_) for name, all_ in MORE_OPTIONS.items()} | dict(pair) for _ in range(60)
-                ]
-                chosen.append(max(filter(allowed, drawn), key=lambda options: len(pairs(options) - met)))
+                endless = (
+                    {name: rng.choice(all_) for name, all_ in MORE_OPTIONS.items()} | dict(pair)
+                    for _ in itertools.count()
+                )
+                drawn = itertools.islice(filter(allowed, endless), 30)
+                chosen.append(max(drawn, key=lambda options: len(pairs(options) - met)))
                 met |= pairs(chosen[-1])
     return chosen
 
@@ -115,9 +143,12 @@ def pairwise():
 @pytest.mark.parametrize("options", cases_of(pairwise()))
 def test_a_combination_in_every_layout(options):
     options = {**options, "num_attention_heads": 4, "tie_word_embeddings": options["embedding_size"] is None}
-    if options["halting"] == "confidence":
-        options["halting_threshold"] = 0.17  # Random weights are never sure.
-    case = Case(options, None if options.pop("decoder_only") else (5, 2, 4), targets=(6, 3, 5), seed=0)
+    if options["halting"] == "gate":
+        options["halting_threshold"] = 0.8
+    if options["position_embedding"] == "rotary" and options["qk_bias"]:
+        options["rotary_scaling"] = LLAMA3
+    sources, given_state = None if options.pop("decoder_only") else (5, 2, 4), options.pop("given_state")
+    case = Case(options, sources, targets=(6, 3, 5), seed=0, given_state=given_state)
     assert case.usable
     for invariant in FURTHER + INVARIANTS:
         invariant(case)

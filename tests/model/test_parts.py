@@ -15,7 +15,7 @@ from tests.model import invariants
 from tests.tiny import close
 from transformers_ut.configuration_universal_transformer import PARTS
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "pondernet.py"
+EXAMPLES = [Path(__file__).parents[2] / "examples" / name for name in ("pondernet.py", "parcae.py")]
 
 
 class Pooling(ut.Transition):
@@ -45,11 +45,12 @@ def example(monkeypatch):
         monkeypatch.setitem(PARTS, field, dict(parts))
     ut.register_transition("pooling", Pooling)
     ut.register_position_embedding("slopes", Slopes)
-    return runpy.run_path(str(EXAMPLE))
+    return {path.stem: runpy.run_path(str(path)) for path in EXAMPLES}
 
 
 OWN = [
     ("halting", "pondernet", {"prior_halting": 0.6, "halting_threshold": 0.8}, "halting.unit.1.weight"),
+    ("input_injection", "parcae", {"state_init": "zeros"}, "log_rate"),
     ("transition", "pooling", {"window": 3}, "mix.weight"),
     ("position_embedding", "slopes", {}, "slopes"),
 ]
@@ -74,7 +75,11 @@ def test_a_part_trains_generates_and_reloads(example, field, name, settings, wei
     assert torch.equal(loaded.generate(**options, cache_implementation="static"), ids)
 
     del PARTS[field][name]
-    with pytest.raises(ValueError, match=f"`{field}` must be .*`register_{field}.*got '{name}'"):
+    with pytest.raises(ValueError, match=f"`{field}` must be .*`register_.*got '{name}'.*`trust_remote_code=True`"):
+        AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    carried = AutoModelForSeq2SeqLM.from_pretrained(tmp_path, trust_remote_code=True)
+    assert torch.equal(carried.generate(**options), ids)
+    with pytest.raises(ValueError, match="needs `trust_remote_code=True`"):
         AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
 
 
@@ -106,10 +111,32 @@ def test_pondernets_loss_is_the_papers(example):
     close(output.loss, (p * losses).sum(1).mean() + 0.1 * (p * (p / prior).log()).sum(1).mean())
 
 
-def test_the_example_is_short_and_runs(example, tmp_path, capsys):
-    assert len(EXAMPLE.read_text().splitlines()) <= 100 and "transformers_ut." not in EXAMPLE.read_text()
-    example["main"](str(tmp_path), "3")
-    assert "The same after reloading: True" in capsys.readouterr().out
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_is_short_and_runs(example, path, tmp_path, capsys):
+    assert len(path.read_text().splitlines()) <= 80 and "transformers_ut." not in path.read_text()
+    example[path.stem]["main"](str(tmp_path), "3")
+    assert capsys.readouterr().out.endswith(": True\n")
+
+
+@pytest.mark.parametrize("coda", [0, 2])
+@torch.no_grad()
+def test_a_rule_gets_the_right_logits_without_declaring_that_it_reads_them(example, coda):
+    seen = []
+
+    class Reader(ut.HaltingRule):
+        def forward(self, step, memory):
+            seen.append(step.logits())
+            return ut.Verdict(False)
+
+    ut.register_halting_rule("reader", Reader)
+    model, ids = tiny.model(ut.UniversalTransformerForCausalLM, halting="reader", num_coda_layers=coda), tiny.rows(6)[0]
+    model(ids[None, 4:], cache=model(ids[None, :4]).cache)
+    read = [torch.cat(pair)[None] for pair in zip(seen[:5], seen[5:], strict=True)]
+    close(read, [model(ids[None], num_decoder_steps=cap).logits for cap in range(1, 6)])
+    if coda:
+        Reader.reads_head = False
+        with pytest.raises(ValueError, match="Reader reads the head, but declares `reads_head = False`"):
+            model(ids[None])
 
 
 def test_a_part_that_was_swapped_in_is_not_saved_as_the_stock_one(tmp_path):

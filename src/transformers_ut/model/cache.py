@@ -1,16 +1,20 @@
 """The decoder's memory of earlier tokens, as layers of Transformers' own dynamic and static caches.
 
 A layer's cache has a slot for each step, and in it a channel for each thing that tokens show to each other.
+With `cache_steps` there are fewer slots, and the steps use them in turn.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache, StaticCache, StaticLayer
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from .parts.halting import reads_coda
+from .validation import can_read
 
 SHIFTS = -1  # The first layer's channel for how far `position_ids` lie from the tokens' count.
 _MIN_CAPACITY = 32
@@ -22,6 +26,12 @@ def _check_crop(tokens_to_remove: int) -> None:
         raise ValueError(f"`crop` takes the negative number of tokens to remove, got {tokens_to_remove}.")
 
 
+def _later_slots(step: int, steps: int, slots: int) -> list[slice]:
+    """Those that the steps after `step` would have written."""
+    start, end = step % slots, step % slots + min(steps - step, slots)
+    return [slice(low, high) for low, high in ((start, min(end, slots)), (0, end - slots)) if low < high]
+
+
 class StepCacheLayer(DynamicLayer):
     """Each channel is a buffer of shape (depth, batch, groups, capacity, size) that is written in place.
 
@@ -29,9 +39,9 @@ class StepCacheLayer(DynamicLayer):
     deepest slot holds every token's frozen values, and stands for all the slots that are not there yet.
     """
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, slots: int) -> None:
         super().__init__()
-        self.steps = steps
+        self.steps, self.slots = steps, slots
         self.length = 0
         self.channels: dict[int, Tensor] = {}
         self.writers: Tensor | None = None  # (batch, tokens so far): the row that first wrote what a place holds
@@ -40,9 +50,9 @@ class StepCacheLayer(DynamicLayer):
         """Puts new tokens, (batch, groups, length, size), in a step's slot, and returns all tokens of that slot."""
         start, end = self.length, self.length + new.shape[2]
         buffer = self.channels.get(channel)
-        if buffer is None or buffer.shape[3] < end or buffer.shape[0] <= min(step, self.steps - 1):
+        if buffer is None or buffer.shape[3] < end or buffer.shape[0] <= min(step, self.slots - 1):
             buffer = self.channels[channel] = self._grown(buffer, step, new)
-        slot = buffer[step - 1]
+        slot = buffer[(step - 1) % self.slots]
         slot.narrow(2, start, end - start).copy_(new)
         if start == 0:
             return new
@@ -52,7 +62,7 @@ class StepCacheLayer(DynamicLayer):
     def _grown(self, buffer: Tensor | None, step: int, new: Tensor) -> Tensor:
         batch, groups, length, size = new.shape
         depth, capacity = (0, 0) if buffer is None else (buffer.shape[0], buffer.shape[3])
-        deeper = depth if step < depth else min(self.steps, max(2 * step, MIN_DEPTH))
+        deeper = depth if step < depth else min(self.slots, max(2 * step, MIN_DEPTH))
         end = self.length + length
         longer = capacity if end <= capacity else max(end, 2 * self.length, _MIN_CAPACITY)
         grown = new.new_empty(deeper, batch, groups, longer, size)
@@ -66,9 +76,9 @@ class StepCacheLayer(DynamicLayer):
 
     def close(self, step: int, frozen: Sequence[Tensor], length: int) -> None:
         """Puts the new tokens' `frozen` channels in every slot after `step`, and moves past them."""
-        if step < self.steps:
+        for slots in _later_slots(step, self.steps, self.slots):
             for channel, grid in enumerate(frozen):
-                self.channels[channel][step:, :, :, self.length : self.length + length] = grid
+                self.channels[channel][slots, :, :, self.length : self.length + length] = grid
         self.length, self.is_initialized = self.length + length, True
 
     def get_seq_length(self) -> int:
@@ -119,36 +129,31 @@ def _fixed_in_place(tensor: Tensor) -> Tensor:
 
 
 class StaticStepCacheLayer(StaticLayer):
-    """Each channel is a tensor of shape (batch, groups, max_cache_len, size) for each step, and never moves."""
+    """Each channel is a buffer of shape (slots, batch, groups, max_cache_len, size) that never moves."""
 
-    def __init__(self, steps: int, max_cache_len: int, device: torch.device) -> None:
+    def __init__(self, steps: int, slots: int, max_cache_len: int, device: torch.device) -> None:
         super().__init__(max_cache_len)
-        self.steps = steps
+        self.steps, self.slots = steps, slots
         self.length = self.cumulative_length = _fixed_in_place(torch.zeros((), dtype=torch.int64, device=device))
-        self.channels: dict[int, list[Tensor]] = {}
+        self.channels: dict[int, Tensor] = {}
 
-    def _places(self, new: Tensor) -> tuple[Any, ...]:
-        return slice(None), slice(None), torch.arange(new.shape[2], device=new.device) + self.length.to(new.device)
+    def columns(self, new: Tensor) -> Tensor:
+        return torch.arange(new.shape[-2], device=new.device) + self.length.to(new.device)
 
     def write(self, step: int, channel: int, new: Tensor) -> Tensor:
         if channel not in self.channels:
-            shape = (*new.shape[:2], self.max_cache_len, new.shape[3])
-            self.channels[channel] = [_fixed_in_place(new.new_zeros(shape)) for _ in range(self.steps)]
-        slot = self.channels[channel][step - 1]
+            shape = (self.slots, *new.shape[:2], self.max_cache_len, new.shape[3])
+            self.channels[channel] = _fixed_in_place(new.new_zeros(shape))
+        slot = self.channels[channel][(step - 1) % self.slots]
         if slot.shape[0] != new.shape[0]:
             raise ValueError(f"This static cache was made for {slot.shape[0]} rows, but the call has {new.shape[0]}.")
-        slot[self._places(new)] = new
+        slot[:, :, self.columns(new)] = new
         return slot.clone() if torch.is_grad_enabled() else slot
 
-    def with_new(self, step: int, channel: int, new: Tensor) -> Tensor:
-        """What `write` returns, as a copy."""
-        return self.channels[channel][step - 1].index_copy(2, self._places(new)[2], new)
-
     def close(self, step: int, frozen: Sequence[Tensor], length: int) -> None:
-        for channel, grid in enumerate(frozen):
-            places = self._places(grid)
-            for slot in self.channels[channel][step:]:
-                slot[places] = grid
+        for slots in _later_slots(step, self.steps, self.slots):
+            for channel, grid in enumerate(frozen):
+                self.channels[channel][slots, :, :, self.columns(grid)] = grid
         self.length.add_(length)
         self.is_initialized = True
 
@@ -164,10 +169,9 @@ class StaticStepCacheLayer(StaticLayer):
         self.length.add_(tokens_to_remove).clamp_(min=0)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        for slots in self.channels.values():
-            for number, slot in enumerate(slots):
-                chosen = slot.index_select(0, beam_idx.to(slot.device))
-                slots[number] = slot.copy_(chosen) if chosen.shape == slot.shape else chosen
+        for channel, buffer in self.channels.items():
+            chosen = buffer.index_select(1, beam_idx.to(buffer.device))
+            self.channels[channel] = buffer.copy_(chosen) if chosen.shape == buffer.shape else chosen
 
 
 class SourceCacheLayer(DynamicLayer):
@@ -197,9 +201,11 @@ class SourceCacheLayer(DynamicLayer):
         self.copies, self.known = 1, None
 
 
-class LayerCache(NamedTuple):
-    steps: Any  # a StepCacheLayer or a StaticStepCacheLayer
-    source: SourceCacheLayer | None
+def cache_depths(config: UniversalTransformerConfig, steps: int) -> list[tuple[int, int]]:
+    """The steps and slots of each layer: prelude, loop, coda, and the coda as a halting rule reads it in mid-loop."""
+    once, looped, coda = (1, 1), (steps, min(steps, config.cache_steps or steps)), config.num_coda_layers
+    layers = [once] * config.num_prelude_layers + [looped] * config.layers_per_step + [once] * coda
+    return layers + [looped] * coda if reads_coda(config) else layers
 
 
 def new_cache(cross_attention: bool) -> Cache:
@@ -220,30 +226,63 @@ def open_cache(cache: Cache, config: UniversalTransformerConfig, steps: int, dev
             f"StaticCache, got {type(own).__name__}. Quantized, offloaded and paged caches are not supported: leave "
             "`cache_implementation` unset, or set it to 'static'."
         )
-    depths = [1] * config.num_prelude_layers + [steps] * config.layers_per_step + [1] * config.num_coda_layers
+    depths = cache_depths(config, steps)
     first = own.layers[0] if own.layers else None
     ours = isinstance(first, StepCacheLayer | StaticStepCacheLayer) and len(own.layers) == len(depths)
-    if ours and (found := own.layers[config.num_prelude_layers].steps) == steps:
+    looped = own.layers[config.num_prelude_layers] if ours else None
+    if looped is not None and (looped.steps, looped.slots) == depths[config.num_prelude_layers]:
         if isinstance(first, StaticStepCacheLayer) or own.get_seq_length():
             return first
     elif first is not None and first.is_initialized and own.get_seq_length():
-        if not ours:
+        if looped is None:
             raise ValueError("This cache was filled by another model, or by prefix tuning, which is not supported.")
-        raise ValueError(f"The cache was filled with `num_decoder_steps` {found} and cannot continue with {steps}.")
+        if looped.steps == steps:
+            raise ValueError(f"The cache was filled with {looped.slots} slots, and `cache_steps` has changed since.")
+        raise ValueError(
+            f"The cache was filled with `num_decoder_steps` {looped.steps} and cannot continue with {steps}."
+        )
     if isinstance(own, StaticCache):
-        own.layers = [StaticStepCacheLayer(depth, own.layers[0].max_cache_len, device) for depth in depths]
+        own.layers = [StaticStepCacheLayer(*depth, own.layers[0].max_cache_len, device) for depth in depths]
     else:
-        own.layers = [StepCacheLayer(depth) for depth in depths]
+        own.layers = [StepCacheLayer(*depth) for depth in depths]
     if paired:
-        cache.cross_attention_cache.layers = [SourceCacheLayer() for _ in depths]
+        count = config.num_prelude_layers + config.layers_per_step + config.num_coda_layers
+        cache.cross_attention_cache.layers = [SourceCacheLayer() for _ in range(count)]
     return own.layers[0]
 
 
-def layer_caches(cache: Cache | None, prelude: int, looped: int) -> tuple[Sequence[LayerCache], ...]:
-    """What an opened cache holds for each layer of the prelude, the loop and the coda."""
-    if cache is None:
-        return (), (), ()
-    own = own_cache(cache).layers
-    sources = cache.cross_attention_cache.layers if isinstance(cache, EncoderDecoderCache) else [None] * len(own)
-    layers = [LayerCache(steps, source) for steps, source in zip(own, sources, strict=True)]
-    return layers[:prelude], layers[prelude : prelude + looped], layers[prelude + looped :]
+def cache_layers(cache: Cache) -> tuple[list[Any], list[Any]]:
+    """What an opened cache holds for self-attention and for cross-attention."""
+    return own_cache(cache).layers, cache.cross_attention_cache.layers if isinstance(cache, EncoderDecoderCache) else []
+
+
+def source_copies(states: Tensor, metadata: Any, cache: Cache | None) -> int:
+    """How many consecutive rows have the same source, as they do under beams or several samples."""
+    if not isinstance(cache, EncoderDecoderCache):
+        return 1
+    if (kept := cache.cross_attention_cache.layers[0]).is_initialized:
+        return kept.copies
+    if not can_read(states) or torch.is_grad_enabled() or len(states) == 1:
+        return 1
+    differs = (states[1:] != states[:-1]).flatten(1).any(1)
+    for marks in (metadata.padding.mask, metadata.positions, metadata.segment_ids):
+        if marks is not None and len(marks) > 1:
+            differs |= (marks[1:] != marks[:-1]).any(1)
+    return math.gcd(len(states), *(row for row, new in enumerate(differs.tolist(), 1) if new))
+
+
+def all_positions(metadata: Any, given: Tensor | None, first: Any, batch: int) -> Tensor:
+    """The positions of cached and new tokens. The cache remembers how far the caller's lay from the tokens' count."""
+    counted = metadata.positions.expand(batch, -1)
+    if first is None and given is not None:
+        return given.expand(batch, -1)
+
+    def remember(shifts: Tensor) -> Tensor:
+        return first.write(1, SHIFTS, shifts[:, None, :, None])[:, 0, :, 0]
+
+    if given is not None:
+        return counted + remember(given - metadata.new(counted))
+    latest = remember(torch.zeros_like(metadata.new(counted))).index_select(
+        1, (metadata.columns()[:1] - 1).clamp(min=0)
+    )
+    return counted + remember(latest.expand(-1, metadata.length))

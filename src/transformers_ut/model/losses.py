@@ -1,5 +1,6 @@
 """The loss that every head shares: the labels' loss plus the ponder cost, both divided by the number of labels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,10 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
-from .trainers import Update
+from .packing import Dense, Packed, Tokens
 from .validation import IGNORED, Ids, check_shape, inspect_inputs
 
 SINGLE_LABEL = "single_label_classification"
+# More logits than this are made in pieces, so that they are held once. In training, pieces slow the backward pass.
+_MAX_LOGITS = {False: 2**23, True: 2**26}
+_PIECES = 8
 
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
@@ -29,6 +33,39 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     return losses.view(labels.shape)
 
 
+def pieces_for(tokens: Tokens, classes: int, training: bool) -> int:
+    large = (
+        isinstance(tokens, Packed) and tokens.index is not None and len(tokens.index) * classes > _MAX_LOGITS[training]
+    )
+    return _PIECES if large else 1
+
+
+def token_logits_and_losses(
+    head: Callable[[Tensor, Tokens], Tensor],
+    states: Tensor,
+    tokens: Tokens,
+    labels: Tensor | None,
+    smoothing: float,
+    pieces: int,
+) -> tuple[Tensor, Tensor | None]:
+    """For a head with a large vocabulary. Padding costs nothing, and has zero logits."""
+    if not isinstance(tokens, Packed) or tokens.index is None:
+        logits = head(tokens.pack(states), tokens).to(states.device)
+        if isinstance(tokens, Dense) and tokens.mask is not None:
+            logits = logits.masked_fill_(~tokens.mask[:, None], 0)
+        logits = logits.view(*states.shape[:2], -1)
+        return logits, None if labels is None else cross_entropy(logits, labels, smoothing)
+    grid: Any = None
+    losses = None
+    for index in tokens.index.chunk(pieces):
+        piece = Packed(tokens.batch, tokens.length, index=index)
+        logits = head(piece.pack(states), piece).to(states.device)
+        if labels is not None:
+            losses = piece.unpack(cross_entropy(logits, piece.pack(labels), smoothing), losses)
+        grid = piece.unpack(logits) if grid is None else piece.put(grid, logits)
+    return grid, losses
+
+
 def row_labels(config: UniversalTransformerConfig, labels: Tensor, batch: int) -> Tensor:
     """A sequence classifier's labels as (batch, 1 or classes). The first ones decide an unset `problem_type`."""
     if config.problem_type is None:
@@ -42,41 +79,23 @@ def row_labels(config: UniversalTransformerConfig, labels: Tensor, batch: int) -
     return labels
 
 
-def row_losses(config: UniversalTransformerConfig, logits: Tensor, labels: Tensor) -> Tensor:
-    if config.problem_type == SINGLE_LABEL:
-        return cross_entropy(logits, labels, config.label_smoothing)
-    measure = F.mse_loss if config.problem_type == "regression" else F.binary_cross_entropy_with_logits
+def row_losses(problem_type: str, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    if problem_type == SINGLE_LABEL:
+        return cross_entropy(logits, labels, smoothing)
+    measure = F.mse_loss if problem_type == "regression" else F.binary_cross_entropy_with_logits
     labels = labels.to(logits.device)
     return measure(logits.float(), labels.float(), reduction="none") * (labels != IGNORED)  # As Trainer counts them.
 
 
-def predicted_items(items: Tensor | int, counts: Tensor, given: Tensor) -> Tensor:
-    """Trainer's count of a causal model's labels, less those that follow padding. `given` is this batch's share."""
-    items = torch.as_tensor(items, device=counts.device)
-    update = None if torch.compiler.is_compiling() else Update.running()
-    if update is None or not update.batches:
-        return items * counts.sum() / given.clamp(min=1) + items * (given == 0)
-    return items - update.after_padding(counts.device)
-
-
-def cost_by_labels(body: Any, labelled: Tensor | None) -> Tensor:
-    """Each row's ponder cost. A document in a packed row counts once for each label, as in a row of its own."""
-    if labelled is None or (excess := body.get("document_excess")) is None:
-        return body.ponder_cost
-    labelled = labelled.to(excess.device)
-    return body.ponder_cost + (excess * labelled).sum(1) / labelled.sum(1).clamp(min=1)
-
-
 def total_loss(
-    summed: Tensor, counts: Tensor, cost: Tensor, ponder_weight: float, items: Tensor | int | None
+    losses: Tensor, labelled: Tensor, costs: Tensor, ponder_weight: float, items: Tensor | int | None
 ) -> tuple[Tensor, Tensor]:
-    """`loss` and `ponder_loss`, from the labels' summed loss and each row's ponder cost and number of labels.
+    """`loss` and `ponder_loss`. Each label brings its loss, and the ponder cost of its row or document.
 
-    Trainer counts only labels across accumulated batches and processes. Weighting each row's cost by its labels lets
-    that one count scale both terms, so a batch gives the same update however it is split.
+    Trainer counts only labels across accumulated batches and processes, as `items`. A cost for each label lets that one
+    count scale both terms, so a batch gives the same update however it is split.
     """
-    cost, counts = cost.to(summed.device), counts.to(summed.device)
-    summed_cost, count = (cost * counts).sum(), counts.sum()
-    items = count if items is None else torch.as_tensor(items, device=summed.device)
-    loss = (summed + ponder_weight * summed_cost) / torch.where(items > 0, items, 1)
-    return loss, summed_cost / torch.where(count > 0, count, 1)
+    labelled = labelled.to(losses.device)
+    cost, count = (costs.to(losses.device) * labelled).sum(), labelled.sum()
+    items = count if items is None else torch.as_tensor(items, device=losses.device)
+    return (losses.sum() + ponder_weight * cost) / torch.where(items > 0, items, 1), cost / count.clamp(min=1)

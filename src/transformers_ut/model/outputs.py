@@ -1,4 +1,4 @@
-"""Transformers' output classes, with the ponder fields added at the end so that tuples keep their usual order.
+"""Transformers' output classes, with the loop's fields added at the end so that tuples keep their usual order.
 
 `ponder_steps` is (batch, length) and 0 at padding. `ponder_cost` is each row's mean of N + R, summed over the stacks.
 `ponder_loss` is the weighted mean of the rows' costs, before `ponder_weight`.
@@ -10,48 +10,41 @@ from typing import Any
 from torch import Tensor
 from transformers import modeling_outputs as stock
 
-from ..integrations.compat import HasCache
+# Transformers 5.24.1 renamed `past_key_values`. Our arguments and outputs answer to both names on every release.
+CACHE = "cache" if "cache" in stock.BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
-def with_ponder_loss(output: Any, ponder_loss: Tensor | None, listed: bool) -> Any:
+class _HasCache:
+    if CACHE != "cache":
+        cache = property(lambda self: self.past_key_values)
+
+
+def with_ponder_loss(output: Any, ponder_loss: Tensor, listed: bool) -> Any:
     """Sets `ponder_loss`, as an attribute only unless `listed`: pipelines split every listed field by row."""
     (setattr if listed else object.__setattr__)(output, "ponder_loss", ponder_loss)
     return output
 
 
-def with_lengths(output: Any, lengths: list[int] | None) -> Any:
-    """Notes how many tokens each row has, which saves a head from waiting for the device to count them."""
-    object.__setattr__(output, "row_lengths", lengths)
-    return output
-
-
-class _Sparse:
-    """Transformers lists all fields on each assignment, which slows decoding. Most of ours are None."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if value is None and name in type(self).__dataclass_fields__:  # type: ignore[attr-defined]
-            object.__setattr__(self, name, None)
-        else:
-            super().__setattr__(name, value)
-
-
 @dataclass
-class StackOutput(_Sparse, stock.BaseModelOutputWithPastAndCrossAttentions, HasCache):
+class StackOutput(stock.BaseModelOutputWithPastAndCrossAttentions, _HasCache):
     ponder_steps: Tensor | None = None
     ponder_cost: Tensor | None = None
     ponder_loss: Tensor | None = None  # None from a bare encoder: beam search repeats every field along the batch.
     step_states: tuple[Tensor, ...] | None = None
     halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
+    # For a loss:
     loss_weights: Tensor | None = None
-    token_costs: Tensor | None = None  # from a decoder that reads a source, in training
-    document_excess: Tensor | None = None  # In packed rows: the mean cost of a token's document, less its row's.
+    document_cost: Tensor | None = None  # In packed rows: for each token, the mean cost of its document.
+    router_logits: tuple[Tensor, ...] | None = None
     # What a decoder needs to know of its source, where the attention mask does not tell it:
     positions: Tensor | None = None
-    documents: Tensor | None = None
+    segment_ids: Tensor | None = None
 
 
 @dataclass
-class Seq2SeqModelOutput(_Sparse, stock.Seq2SeqModelOutput, HasCache):
+class Seq2SeqModelOutput(stock.Seq2SeqModelOutput, _HasCache):
     encoder_ponder_steps: Tensor | None = None
     decoder_ponder_steps: Tensor | None = None
     ponder_cost: Tensor | None = None
@@ -59,25 +52,32 @@ class Seq2SeqModelOutput(_Sparse, stock.Seq2SeqModelOutput, HasCache):
     step_states: tuple[Tensor, ...] | None = None
     encoder_halting_weights: Tensor | None = None
     decoder_halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
     loss_weights: Tensor | None = None
 
 
 @dataclass
-class Seq2SeqLMOutput(_Sparse, stock.Seq2SeqLMOutput, HasCache):
+class Seq2SeqLMOutput(stock.Seq2SeqLMOutput, _HasCache):
     encoder_ponder_steps: Tensor | None = None
     decoder_ponder_steps: Tensor | None = None
     ponder_loss: Tensor | None = None
     step_logits: tuple[Tensor, ...] | None = None
     encoder_halting_weights: Tensor | None = None
     decoder_halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
 
 
 @dataclass
-class CausalLMOutput(_Sparse, stock.CausalLMOutputWithPast, HasCache):
+class CausalLMOutput(stock.CausalLMOutputWithPast, _HasCache):
     ponder_steps: Tensor | None = None
     ponder_loss: Tensor | None = None
     step_logits: tuple[Tensor, ...] | None = None
     halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
+    aux_loss: Tensor | None = None
 
 
 @dataclass
@@ -86,6 +86,8 @@ class ClassifierOutput(stock.SequenceClassifierOutput):
     ponder_loss: Tensor | None = None
     step_logits: tuple[Tensor, ...] | None = None
     halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
 
 
 @dataclass
@@ -94,3 +96,5 @@ class AnswerOutput(stock.QuestionAnsweringModelOutput):
     ponder_loss: Tensor | None = None
     step_logits: tuple[Tensor, ...] | None = None  # Each is (batch, length, 2): the start's, then the end's.
     halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None

@@ -5,11 +5,57 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..configuration_universal_transformer import UniversalTransformerConfig
+
 IGNORED = -100  # The label that Transformers leaves out of a loss.
-# Trainer, tokenizers and pipelines send these to every model.
-_WITHOUT_EFFECT = ("num_items_in_batch", "special_tokens_mask", "offset_mapping", "length")
+# Trainer, tokenizers, pipelines and decoding loops send these to every model.
+_WITHOUT_EFFECT = ("num_items_in_batch", "special_tokens_mask", "offset_mapping", "length", "cache_position")
 # Collators that pack documents send these beside `position_ids`, which say the same.
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+# These shape the modules. All other fields are read at each call, so a change takes effect.
+_ARCHITECTURE = """
+    hidden_size intermediate_size num_attention_heads num_key_value_heads head_size hidden_act transition self_attention
+    qk_norm qk_bias norm_position norm_type norm_eps use_bias scale_embedding embedding_size type_vocab_size pooling
+    keep_pooler layers_per_step num_prelude_layers num_coda_layers input_injection norm_between_steps norm_before_coda
+    halting halting_bias position_embedding step_embedding sinusoid_base is_encoder_decoder is_decoder
+"""
+
+is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)  # Old torch lacks it.
+
+
+def require_as_built(name: str, value: Any, built: Any) -> None:
+    if value != built:
+        raise ValueError(
+            f"`config.{name}` is {value!r}, but the model was built with {built!r}. Set it back, or build another "
+            f"model, for instance with `from_pretrained(..., {name}={value!r})`."
+        )
+
+
+def check_same_config(config: UniversalTransformerConfig, built: UniversalTransformerConfig) -> None:
+    """Refuses another object in the config's place, whose fields the stacks would never see."""
+    if config is not built:
+        for name in UniversalTransformerConfig.__annotations__:
+            require_as_built(name, getattr(config, name), getattr(built, name))
+
+
+class ConfigSnapshot:
+    """Keeps a config true to the model that was built from it."""
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        self.built = {name: getattr(config, name) for name in _ARCHITECTURE.split()} | config.part_settings()
+        self.checked = dict(config.__dict__)
+
+    def check(self, config: UniversalTransformerConfig) -> None:
+        compiling = torch.compiler.is_compiling()
+        if not compiling and config.__dict__ == self.checked:
+            return
+        for name, built in self.built.items():
+            # Not `getattr`, which Transformers slows down, and a compiled graph's guards would call for each token.
+            require_as_built(name, config.__dict__.get(name, built), built)
+        if not compiling:
+            config.check_fields()
+            self.checked = dict(config.__dict__)
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -42,12 +88,13 @@ class Ids(NamedTuple):
 class Padding(NamedTuple):
     """What an attention mask says."""
 
-    real: Tensor | None = None  # (batch, keys), True at tokens. None if there is no padding.
+    mask: Tensor | None = None  # (batch, keys), True at tokens. None if there is no padding.
     lengths: list[int] | None = None  # How many tokens each row has among the new places, if that can be read.
     gaps: bool = False  # Whether padding may stand before a token, and not just on the right.
+    holes: bool = False  # Whether it may stand between two tokens.
 
 
-class Mask(NamedTuple):
+class MaskValues(NamedTuple):
     """An attention mask whose last `new` places are this call's."""
 
     name: str
@@ -55,19 +102,20 @@ class Mask(NamedTuple):
     new: int
 
     def measure(self) -> list[Tensor]:
-        real = self.values.bool()
-        flags = ((self.values != real).any(), (real[:, 1:] > real[:, :-1]).any(), real.all())
-        return [torch.stack(flags), real[:, -self.new :].sum(1)]
+        mask = self.values.bool()
+        resumes = (mask[:, 1:] > mask[:, :-1]).sum(1)
+        flags = ((self.values != mask).any(), resumes.any(), (resumes + mask[:, 0] > 1).any(), mask.all())
+        return [torch.stack(flags), mask[:, -self.new :].sum(1)]
 
     def judge(self, values: list[int]) -> Padding:
-        invalid, gaps, full, *lengths = values
+        invalid, gaps, holes, full, *lengths = values
         if invalid:
             low, high = self.values.min().item(), self.values.max().item()
             raise ValueError(f"`{self.name}` must be 1 at tokens and 0 at padding, got values from {low} to {high}.")
-        return Padding() if full else Padding(self.values.bool(), lengths, bool(gaps))
+        return Padding() if full else Padding(self.values.bool(), lengths, bool(gaps), bool(holes))
 
 
-class Room(NamedTuple):
+class CacheRoom(NamedTuple):
     """A static cache, whose count of tokens lies on the device, with the width of the mask that came with it."""
 
     mask_name: str
@@ -87,12 +135,12 @@ class Room(NamedTuple):
             raise ValueError(f"`{self.mask_name}` has {self.mask_width} entries for {total} tokens, cached included.")
 
 
-def inspect_inputs(*inputs: Ids | Mask | Room | None) -> list[Padding]:
+def inspect_inputs(*inputs: Ids | MaskValues | CacheRoom | None) -> list[Padding]:
     """Checks the values of all the inputs with one wait for the device, and returns what each mask says."""
     given = [item for item in inputs if item is not None]
     if given and not can_read(given[0].values):
-        unread = [item if isinstance(item, Mask) else None for item in inputs]
-        return [Padding() if mask is None else Padding(mask.values.bool(), None, True) for mask in unread]
+        unread = [item if isinstance(item, MaskValues) else None for item in inputs]
+        return [Padding() if mask is None else Padding(mask.values.bool(), None, True, True) for mask in unread]
     measures = [[] if item is None else item.measure() for item in inputs]
     flat = [measure.to(given[0].values.device) for group in measures for measure in group]
     values = (flat[0] if len(flat) == 1 else torch.cat(flat)).tolist() if flat else []
@@ -124,7 +172,7 @@ def check_positions(name: str, positions: Tensor, batch: int, length: int) -> Te
     return positions
 
 
-def mask_of(name: str, mask: Tensor | None, batch: int, past: int, length: int) -> Mask | None:
+def mask_of(name: str, mask: Tensor | None, batch: int, past: int, length: int) -> MaskValues | None:
     if mask is None:
         return None
     if mask.shape != (batch, past + length):
@@ -132,7 +180,7 @@ def mask_of(name: str, mask: Tensor | None, batch: int, past: int, length: int) 
             f"`{name}` must have the shape {(batch, past + length)}, an entry for each token, cached ones included; "
             f"got {tuple(mask.shape)}."
         )
-    return Mask(name, mask, length)
+    return MaskValues(name, mask, length)
 
 
 def refuse_unknown(kwargs: dict[str, Any], position_ids: Tensor | None) -> None:

@@ -4,12 +4,10 @@ import threading
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from accelerate.utils import reduce
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..model.losses import cost_by_labels, weighted_mean
 from ..model.validation import IGNORED
 
 _STEPS = ("encoder_ponder_steps", "decoder_ponder_steps", "ponder_steps")
@@ -79,32 +77,23 @@ class PonderCallback(TrainerCallback):
 
     @torch.compiler.disable
     def _note_labels(self, model: Any, args: Any, inputs: dict[str, Any]) -> None:
-        labelled = None if (labels := inputs.get("labels")) is None else labels != IGNORED
-        if labelled is not None and self._body.config.is_decoder:
-            labelled = F.pad(labelled[:, 1:], (0, 1))
-        self._current[threading.get_ident()] = {"labelled": labelled}
+        count = 1  # The cost is weighted as in the loss, however the batch is split.
+        if (labels := inputs.get("labels")) is not None:
+            count = ((labels[:, 1:] if self._body.config.is_decoder else labels) != IGNORED).sum()
+        self._current[threading.get_ident()] = {"count": count}
 
     @torch.compiler.disable
     def _count_steps(self, body: Any, args: Any, output: Any) -> None:
-        if not body.training or not isinstance(output, dict):
-            return
-        found = {name: steps for name in _STEPS if (steps := output.get(name)) is not None}
-        current = self._current.get(threading.get_ident(), {})
-        if body.config.is_decoder and (labelled := current.get("labelled")) is not None:
-            labelled = labelled.to(found["ponder_steps"].device)
-            current["cost"] = weighted_mean(cost_by_labels(output, labelled).detach(), labelled.sum(1))
-            if output.get("document_excess") is not None:  # TRL's padding has no mask: it follows the last label
-                found["ponder_steps"] = found["ponder_steps"] * (labelled.roll(1, 1).flip(1).cumsum(1).flip(1) > 0)
-        self._add({name: (steps.sum(), steps.count_nonzero()) for name, steps in found.items()})
+        if body.training and isinstance(output, dict):
+            self._current.get(threading.get_ident(), {})["cost"] = output["ponder_loss"]
+            self._add({name: (output[name].sum(), output[name].count_nonzero()) for name in _STEPS if name in output})
 
     @torch.compiler.disable
     def _count_cost(self, model: Any, args: Any, output: Any) -> None:
         current = self._current.pop(threading.get_ident())
         cost = output.get("ponder_loss", current.get("cost")) if isinstance(output, dict) else current.get("cost")
         if model.training and cost is not None:
-            # weighted as in the loss, however the batch is split
-            count = 1 if current["labelled"] is None else current["labelled"].sum()
-            self._add({"ponder_loss": (cost.detach().float() * count, count)})
+            self._add({"ponder_loss": (cost.detach().float() * current["count"], current["count"])})
 
     def _add(self, sums: dict[str, tuple[Tensor, Any]]) -> None:
         totals = torch.zeros(len(_LOGGED), 2, device=next(iter(sums.values()))[0].device)

@@ -1,16 +1,14 @@
 """The rules that say when a token is done, what it puts out, and what that costs."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...configuration_universal_transformer import UniversalTransformerConfig
-from ..linear import project
-from ..places import Places
-from ..tokens import Tokens
+from ..masks import AttentionMetadata
 from .registry import Part, register_part
 
 Memory = dict[str, Tensor]  # A rule's own state. Each tensor has a row for each running token.
@@ -19,34 +17,39 @@ Memory = dict[str, Tensor]  # A rule's own state. Each tensor has a row for each
 class Step(NamedTuple):
     """What a rule sees after the block has run. Tensors have a row for each running token."""
 
-    number: int  # from 1
+    number: Any  # from 1: an int, or a tensor inside a graph's loop
     cap: int
     extra: int  # How many of the cap's steps were drawn by `max_extra_steps`.
     threshold: float
     before: Tensor  # (count, width): the block's input, coordinates included
     state: Tensor  # (count, width): its output
-    causal: bool  # Whether this is the decoder.
     cached: bool  # Whether the tokens of a later call will attend to these.
-    head: Callable[[Tensor, Tokens], Tensor] | None  # None in a stack with no head of its own
-    tokens: Tokens
-    places: Places
+    has_labels: bool  # Whether the model computes the loss.
+    head: Callable[[], Tensor] | None  # None in a stack with no head of its own
+    metadata: AttentionMetadata
 
     @property
-    def last(self) -> bool:
+    def last(self) -> Any:
         return self.number == self.cap
 
+    @property
+    def causal(self) -> bool:
+        """Whether this is the decoder."""
+        return self.metadata.causal
+
     def logits(self) -> Tensor | None:
-        """(count, classes): what the head makes of the state, or None if this stack has no head of its own."""
-        return None if self.head is None else self.head(self.state, self.tokens)
+        """(count, classes): what the coda and the head make of the state, or None if this stack has no head."""
+        return None if self.head is None else self.head()
 
     def lengths(self) -> Tensor:
         """(count, 1): how many tokens each one's document has."""
-        return self.tokens.pack(self.places.document_lengths())[:, None]
+        return self.metadata.tokens.pack(self.metadata.segment_lengths())[:, None]
 
     def whole_rows(self, holds: Tensor) -> Tensor:
         """(count, 1): whether `holds` is true for all running tokens of the batch's row."""
-        missing = self.tokens.unpack(~holds).any(1, keepdim=True)
-        return self.tokens.pack(~missing.expand(-1, self.tokens.length, -1))
+        tokens = self.metadata.tokens
+        missing = tokens.unpack((~holds).int()).sum(1, keepdim=True)
+        return tokens.pack(missing.expand(-1, tokens.length, -1)) == 0
 
 
 class Verdict(NamedTuple):
@@ -62,6 +65,7 @@ class Verdict(NamedTuple):
     keep: Tensor | None = None  # None is 1.
     loss_weight: Tensor | None = None  # If given, the labels' loss is the sum over the steps' logits, weighted by this.
     steps: Tensor | None = None  # What to report as its steps, if not how many it ran.
+    exit_probability: Tensor | None = None  # The chance of stopping at just this step, to report.
 
 
 def check_verdict(verdict: Verdict, rule: "HaltingRule", count: int) -> None:
@@ -84,18 +88,11 @@ class HaltingRule(Part):
 
     adaptive = True  # Whether the state decides, and so `halting_threshold` matters.
     sets_depth = False  # Whether the encoder's cap is its input's length, in place of `num_encoder_steps`.
-    reads_head = False  # Whether it needs `Step.logits`, which some heads cannot give.
+    reads_head: bool | None = None  # Whether it needs `Step.logits`, which some heads cannot give. None is perhaps.
     fills_cache = False  # Whether cached tokens always run to the cap.
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
-
-    @classmethod
-    def check(cls, config: UniversalTransformerConfig) -> None:
-        if cls.reads_head and config.num_coda_layers:
-            raise ValueError(
-                f"`halting={config.halting!r}` reads the head at each step, so `num_coda_layers` must be 0."
-            )
 
     def start(self, state: Tensor) -> Memory:
         """The memory before the first step, from the tokens' embeddings, (count, width)."""
@@ -105,10 +102,15 @@ class HaltingRule(Part):
         raise NotImplementedError
 
 
+def reads_coda(config: UniversalTransformerConfig) -> bool:
+    """Whether the coda runs at every step too, so that the rule can read the head."""
+    return config.num_coda_layers > 0 and config.part("halting").reads_head is not False
+
+
 class FixedSteps(HaltingRule):
     """Every token runs to the cap."""
 
-    adaptive = False
+    adaptive = reads_head = False
 
     def forward(self, step: Step, memory: Memory) -> Verdict:
         return Verdict(halts=False)
@@ -117,8 +119,13 @@ class FixedSteps(HaltingRule):
 class InputLength(HaltingRule):
     """Each of the encoder's rows runs as many steps as it has tokens, as in the Neural GPU."""
 
-    adaptive = False
+    adaptive = reads_head = False
     sets_depth = True
+
+    @classmethod
+    def check(cls, config: UniversalTransformerConfig) -> None:
+        if config.backprop_steps or config.depth_distribution != "uniform":
+            raise ValueError("`backprop_steps` and `depth_distribution` need one cap, unlike `halting='input_length'`.")
 
     def forward(self, step: Step, memory: Memory) -> Verdict:
         return Verdict(halts=False if step.causal else step.lengths() + step.extra <= step.number)
@@ -132,6 +139,8 @@ def _wide(x: Tensor) -> torch.dtype:
 class AdaptiveComputationTime(HaltingRule):
     """A token halts once its halting probabilities add up to more than the threshold (Graves 2016)."""
 
+    reads_head = False
+
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
         self.unit = nn.Linear(config.hidden_size, 1)
@@ -139,7 +148,7 @@ class AdaptiveComputationTime(HaltingRule):
         self.unit.__dict__.update(init_gain=0.1, init_bias=config.halting_bias)
 
     def probability(self, x: Tensor) -> Tensor:
-        return project(x, self.unit).to(_wide(x)).sigmoid()
+        return self.unit(x).to(_wide(x)).sigmoid()
 
     def start(self, state: Tensor) -> Memory:
         return {"total": state.new_zeros(state.shape[0], 1, dtype=_wide(state))}
@@ -147,7 +156,7 @@ class AdaptiveComputationTime(HaltingRule):
     def forward(self, step: Step, memory: Memory) -> Verdict:
         p = self.probability(F.layer_norm(step.state, step.state.shape[-1:]))
         total, remainder = memory["total"] + p, 1 - memory["total"]
-        halts = torch.ones_like(p, dtype=torch.bool) if step.last else total > step.threshold
+        halts = (total > step.threshold) | step.last
         # `where` even when all halt: it keeps the unit in the graph, so every rank reduces the same gradients.
         return Verdict(halts, {"total": total}, torch.where(halts, remainder, p), cost=remainder + step.number)
 
@@ -204,7 +213,6 @@ class Confidence(HaltingRule):
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
-        super().check(config)
         if not isinstance(value := config.part_settings()["halting_in_training"], bool):
             raise ValueError(f"`halting_in_training` must be True or False, got {value!r}.")
 
@@ -220,11 +228,68 @@ class Confidence(HaltingRule):
         return verdict._replace(loss_weight=answers / step.cap)
 
     def _decide(self, step: Step, memory: Memory) -> Verdict:
-        if step.last or (logits := step.logits()) is None:
+        if step.last is True or (logits := step.logits()) is None:
             return Verdict(False, memory)
         sure = logits.softmax(-1, dtype=_wide(logits)).amax(-1, keepdim=True) > step.threshold
         streak = (memory["streak"] + 1) * sure
         return Verdict(streak >= self.config.halting_patience, {"streak": streak})
+
+
+class ExitGate(AdaptiveComputationTime):
+    """Ouro's (Zhu et al. 2025): each step gives the chance of leaving there, for a token that has come so far.
+
+    A token halts once its exit probabilities add up to the threshold. Training runs every step, weighs each step's loss
+    by its probability, and rewards the entropy of those.
+    """
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        super().__init__(config)
+        self.has_two_stacks = config.is_encoder_decoder
+
+    def start(self, state: Tensor) -> Memory:
+        zeros = super().start(state)["total"]
+        return {"left": zeros + 1, "cost": zeros}
+
+    def forward(self, step: Step, memory: Memory) -> Verdict:
+        if self.has_two_stacks and not step.causal:  # This encoder has no loss of its own to learn a gate from.
+            return Verdict(False, memory)
+        p = memory["left"] * torch.maximum(self.probability(step.state), torch.zeros_like(memory["left"]) + step.last)
+        left, cost = memory["left"] - p, memory["cost"] + p * p.clamp(min=1e-12).log()
+        verdict = Verdict(False, {"left": left, "cost": cost}, exit_probability=p)
+        if self.training:
+            return verdict._replace(cost=cost, loss_weight=p) if step.has_labels else verdict
+        # A threshold of 1 runs every step, even where the sum is rounded up to it.
+        return verdict._replace(halts=(1 - left >= step.threshold) & (step.threshold < 1))
+
+
+class Converged(HaltingRule):
+    """A token halts once a step moves its state by less than 1 - threshold of its length. Training runs every step."""
+
+    reads_head = False
+
+    def start(self, state: Tensor) -> Memory:
+        return {"previous": state}
+
+    def forward(self, step: Step, memory: Memory) -> Verdict:
+        if self.training:
+            return Verdict(False, memory)
+        state = step.state.to(_wide(step.state))
+        moved, length = (state - memory["previous"]).norm(dim=-1, keepdim=True), state.norm(dim=-1, keepdim=True)
+        return Verdict((moved < (1 - step.threshold) * length) & (step.number > 1), {"previous": step.state})
+
+
+class KLDivergence(HaltingRule):
+    """A token halts once a step moves the head's distribution by less than 1 - threshold. Training runs every step."""
+
+    reads_head = True
+
+    def forward(self, step: Step, memory: Memory) -> Verdict:
+        if self.training or step.last is True or (logits := step.logits()) is None:
+            return Verdict(False, memory)
+        current = logits.log_softmax(-1, dtype=_wide(logits))
+        previous = memory.get("previous", current)
+        divergence = (previous.exp() * (previous - current)).sum(-1, keepdim=True).clamp(min=0)
+        return Verdict((divergence < 1 - step.threshold) & (step.number > 1), {"previous": current})
 
 
 def register_halting_rule(name: str, cls: type[HaltingRule]) -> None:
@@ -238,3 +303,6 @@ register_halting_rule("input_length", InputLength)
 register_halting_rule("basic", Basic)
 register_halting_rule("accumulated", Accumulated)
 register_halting_rule("confidence", Confidence)
+register_halting_rule("gate", ExitGate)
+register_halting_rule("converged", Converged)
+register_halting_rule("kl", KLDivergence)

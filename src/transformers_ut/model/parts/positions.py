@@ -1,38 +1,42 @@
-"""The ways to tell the block where a token stands."""
+"""The ways to tell the block where a token stands, and which step it is on."""
 
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...configuration_universal_transformer import UniversalTransformerConfig, check_count
 from ..validation import Ids, can_read, inspect_inputs
 from .registry import Part, register_part
 
 
-def _frequencies(width: int, base: float, device: torch.device) -> Tensor:
-    values = [base ** (-channel / width) for channel in range(0, width, 2)]
+def _frequencies(width: int, base: float) -> tuple[float, ...]:
+    """Not a buffer, which would be cast with the model: half floats cannot count far."""
+    return tuple(base ** (-channel / width) for channel in range(0, width, 2))
+
+
+def _tensor(values: tuple[float, ...], device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.float32, device=device)
 
 
-@lru_cache(maxsize=16)
-def _kept_frequencies(width: int, base: float, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return _frequencies(width, base, device)
+_kept_tensor = lru_cache(maxsize=16)(torch.inference_mode(False)(_tensor))
 
 
-def _angles(positions: Tensor, width: int, base: float) -> Tensor:
-    """(...) -> (..., width / 2), in float32 whatever the model's precision: half floats cannot count far."""
-    lasting = can_read(positions) and type(positions) is Tensor
-    return positions[..., None] * (_kept_frequencies if lasting else _frequencies)(width, base, positions.device)
+def _angles(positions: Tensor, frequencies: tuple[float, ...]) -> Tensor:
+    """(...) -> (..., frequencies), in float32"""
+    kept = can_read(positions) and type(positions) is Tensor
+    return positions[..., None] * (_kept_tensor if kept else _tensor)(frequencies, positions.device)
 
 
-def sinusoid(positions: Tensor, width: int, base: float) -> Tensor:
+def sinusoid(positions: Tensor, frequencies: tuple[float, ...], width: int) -> Tensor:
     """The paper's signal: sines in the even channels, cosines in the odd ones."""
-    angles = _angles(positions, width, base)
+    angles = _angles(positions, frequencies)
     return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(-2)[..., :width]
 
 
@@ -52,7 +56,8 @@ class PositionEmbedding(Part):
     bias: Callable[[Tensor, Tensor], Tensor]
     source_bias: Callable[[Tensor, Tensor, Tensor], Tensor]
 
-    resting_key = False  # Whether attention has one more key, with a score and a value of zero.
+    attention_sink = False  # Whether attention has one more key, with a score and a value of zero.
+    rotary_scale = 1.0  # on the cosines and sines of `angles`
     restarts = True  # Whether it honours `position_restart_token_id`.
     stored_as = "position"  # Its name in the state dict.
 
@@ -70,16 +75,19 @@ class PositionEmbedding(Part):
             name = "hidden_size / num_attention_heads" if config.head_size is None else "head_size"
             raise ValueError(f"`{name}` must be even for rotary positions, got {size}.")
 
+    def check_positions(self, positions: Tensor) -> None:
+        """Raises `ValueError` for a position that it cannot serve."""
+
 
 class Sinusoidal(PositionEmbedding):
     """The paper's: a sinusoid of the position, added at every step."""
 
     def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
         super().__init__(config, causal)
-        self.width, self.base = config.hidden_size, config.sinusoid_base
+        self.width, self.frequencies = config.hidden_size, _frequencies(config.hidden_size, config.sinusoid_base)
 
     def signal(self, positions: Tensor) -> Tensor:
-        return sinusoid(positions, self.width, self.base)
+        return sinusoid(positions, self.frequencies, self.width)
 
 
 class RelativeBias(PositionEmbedding):
@@ -117,13 +125,43 @@ class Rotary(PositionEmbedding):
     """Channels j and j + half of each query and key turn together, by an angle in proportion to the position."""
 
     restarts = False
+    settings = {"rotary_scaling": None}  # as Transformers' `rope_parameters`
 
     def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
         super().__init__(config, causal)
-        self.size, self.base = config.attention_head_size, config.sinusoid_base
+        self.frequencies = _frequencies(config.attention_head_size, config.sinusoid_base)
+        if config.rotary_scaling is not None:
+            self.frequencies, self.rotary_scale = self._scaled(config)
+
+    @classmethod
+    def check(cls, config: UniversalTransformerConfig) -> None:
+        super().check(config)
+        if config.rotary_scaling is not None:
+            cls._scaled(config)
+
+    @staticmethod
+    def _scaled(config: UniversalTransformerConfig) -> tuple[tuple[float, ...], float]:
+        scaling, stock = config.rotary_scaling, PreTrainedConfig()
+        # The frequencies of the other types depend on the text's length, so no cache could be exact.
+        known = isinstance(scaling, dict) and scaling.get("rope_type") in ("linear", "llama3", "yarn")
+        if not known or not scaling.get("factor") or scaling.keys() & {"rope_theta", "partial_rotary_factor"}:
+            raise ValueError(
+                "`rotary_scaling` must be None or a dict with a `factor`, a `rope_type` of 'linear', 'llama3' or "
+                f"'yarn', and no `rope_theta` or `partial_rotary_factor`, got {scaling!r}."
+            )
+        stock.hidden_size, stock.num_attention_heads = config.attention_head_size, 1
+        stock.rope_parameters = {**scaling, "rope_theta": config.sinusoid_base}
+        try:
+            if scaling["rope_type"] != "linear":
+                stock.max_position_embeddings = scaling["original_max_position_embeddings"] * scaling["factor"]
+            with torch.device("cpu"):
+                frequencies, scale = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](stock)
+        except KeyError as missing:
+            raise ValueError(f"`rotary_scaling` lacks {missing}.") from None
+        return tuple(frequencies.tolist()), scale
 
     def angles(self, positions: Tensor) -> Tensor:
-        return _angles(positions, self.size, self.base)
+        return _angles(positions, self.frequencies)
 
 
 class Aligned(PositionEmbedding):
@@ -132,7 +170,7 @@ class Aligned(PositionEmbedding):
     In cross-attention, the first half of the heads count the source from its start and the others from its end.
     """
 
-    resting_key = True
+    attention_sink = True
     reach = 3
     gain = 10.0  # on the table, so that a head settles on a distance within few updates
 
@@ -178,8 +216,83 @@ class Learned(PositionEmbedding):
         self.table = nn.Embedding(config.max_position_embeddings, config.embedding_size or config.hidden_size)
 
     def start(self, positions: Tensor) -> Tensor:
-        inspect_inputs(Ids("position_ids", positions, "max_position_embeddings", self.table.num_embeddings))
         return self.table(positions)
+
+    def check_positions(self, positions: Tensor) -> None:
+        inspect_inputs(Ids("position_ids", positions, "max_position_embeddings", self.table.num_embeddings))
+
+
+class Grid(PositionEmbedding):
+    """Tokens are the cells of an array, in row order. Each head learns a bias for each set of axes that two share."""
+
+    restarts = False
+    settings = {"grid_shape": ()}
+    gain = 10.0  # on the table, so that a head settles on a relation within few updates
+
+    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
+        super().__init__(config, causal)
+        self.shape = tuple(config.grid_shape)
+        if config.self_attention:
+            self.table = nn.Embedding(2 ** len(self.shape), config.num_attention_heads)
+            self.table.__dict__.update(init_gain=1 / self.gain)
+
+    @classmethod
+    def check(cls, config: UniversalTransformerConfig) -> None:
+        super().check(config)
+        shape = config.grid_shape
+        if not (
+            isinstance(shape, list | tuple) and 1 <= len(shape) <= 12 and all(type(n) is int and n > 0 for n in shape)
+        ):
+            raise ValueError(f"`grid_shape` must be 1 to 12 sizes, such as [3, 3, 3, 3] for Sudoku, got {shape!r}.")
+
+    def check_positions(self, positions: Tensor) -> None:
+        inspect_inputs(Ids("position_ids", positions, "the size of grid_shape", math.prod(self.shape)))
+
+    def bias(self, queries: Tensor, keys: Tensor) -> Tensor:
+        shared: Any = 0  # a bit for each axis
+        for size in reversed(self.shape):
+            shared = 2 * shared + (queries[:, :, None] % size == keys[:, None, :] % size)
+            queries, keys = queries // size, keys // size
+        return (self.table(shared) * self.gain).permute(0, 3, 1, 2)
+
+
+@lru_cache(maxsize=1024)
+def _step_sinusoid(number: int, width: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept between calls, as decoding asks again for every token."""
+    with torch.inference_mode(False):
+        return sinusoid(torch.full((), number, device=device), _frequencies(width, base), width).to(dtype)
+
+
+class Coordinates(nn.Module):
+    """One stack's position embedding and step embedding."""
+
+    def __init__(self, config: UniversalTransformerConfig, steps: int, causal: bool) -> None:
+        super().__init__()
+        position = config.part("position_embedding")(config, causal)
+        self.stored_as = position.stored_as
+        self.add_module(position.stored_as, position)
+        self.base = config.sinusoid_base if config.step_embedding == "sinusoidal" else None
+        self.steps = nn.Embedding(steps, config.hidden_size) if config.step_embedding == "learned" else None
+
+    @property
+    def positions(self) -> Any:
+        return self._modules[self.stored_as]
+
+    def position_signal(self, positions: Tensor, offset: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        if not hasattr(self.positions, "signal"):
+            return None
+        return self.positions.signal(positions if offset is None else positions + offset).to(dtype)
+
+    def add_step_signal(self, x: Tensor, number: Any) -> Tensor:
+        if self.steps is None and self.base is None:
+            return x
+        if self.base is not None and isinstance(number, int) and can_read(x) and type(x) is Tensor:
+            return x + _step_sinusoid(number, x.shape[-1], self.base, x.dtype, x.device)
+        number = x.new_zeros(1, dtype=torch.int64) + number
+        if self.steps is not None:  # A graph's loop also projects keys for a step past the cap, which no token reads.
+            return x + self.steps(number.clamp(max=self.steps.num_embeddings) - 1)
+        assert self.base is not None
+        return x + sinusoid(number, _frequencies(x.shape[-1], self.base), x.shape[-1]).to(x.dtype)
 
 
 def register_position_embedding(name: str, cls: type[PositionEmbedding]) -> None:
@@ -192,3 +305,4 @@ register_position_embedding("relative", RelativeBias)
 register_position_embedding("rotary", Rotary)
 register_position_embedding("aligned", Aligned)
 register_position_embedding("learned", Learned)
+register_position_embedding("grid", Grid)

@@ -1,5 +1,9 @@
-"""The three things that a user can swap by name: what they have in common, and how they are registered."""
+"""What the parts that a user can swap have in common, and how they are registered."""
 
+import inspect
+import linecache
+import os
+import re
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,9 +12,12 @@ from transformers import initialization as init
 
 from ...configuration_universal_transformer import PARTS, UniversalTransformerConfig
 
+# The text of the file that defined each of a user's parts, as it was then. Empty where there is no such file.
+PART_SOURCES: dict[type, str] = {}
+
 
 class Part(nn.Module):
-    """A halting rule, a transition or a position embedding."""
+    """A halting rule, an injection, a transition or a position embedding."""
 
     settings: dict[str, Any] = {}  # Config fields of its own, with their defaults. They are saved with the model.
 
@@ -25,6 +32,21 @@ class Part(nn.Module):
 
 def is_built_in(cls: type) -> bool:
     return cls.__module__.rpartition(".")[0] == Part.__module__.rpartition(".")[0]
+
+
+def is_from_checkpoint(cls: type) -> bool:
+    return cls.__module__.startswith("checkpoint_parts_")
+
+
+def _source_file(cls: type) -> str:
+    files = [value.__code__.co_filename for value in vars(cls).values() if inspect.isfunction(value)]
+    files.append(getattr(inspect.getmodule(cls), "__file__", None) or "")
+    for file in files:
+        linecache.checkcache(file)
+        text = "".join(linecache.getlines(file)) if os.path.isfile(file) else ""  # A notebook's cell is not whole.
+        if re.search(rf"^class {re.escape(cls.__qualname__)}\b", text, re.MULTILINE):
+            return text
+    return ""
 
 
 def is_same_part(one: type, other: type) -> bool:
@@ -58,6 +80,8 @@ def register_part(field: str, interface: type[Part], name: str, cls: type[Part])
             kind = "config" if owner is UniversalTransformerConfig else "generation config"
             raise ValueError(f"The {kind} has a `{clashes[0]}` already, so {cls.__name__} cannot have it as a setting.")
     taken = PARTS[field].get(name, cls)
-    if not is_same_part(taken, cls):  # It would change saved models.
+    if not (is_same_part(taken, cls) or is_from_checkpoint(taken)):  # It would change saved models.
         raise ValueError(f"`{field}={name!r}` is {taken.__name__} already. Choose another name.")
     PARTS[field][name] = cls
+    if not is_built_in(cls):
+        PART_SOURCES[cls] = _source_file(cls)

@@ -4,8 +4,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from ...configuration_universal_transformer import UniversalTransformerConfig
-from ..linear import project
-from ..neighbours import Neighbours
+from ..attention import Neighbours
 from .registry import Part, register_part
 
 
@@ -32,7 +31,7 @@ class FeedForward(Transition):
         self.fc2 = nn.Linear(config.intermediate_size, config.hidden_size, config.use_bias)
 
     def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
-        return project(self.act(project(x, self.fc1)), self.fc2)
+        return self.fc2(self.act(self.fc1(x)))
 
 
 class GatedFeedForward(FeedForward):
@@ -43,7 +42,7 @@ class GatedFeedForward(FeedForward):
         self.up = nn.Linear(config.hidden_size, config.intermediate_size, config.use_bias)
 
     def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
-        return project(self.act(project(x, self.fc1)) * project(x, self.up), self.fc2)
+        return self.fc2(self.act(self.fc1(x)) * self.up(x))
 
 
 class DepthwiseConvolution(nn.Module):
@@ -72,8 +71,8 @@ class SeparableConvolution(FeedForward):
         self.depthwise2 = DepthwiseConvolution(config.intermediate_size, 5, causal)
 
     def forward(self, x: Tensor, neighbours: Neighbours) -> Tensor:
-        x = self.act(project(self.depthwise1(x, neighbours), self.fc1))
-        return project(self.depthwise2(x, neighbours), self.fc2)
+        x = self.act(self.fc1(self.depthwise1(x, neighbours)))
+        return self.fc2(self.depthwise2(x, neighbours))
 
 
 def register_transition(name: str, cls: type[Transition]) -> None:

@@ -1,0 +1,159 @@
+"""Faster matrix products on a CPU, for any model's stock `nn.Linear` layers. `cpu_kernels` is the one way in.
+
+torch sends float32 products to MKL, which on AMD CPUs is slow for few rows and leaves AVX-512 units half idle. The
+oneDNN kernel inside torch is neither, but is a private op.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .compat import cpu_capabilities
+
+_AVX512 = cpu_capabilities().get("avx512_f")
+# oneDNN has a fixed cost per call. With AVX-512 it pays from this many multiplications...
+_MIN_WORK = 2**23 if _AVX512 else math.inf
+# ...or, with a weight that may be prepacked, from this many.
+_MIN_WORK_PREPACKED = 2**20 if _AVX512 else math.inf
+# In decoding it always pays for a weight too large for a core's cache.
+_LARGE_WEIGHT = 2**18
+# Prepacking costs what it saves in about this many calls with one row, or an eighth as many with a few rows.
+_CALLS_TO_REPAY = 48
+# Above this many rows a product is no longer bound by reading the weight, so prepacking saves nothing.
+_MAX_ROWS_PREPACKED = 256
+# A prepacked weight is a second copy. Larger models do without.
+_MAX_PREPACKED_BYTES = 2**30
+
+
+def _onednn_dtypes() -> tuple[torch.dtype, ...]:
+    """Decided by the kind of CPU, not by a timing, so that two runs round alike."""
+    cpu = cpu_capabilities()
+    present = all(hasattr(torch.ops.mkldnn, op) for op in ("_linear_pointwise", "_reorder_linear_weight"))
+    if not (torch.backends.mkldnn.is_available() and present and cpu.get("avx2") and "AMD" in cpu["cpu_name"]):
+        return ()
+    return (torch.float32, torch.bfloat16) if cpu.get("avx512_bf16") else (torch.float32,)
+
+
+_ONEDNN_DTYPES = _onednn_dtypes()
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _in_few_shapes(product: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN compiles and keeps code for each shape, and halting makes every row count. This rounds them up."""
+    rows = x.shape[0]
+    spare = 0 if rows <= 32 else -rows % max(16, 2 ** (rows.bit_length() - 4))
+    if not spare:
+        return product(x, weight, bias)
+    return product(torch.cat((x, x.new_zeros(spare, x.shape[1]))), weight, bias)[:rows]
+
+
+class _OneDnnProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        product = F.linear if torch.is_grad_enabled() else _onednn  # A second derivative needs a differentiable op.
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            product(grad, weight.t()) if for_x else None,
+            product(grad.t(), x.t()) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
+
+
+class _Products:
+    """Chooses the kernel for each product. If the weights are `constant`, it prepacks those that are used often."""
+
+    def __init__(self, constant: bool, size: int) -> None:
+        self.constant, self.prepacks = constant, size <= _MAX_PREPACKED_BYTES
+        self.calls: Counter[nn.Module] = Counter()
+        self.prepacked: dict[nn.Module, Tensor] = {}
+
+    def __call__(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        weight, rows = layer.weight, x.shape[0]
+        size = weight.numel()
+        if self.constant and not torch.is_grad_enabled():
+            if size >= _LARGE_WEIGHT or rows * size >= _MIN_WORK_PREPACKED:
+                if self.prepacks and layer not in self.prepacked and rows <= _MAX_ROWS_PREPACKED:
+                    self.calls[layer] += 1 if rows == 1 else 8
+                    if self.calls[layer] > _CALLS_TO_REPAY:
+                        self.prepacked[layer] = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+                return _in_few_shapes(_onednn, x, self.prepacked.get(layer, weight), layer.bias)
+        elif rows * size >= _MIN_WORK and x.dtype == torch.float32:  # In bfloat16, F.linear is oneDNN already.
+            return _in_few_shapes(_OneDnnProduct.apply, x, weight, layer.bias)
+        return F.linear(x, weight, layer.bias)
+
+
+_products: ContextVar[_Products | None] = ContextVar("products", default=None)
+
+
+class _OneDnnLinear(nn.Linear):
+    """What a layer is inside `cpu_kernels`. To other threads it is the stock one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        products = None if torch.compiler.is_compiling() else _products.get()
+        if products is None or torch.is_autocast_enabled("cpu") or x.dtype != self.weight.dtype:
+            return F.linear(x, self.weight, self.bias)
+        return products(self, x) if x.dim() == 2 else products(self, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+
+
+class _OneRowLinear(nn.Linear):
+    """Writes out the product of a single token. The compiler then fuses it, as it cannot a call to MKL."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        one_row = torch.compiler.is_compiling() and x.dim() == 2 and x.shape[0] == 1 and x.dtype == torch.float32
+        if not one_row or torch.is_autocast_enabled("cpu"):
+            return F.linear(x, self.weight, self.bias)
+        product = (x[:, None] * self.weight).sum(-1)
+        return product if self.bias is None else product + self.bias
+
+
+@contextmanager
+def _with_kernels(model: nn.Module, kind: type[nn.Linear], constant: bool) -> Iterator[None]:
+    """The layers' class changes only for the block, since quantisers take nothing but `nn.Linear` itself."""
+    modules = list(model.modules())
+    layers = [m for m in modules if type(m) is nn.Linear and type(m.weight) is nn.Parameter and m.weight.is_cpu]
+    if kind is _OneDnnLinear:
+        least = 0 if math.isfinite(_MIN_WORK_PREPACKED) else _LARGE_WEIGHT
+        layers = [layer for layer in layers if layer.weight.dtype in _ONEDNN_DTYPES and layer.weight.numel() >= least]
+    # Checkpointing runs layers again after the block has ended, and must then get the same kernel.
+    if not constant and any(getattr(m, "gradient_checkpointing", 0) or hasattr(m, "checkpoint_fn") for m in modules):
+        layers = []
+    token = _products.set(_Products(constant, sum(layer.weight.nbytes for layer in layers)))
+    try:
+        for layer in layers:
+            layer.__class__ = kind
+        yield
+    finally:
+        for layer in layers:
+            layer.__class__ = nn.Linear
+        _products.reset(token)
+
+
+def cpu_kernels(model: nn.Module, constant_weights: bool = False) -> AbstractContextManager[Any]:
+    """Inside this block, the model's linear layers take the fastest route that gives their result.
+
+    Prepacked weights end with it: fused optimizers and writes to `.data` change a weight without leaving a trace.
+    """
+    if torch.compiler.is_compiling() or _products.get() is not None:
+        return nullcontext()
+    if constant_weights and (model._compiled_call_impl or hasattr(model.forward, "_torchdynamo_orig_callable")):
+        return _with_kernels(model, _OneRowLinear, True)
+    pays = _ONEDNN_DTYPES and (constant_weights or math.isfinite(_MIN_WORK)) and torch.backends.mkldnn.enabled
+    if not pays or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return nullcontext()
+    return _with_kernels(model, _OneDnnLinear, constant_weights)
