@@ -1,10 +1,13 @@
 import inspect
 import json
+import re
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 from transformers import pipeline
 
+from transformers_ut import UniversalTransformerConfig
 from transformers_ut.cli.parser import parse
 from transformers_ut.configuration_universal_transformer import PARTS
 
@@ -232,3 +235,45 @@ def test_an_imported_part_and_its_settings_are_flags(command, model, data, tmp_p
 def test_inputs_can_be_cut_elsewhere_than_in_training(command, model):
     result = command("generate", model, "onetwo", "--max-source-length", 4)
     assert result.out == "1\n" and "Cut 1 input to 4 tokens" in result.err
+
+
+def test_a_model_that_carries_a_part_opens_only_with_trust(command, data, tmp_path, monkeypatch):
+    built_in = dict(PARTS["halting"])
+    monkeypatch.setitem(PARTS, "halting", dict(built_in))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (file := tmp_path / "rule.py").write_text(RULE)
+    flags = ["--import", file, "--halting", "after", "--stop-after", 1]
+    assert command("train", "--train", data, "--output", tmp_path / "model", *TINY, *flags).status == 0
+    file.unlink()
+    PARTS["halting"] = dict(built_in)
+    scoring = ["evaluate", tmp_path / "model", "--data", data, "--json"]
+    assert "pass --trust-remote-code." in command(*scoring).err and "after" not in PARTS["halting"]
+    assert json.loads(command(*scoring, "--halting", "none").out)["mean_steps"] == 2
+    assert json.loads(command(*scoring, "--trust-remote-code").out)["mean_steps"] == 1
+    PARTS["halting"] = dict(built_in)
+    tuning = ["--from", tmp_path / "model", "--trust-remote-code", "--max-steps", 1]
+    assert command("train", "--train", data, "--output", tmp_path / "tuned", *tuning).status == 0
+
+
+def test_huginns_recipe_trains_and_exits_early_at_loading(command, tmp_path):
+    (text := tmp_path / "book.txt").write_text("one two\nsix ten\ntwo six\n")
+    manual = (Path(__file__).parents[2] / "docs/command.md").read_text()
+    recipe = re.search(r"--output huginn (.+?)```", manual, re.S)[1].replace("\\", "").split()
+    recipe += ["--head=causal", "--num-decoder-steps=6", "--backprop-steps=2", "--hidden-size=16", "--max-steps=2"]
+    assert command("train", "--train", text, "--output", tmp_path / "loop", *recipe).status == 0
+    config = json.loads((tmp_path / "loop/config.json").read_text())
+    assert [config[name] for name in ("input_injection", "state_init", "backprop_steps")] == ["concat", "random", 2]
+
+    def scores(*flags):
+        return json.loads(command("evaluate", tmp_path / "loop", "--data", text, "--json", *flags).out)
+
+    assert scores() == scores() and scores()["mean_steps"] == 6
+    assert scores("--halting", "kl", "--halting-threshold", 0.01, "--halted-keys", "last")["mean_steps"] < 6
+    assert command("generate", tmp_path / "loop", "one", "--cache-steps", 2, "--seed", 1).out.startswith("one")
+    assert command("train", "--train", text, "--output", tmp_path / "untied", *recipe, "--untied").status == 0
+
+
+def test_the_help_names_only_real_settings(command):
+    group = command("train", "--help").out.partition("the loop:")[2].partition("--ponder-warmup-steps")[0]
+    flags = re.findall(r"^  --([\w-]+)", group, re.M)
+    assert len(flags) > 10 and all(hasattr(UniversalTransformerConfig, flag.replace("-", "_")) for flag in flags)

@@ -136,7 +136,7 @@ def test_a_flag_spells_any_type_of_setting(text, kind, value):
 
 
 def test_muon_takes_every_matrix_of_every_layer():
-    model = tiny.model(num_prelude_layers=1, num_coda_layers=1)
+    model = tiny.model(num_prelude_layers=1, num_coda_layers=1, input_injection="concat")
     groups = Muon(model, training_arguments(1, False, {"use_cpu": True})).param_groups
     taken = {weight for group in groups if group["muon"] for weight in group["params"]}
     left = [name for name, weight in model.named_parameters() if weight.dim() == 2 and weight not in taken]
