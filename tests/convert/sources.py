@@ -20,6 +20,7 @@ def save(folder, architecture, seed=0, **settings):
     kind = getattr(transformers, architecture)
     defaults = ALBERT if architecture.startswith("Albert") else LLAMA
     defaults = defaults | ({"sliding_window": None} if architecture.startswith("Mistral") else {})
+    defaults |= {"head_dim": 4} if architecture.startswith("Qwen3") else {}
     model = tiny.scramble(kind(kind.config_class(**defaults | settings)), seed).eval()
     for name, weight in model.named_parameters():
         if name.endswith("LayerNorm.weight"):

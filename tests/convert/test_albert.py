@@ -1,4 +1,3 @@
-import logging
 import tempfile
 
 import pytest
@@ -6,8 +5,10 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoModel, AutoModelForMaskedLM, pipeline
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification, pipeline
 
+import transformers_ut as ut
 from tests import tiny
 from tests.convert.sources import edit_config, edit_tensors, refused, save
 from tests.tiny import close
@@ -80,12 +81,38 @@ def test_a_fine_tuned_model_keeps_its_head_and_labels(head, options, labels, tmp
         ("AlbertForPreTraining", AutoModelForMaskedLM, "prediction_logits", "logits"),
     ],
 )
-def test_a_pooler_that_no_head_uses_is_reported(architecture, auto, theirs, ours, tmp_path, caplog):
+def test_a_pretrained_model_keeps_its_pooler_for_a_classifier(architecture, auto, theirs, ours, tmp_path):
     albert, real = save(tmp_path / "albert", architecture), pairs()["attention_mask"].bool()
-    with caplog.at_level(logging.INFO, "transformers_ut"):
-        convert(tmp_path / "albert", tmp_path / "out")
-    close(auto.from_pretrained(tmp_path / "out")(**pairs())[ours][real], albert(**pairs())[theirs][real])
-    assert "pooler.weight" in caplog.text
+    convert(tmp_path / "albert", tmp_path / "out")
+    model = auto.from_pretrained(tmp_path / "out")
+    close(model(**pairs())[ours][real], albert(**pairs())[theirs][real])
+    getattr(ut, model.config.architectures[0]).from_pretrained(tmp_path / "out").save_pretrained(tmp_path / "again")
+    stock, model = (AutoModelForSequenceClassification.from_pretrained(tmp_path / name) for name in ("albert", "again"))
+    model.classifier.load_state_dict(stock.classifier.state_dict())
+    check(model, stock)
+
+
+@pytest.mark.parametrize(
+    "head", ["Model", "ForPreTraining", "ForMaskedLM", "ForTokenClassification", "ForQuestionAnswering"]
+)
+def test_a_lora_classifier_is_the_same_when_reloaded(head, tmp_path):
+    save(tmp_path / "albert", f"Albert{head}")
+    convert(tmp_path / "albert", tmp_path / "out")
+    first, second = (AutoModelForSequenceClassification.from_pretrained(tmp_path / "out") for _ in range(2))
+    model = get_peft_model(first, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    check(PeftModel.from_pretrained(second, tmp_path / "adapter"), model)
+
+
+@pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification"])
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_the_classifier_has_its_own_dropout(head, rate, tmp_path):
+    save(tmp_path, f"AlbertFor{head}", classifier_dropout_prob=rate, hidden_dropout_prob=0.5 - rate)
+    model, seen = from_albert(tmp_path).train(), []
+    model.model.eval()
+    model.classifier.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(**tiny.inputs((5,) * 40))
+    assert (seen[0] == 0).float().mean() == pytest.approx(rate, abs=0.08)
 
 
 def test_files_like_the_published_ones_give_what_transformers_makes_of_them(source):

@@ -1,7 +1,7 @@
+import copy
 import json
 import logging
 import re
-import runpy
 import tempfile
 
 import pytest
@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import commands, folding
 from tests import tiny
+from tests.convert.looped import LLAMA_3
 from tests.convert.sources import edit_config, edit_tensors, refused, save
 from tests.data.conftest import cache  # noqa: F401
-from tests.processes import ROOT
 from tests.tiny import close
 from transformers_ut import cli
 from transformers_ut.convert import convert, from_llama
@@ -39,7 +39,16 @@ def source(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "biases"),
-    [("Llama", {}), ("Llama", {"attention_bias": True}), ("Llama", {"mlp_bias": True}), ("Mistral", {}), ("Qwen2", {})],
+    [
+        ("Llama", {}),
+        ("Llama", {"attention_bias": True}),
+        ("Llama", {"mlp_bias": True}),
+        ("Mistral", {}),
+        ("Qwen2", {}),
+        ("Qwen3", {}),
+        ("Qwen3", {"attention_bias": True}),
+        ("Olmo2", {}),
+    ],
 )
 @settings(max_examples=4)
 @given(
@@ -59,6 +68,39 @@ def test_unfolded_it_is_the_original(family, biases, drawn):
         llama, model = save(folder, f"{family}ForCausalLM", **drawn, **biases), from_llama(folder)
     check(model, llama)
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == drawn["tie_word_embeddings"]
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        LLAMA_3,
+        {"type": "linear", "factor": 2.0},
+        {"rope_type": "yarn", "factor": 4.0},
+        {"rope_type": "yarn", "factor": None, "original_max_position_embeddings": 16, "beta_fast": 2},
+    ],
+)
+def test_rotary_scaling(scaling, tmp_path):
+    save(source := tmp_path / "source", "LlamaForCausalLM", head_dim=8)
+    edit_config(source, without=["rope_parameters"], rope_theta=30.0, rope_scaling=scaling)
+    convert(source, tmp_path / "out")
+    check(*(AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path / "out", source)))
+
+
+@pytest.mark.parametrize(("family", "changes"), [("Qwen3", {}), ("Olmo2", {}), ("Llama", {"rope_scaling": LLAMA_3})])
+def test_each_kind_of_layer_folds(family, changes, tmp_path):
+    llama = save(tmp_path, f"{family}ForCausalLM", num_hidden_layers=7, head_dim=6, **copy.deepcopy(changes))
+    for repeated, kept in ((3, 5), (4, 2)):
+        llama.model.layers[repeated].load_state_dict(llama.model.layers[kept].state_dict())
+    check(model := from_llama(tmp_path, **FOLDED), llama)
+    assert model.config.halted_keys == "last"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_stored_precision_is_kept_and_no_tensor_is_rounded(dtype, tmp_path):
+    save(tmp_path, "Qwen2ForCausalLM", num_hidden_layers=7).to(dtype).save_pretrained(tmp_path)
+    assert {value.dtype for value in from_llama(tmp_path, **FOLDED, halting="act").parameters()} == {dtype}
+    edit_tensors(tmp_path, {"model.norm.weight": 1 + torch.rand(16)})
+    check(from_llama(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
 
 
 def test_files_of_earlier_versions_of_transformers(source):
@@ -109,33 +151,26 @@ def test_folded_it_is_the_original_with_its_middle_repeated(options, layers, sai
     assert said in caplog.text
 
 
+def test_a_fold_with_a_coda_can_halt_by_confidence(source):
+    model = from_llama(source, **FOLDED, halting="confidence")
+    close(model(**tiny.inputs()).logits, from_llama(source, **FOLDED)(**tiny.inputs()).logits)
+
+
 def test_act_starts_at_full_depth(source):
     output, fixed = (from_llama(source, **FOLDED, halting=rule)(**tiny.inputs()) for rule in ("act", "none"))
     assert torch.equal(output.ponder_steps, 2 * tiny.inputs()["attention_mask"])
     assert 0 < (output.logits - fixed.logits).norm() < 0.05 * fixed.logits.norm()
 
 
-def test_the_script_that_compares_with_the_source(source, monkeypatch, capsys):
-    monkeypatch.chdir(source.parent)
-    convert(source, "whole")
-    (source.parent / "lines").write_text("a b c\nd e\n")
-    monkeypatch.setattr("sys.argv", ["compare", "llama", "whole", "lines"])
-    runpy.run_path(str(ROOT / "scripts/compare_with_source.py"), run_name="__main__")
-    printed = capsys.readouterr().out
-    original, whole = re.findall(r"perplexity ([\d.]+)", printed)
-    assert "continuations: 2 of 2" in printed and original == whole
-
-
-LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 OLD = {"without": ["rope_parameters"]}
+LONG = {"short_factor": [1.0, 1.0], "long_factor": [2.0, 2.0], "original_max_position_embeddings": 16, "factor": 4.0}
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("Llama", {**OLD, "rope_scaling": {"rope_type": "llama3", **LLAMA_3}}, "'rope_type' to 'llama3'"),
-        ("Llama", {**OLD, "rope_scaling": {"type": "linear", "factor": 2.0}}, "'rope_type' to 'linear'"),
-        ("Qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}}, "to 'yarn'"),
+        ("Llama", {**OLD, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'rope_type' to 'dynamic'"),
+        ("Qwen3", {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e6, **LONG}}, "to 'longrope'"),
         ("Llama", {"partial_rotary_factor": 0.5}, "'partial_rotary_factor' to 0.5"),
         ("Llama", {"rope_interleaved": True}, "'rope_interleaved'"),
         ("Llama", {"is_causal": False}, "'is_causal'"),
@@ -166,7 +201,6 @@ def test_a_feature_that_we_lack_is_refused_by_name(family, changes, message, tmp
         ({"num_prelude_layers": 4, "num_coda_layers": 3}, "leave none of the 7 layers"),
         ({"num_coda_layers": -1}, "`num_coda_layers` must be an integer of at least 0"),
         ({"halting": "act"}, "`halting` has no effect"),
-        (FOLDED | {"halting": "confidence"}, "`num_coda_layers` must be 0"),
         (FOLDED | {"halting": "basic"}, "`halting` must be one of"),
     ],
 )

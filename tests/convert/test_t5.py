@@ -200,7 +200,7 @@ def test_a_halting_unit_that_was_lost_is_not_made_anew(source, tmp_path):
         ({"layers_per_step": 3}, "choose from [1, 2, 4], got 3"),
         ({"layers_per_step": 0}, "`layers_per_step` must be an integer of at least 1"),
         ({"layers_per_step": 2, "fold": "best"}, "`fold` must be one of"),
-        ({"layers_per_step": 2, "halting": "basic"}, "`halting` must be 'none' or 'act'"),
+        ({"layers_per_step": 2, "halting": "basic"}, "`halting` must be one of 'none', 'act'"),
         ({"fold": "first"}, "`fold` has no effect"),
         ({"halting": "act"}, "`halting` has no effect"),
     ],

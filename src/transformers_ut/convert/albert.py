@@ -4,6 +4,7 @@ import logging
 import os
 from typing import Any
 
+import torch
 from transformers import AlbertConfig, PreTrainedModel
 
 from .. import (
@@ -14,21 +15,20 @@ from .. import (
     UniversalTransformerForSequenceClassification,
     UniversalTransformerForTokenClassification,
 )
-from .folding import halting_bias, halting_unit
+from .folding import halting_fields, halting_unit
 from .source import Source
-from .weights import OUTPUT_LAYER, State, Weights, build, in_turn, under
+from .weights import OUTPUT_LAYER, State, Weights, in_turn, under
 
-KINDS = (AlbertConfig,)
+KINDS = {"albert": AlbertConfig}
 _HEADS: dict[str, Any] = {
+    "AlbertForMaskedLM": UniversalTransformerForMaskedLM,
     "AlbertModel": UniversalTransformerEncoderModel,
     "AlbertForPreTraining": UniversalTransformerForMaskedLM,
-    "AlbertForMaskedLM": UniversalTransformerForMaskedLM,
     "AlbertForSequenceClassification": UniversalTransformerForSequenceClassification,
     "AlbertForTokenClassification": UniversalTransformerForTokenClassification,
     "AlbertForQuestionAnswering": UniversalTransformerForQuestionAnswering,
 }
 _FIXED = {"num_hidden_groups": 1, "position_embedding_type": "absolute"}
-_RULES = ("none", "act", "confidence")
 _FUSED = {"gelu_new": "gelu_pytorch_tanh"}  # the same function, in one kernel in place of eight
 
 logger = logging.getLogger(__name__)
@@ -46,12 +46,10 @@ def from_albert(name: str | os.PathLike[str], *, halting: str = "none") -> PreTr
     source = Source(name, KINDS)
     for field, needed in _FIXED.items():
         source.require(field, needed)
-    kind = _HEADS[source.architecture(_HEADS, "AlbertForMaskedLM")]
-    if halting not in _RULES:
-        raise ValueError(f"`halting` must be one of {', '.join(map(repr, _RULES))}, got {halting!r}.")
+    kind = _HEADS[source.architecture(*_HEADS)]
     if halting == "confidence" and kind is UniversalTransformerEncoderModel:
         raise ValueError(f"`halting` cannot be 'confidence': {source.name} has no head that could be sure.")
-    config, weights = _config(source, halting), source.weights()
+    config, weights = _config(source, halting), source.weights
     body = "albert." if any(key.startswith("albert.") for key in weights.left) else ""
 
     encoder = _encoder(weights, config, body)
@@ -62,12 +60,11 @@ def from_albert(name: str | os.PathLike[str], *, halting: str = "none") -> PreTr
     if kind is UniversalTransformerForMaskedLM:
         config.tie_word_embeddings = OUTPUT_LAYER not in state
     weights.left.pop(f"{body}embeddings.position_ids", None)  # 0, 1, 2 ...
-    others = [key for key in weights.left if key.startswith((f"{body}pooler.", "sop_classifier."))]
-    weights.leave_out(others, "which this head does not use")
-    weights.check_all_taken()
+    weights.leave_out([key for key in weights.left if key.startswith("sop_classifier.")], "which only pretraining uses")
+    state |= under("pooler", _pooler(source, f"{body}pooler", kind is UniversalTransformerForSequenceClassification))
     if halting == "confidence":
         logger.warning("Its head has learnt to read the last step only. Fine-tune it before trusting an earlier one.")
-    return build(kind, config, state)
+    return weights.build(kind, config, state)
 
 
 def _config(source: Source, halting: str) -> UniversalTransformerConfig:
@@ -85,19 +82,20 @@ def _config(source: Source, halting: str) -> UniversalTransformerConfig:
         embedding_size=albert.embedding_size,
         type_vocab_size=albert.type_vocab_size,
         pooling="first",
+        keep_pooler=True,
         layers_per_step=albert.inner_group_num,
         num_encoder_steps=albert.num_hidden_layers,
-        halting=halting,
-        halting_bias=halting_bias(albert.num_hidden_layers),
         position_embedding="learned",
         max_position_embeddings=albert.max_position_embeddings,
         step_embedding="none",
         dropout=albert.hidden_dropout_prob,
         attention_dropout=albert.attention_probs_dropout_prob,
+        classifier_dropout=albert.classifier_dropout_prob,
         id2label=albert.id2label,
         label2id={label: number for number, label in albert.id2label.items()},  # The source's is often stale.
         problem_type=albert.problem_type,
         is_encoder_decoder=False,
+        **halting_fields(halting, albert.num_hidden_layers),
         **source.token_ids(),
     )
 
@@ -144,10 +142,16 @@ def _head(kind: type, weights: Weights, config: Any, encoder: State) -> State:
         return _word_head(weights, config, encoder)
     if kind is UniversalTransformerForQuestionAnswering:
         return under("qa_outputs", weights.module("qa_outputs", 2, width))
-    state = under("classifier", weights.module("classifier", config.num_labels, width))
-    if kind is UniversalTransformerForSequenceClassification:
-        state |= under("pooler", weights.module("albert.pooler", width, width))
-    return state
+    return under("classifier", weights.module("classifier", config.num_labels, width))
+
+
+def _pooler(source: Source, name: str, required: bool) -> State:
+    """Where ALBERT would draw one on each loading, it is drawn once: a LoRA adapter is saved without the pooler."""
+    width = source.config.hidden_size
+    if required or f"{name}.weight" in source.weights.left:
+        return source.weights.module(name, width, width)
+    noise = torch.randn(width, width, generator=torch.Generator().manual_seed(0))
+    return {"weight": noise * source.config.initializer_range, "bias": torch.zeros(width)}
 
 
 def _word_head(weights: Weights, config: Any, encoder: State) -> State:

@@ -5,18 +5,16 @@ import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
-from ..data import load_tokenizer
 from ..data.configs import read_config
 from ..publishing import check_empty, claim, save
-from . import albert, llama, t5
+from . import albert, llama, looped, t5
 from .card import card_files, origin_of
 from .hparams import HPARAMS
-from .source import unknown_type
+from .source import model_type, read_tokenizer
 from .tensor2tensor import from_tensor2tensor
 
 _Converter = Callable[..., PreTrainedModel]
@@ -25,9 +23,10 @@ _CONVERTERS: dict[str, _Converter] = {
     "ALBERT": albert.from_albert,
     "Llama": llama.from_llama,
     "T5": t5.from_t5,
+    "looped models": looped.from_looped,
     "tensor2tensor": from_tensor2tensor,
 }
-_KINDS = {"ALBERT": albert.KINDS, "Llama": llama.KINDS, "T5": t5.KINDS}
+_KINDS = {"ALBERT": albert.KINDS, "Llama": llama.KINDS, "T5": t5.KINDS, "looped models": looped.KINDS}
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +45,8 @@ def convert(
     """Convert a model, and save it with a card and with its tokenizer, if it has one.
 
     Args:
-        source: An ALBERT, Llama, Mistral, Qwen2 or T5 model, as a folder or a name on the Hub, or a tensor2tensor
-            folder with `hparams.json`.
+        source: A model that `from_albert`, `from_llama`, `from_looped` or `from_t5` takes, as a folder or a name on
+            the Hub, or a tensor2tensor folder with `hparams.json`.
         output: A new or empty folder.
         layers_per_step, num_prelude_layers, num_coda_layers, fold, halting, target_space_id: As in `from_albert`,
             `from_llama`, `from_t5` and `from_tensor2tensor`. One that the source's function lacks is refused.
@@ -75,7 +74,7 @@ def convert(
             raise ValueError(f"`{name}` applies to {', '.join(takers)}, but {source} is of the family {family}.")
 
     model = _CONVERTERS[family](source, **options)
-    tokenizer = None if family == "tensor2tensor" else _tokenizer(source)
+    tokenizer = None if family == "tensor2tensor" else read_tokenizer(source)
     origin = origin_of(source)
     model.config.converted_from = origin  # A card is left behind by `save_pretrained` and `push_to_hub`.
     files = card_files(source, origin, output.resolve().name, model, options, tokenizer)
@@ -92,16 +91,5 @@ def _family(source: str) -> str:
         return "tensor2tensor"
     if Path(source).is_dir() and not (Path(source) / CONFIG_NAME).exists():
         raise ValueError(f"{source} has neither a {CONFIG_NAME} nor tensor2tensor's {HPARAMS}.")
-    found = read_config(source).get("model_type")
-    for family, kinds in _KINDS.items():
-        if any(kind.model_type == found for kind in kinds):
-            return family
-    raise unknown_type(source, found, [kind for kinds in _KINDS.values() for kind in kinds])
-
-
-def _tokenizer(source: str) -> Any:
-    starts = ("tokenizer", "spiece", "vocab")
-    if Path(source).is_dir() and not any(name.startswith(starts) for name in os.listdir(source)):
-        return None
-    load_tokenizer(source)  # for its checks; what it returns has settings and tokens that the source's lacks
-    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    families = {kind: family for family, kinds in _KINDS.items() for kind in kinds}
+    return families[model_type(source, read_config(source), families)]

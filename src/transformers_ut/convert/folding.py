@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -59,8 +60,10 @@ def _mean(layers: list[State]) -> State:
     return {name: torch.stack([layer[name] for layer in layers]).mean(0) for name in layers[0]}
 
 
-def halting_bias(steps: int) -> float:
-    return round(math.log(_EARLY_SHARE / steps), 1)
+def halting_fields(halting: str, steps: int, rules: Sequence[str] = ("none", "act", "confidence")) -> dict[str, Any]:
+    if halting not in rules:
+        raise ValueError(f"`halting` must be one of {', '.join(map(repr, rules))}, got {halting!r}.")
+    return {"halting": halting, "halting_bias": round(math.log(_EARLY_SHARE / steps), 1)}
 
 
 def halting_unit(config: UniversalTransformerConfig) -> State:

@@ -1,20 +1,27 @@
-"""Llama, Mistral and Qwen2 as a Universal Transformer: whole in one step, or with their middle folded into a loop."""
+"""The Llama family as a Universal Transformer: whole in one step, or with its middle folded into a loop."""
 
 import os
 from typing import Any
 
 import torch
-from transformers import LlamaConfig, MistralConfig, Qwen2Config
+from transformers import LlamaConfig, MistralConfig, Olmo2Config, Qwen2Config, Qwen3Config
 
 from .. import UniversalTransformerConfig, UniversalTransformerForCausalLM
-from .folding import block_of, block_size, halting_bias, halting_unit
+from .folding import block_of, block_size, halting_fields, halting_unit
 from .source import Source
-from .weights import OUTPUT_LAYER, State, Weights, build, in_turn, under
+from .weights import OUTPUT_LAYER, State, in_turn, under
 
-KINDS = (LlamaConfig, MistralConfig, Qwen2Config)
-_FIXED: dict[str, Any] = {"rope_interleaved": False, "is_causal": True, "auto_map": None}
-_FIXED_ROTATION = {"rope_type": "default", "partial_rotary_factor": 1.0}
-_RULES = ("none", "act", "confidence")
+KINDS = {kind.model_type: kind for kind in (LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config, Olmo2Config)}
+_LAYERS = {"qwen3": {"qk_norm": "head"}, "olmo2": {"qk_norm": "full", "norm_position": "output"}}
+# Their names for our norms, by `norm_position`.
+_NORMS = {
+    "pre": {"self_attn_norm": "input_layernorm", "transition_norm": "post_attention_layernorm"},
+    "output": {"self_attn_norm": "post_attention_layernorm", "transition_norm": "post_feedforward_layernorm"},
+}
+_NORMS["sandwich"] = _NORMS["pre"] | {
+    "self_attn_post_norm": "input_layernorm_2",
+    "transition_post_norm": "post_attention_layernorm_2",
+}
 
 
 def from_llama(
@@ -26,51 +33,30 @@ def from_llama(
     fold: str | None = None,
     halting: str = "none",
 ) -> UniversalTransformerForCausalLM:
-    """Convert a Llama, Mistral or Qwen2 language model, from a folder or by its name on the Hub.
+    """Convert a Llama, Mistral, Qwen2, Qwen3 or OLMo 2 language model, from a folder or by its name on the Hub.
 
     Args:
         layers_per_step: Fold the middle layers into a block of this many, which loops to their depth. A folded model
             needs fine-tuning. By default they all run in one step, and the model computes what the original does.
         num_prelude_layers, num_coda_layers: How many first and last layers stay as they are, outside the loop.
         fold: Which layers make the block: "spread", "first", "last" or "average".
-        halting: "act" or "confidence", for a folded model. Confidence needs a model without a coda.
+        halting: "act" or "confidence", for a folded model.
 
     Raises:
         ValueError: A setting is not supported, or a tensor is missing, left over or of the wrong shape.
     """
     source = Source(name, KINDS)
-    _check(source)
+    source.architecture(type(source.config).__name__.removesuffix("Config") + "ForCausalLM")
+    source.require("auto_map", None)
     depth, first, last = source.config.num_hidden_layers, num_prelude_layers, num_coda_layers
-    config = _config(source, _loop(depth, first, last, layers_per_step, fold, halting))
-    weights = source.weights()
+    loop = _loop(depth, first, last, layers_per_step, fold, halting)
+    config = decoder_config(source, **loop, **_LAYERS.get(source.type, {}))
 
-    table = weights.take("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
-    state = weights.output_layer("lm_head.weight", table, required=not config.tie_word_embeddings)
-    config.tie_word_embeddings = OUTPUT_LAYER not in state
-    layers = [_layer(weights, config, _biased(source.config), f"model.layers.{number}") for number in range(depth)]
+    layers = read_layers(source, config)
     middle = {number: layers[number] for number in range(first, depth - last)}
-    loop = block_of(middle, config.layers_per_step, fold, "The block is")
-    loop |= in_turn("prelude", layers[:first]) | in_turn("coda", layers[depth - last :]) | halting_unit(config)
-    loop["final_norm.weight"] = weights.take("model.norm.weight", config.hidden_size)
-    state |= under("model.decoder", {"embed_tokens.weight": table} | under("recurrence", loop))
-    weights.leave_out([key for key in weights.left if key.endswith("rotary_emb.inv_freq")], "which the config gives")
-    weights.check_all_taken()
-
-    model = build(UniversalTransformerForCausalLM, config, state)
-    model.generation_config = source.generation_config() or model.generation_config
-    return model
-
-
-def _check(source: Source) -> None:
-    head = type(source.config).__name__.removesuffix("Config") + "ForCausalLM"
-    source.architecture([head], head)
-    for field, needed in _FIXED.items():
-        source.require(field, needed)
-    for field, needed in _FIXED_ROTATION.items():
-        source.require(field, needed, within=source.config.rope_parameters)
-    # Qwen2 names a window even where no layer uses it.
-    if not isinstance(source.config, Qwen2Config) or set(source.config.layer_types) != {"full_attention"}:
-        source.require("sliding_window", None)
+    state = block_of(middle, config.layers_per_step, fold, "The block is")
+    state |= in_turn("prelude", layers[:first]) | in_turn("coda", layers[depth - last :]) | halting_unit(config)
+    return language_model(source, config, state)
 
 
 def _loop(depth: int, first: int, last: int, size: int | None, fold: str | None, halting: str) -> dict[str, Any]:
@@ -81,56 +67,91 @@ def _loop(depth: int, first: int, last: int, size: int | None, fold: str | None,
             raise ValueError(f"`{field}` must be an integer of at least 0, got {value!r}.")
     if (middle := depth - first - last) < 1:
         raise ValueError(f"`num_prelude_layers` and `num_coda_layers` leave none of the {depth} layers for the loop.")
-    if halting not in _RULES:
-        raise ValueError(f"`halting` must be one of {', '.join(map(repr, _RULES))}, got {halting!r}.")
-    if halting == "confidence" and last:
-        raise ValueError("`halting` by confidence reads the head at each step, so `num_coda_layers` must be 0.")
     size = block_size([middle], f"the {middle} layers between prelude and coda", size, fold, halting)
-    steps = {"num_decoder_steps": middle // size, "halting": halting, "halting_bias": halting_bias(middle // size)}
-    return {**ends, "layers_per_step": size, **steps}
+    steps = middle // size
+    return {**ends, "layers_per_step": size, "num_decoder_steps": steps, **halting_fields(halting, steps)}
 
 
-def _biased(llama: Any) -> list[str]:
-    """The dense layers that have a bias."""
-    if isinstance(llama, Qwen2Config):
-        return ["q_proj", "k_proj", "v_proj"]
-    if not isinstance(llama, LlamaConfig):
-        return []
-    attention, transition = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
-    return attention * llama.attention_bias + transition * llama.mlp_bias
-
-
-def _config(source: Source, loop: dict[str, Any]) -> UniversalTransformerConfig:
+def decoder_config(source: Source, **fields: Any) -> UniversalTransformerConfig:
+    """From a config with Llama's names. `fields` describe the loop, and whatever differs from Llama."""
     llama = source.config
-    return UniversalTransformerConfig(
-        vocab_size=llama.vocab_size,
-        hidden_size=llama.hidden_size,
-        intermediate_size=llama.intermediate_size,
-        num_attention_heads=llama.num_attention_heads,
-        num_key_value_heads=llama.num_key_value_heads,
-        head_size=getattr(llama, "head_dim", None),
-        hidden_act=llama.hidden_act,
-        transition="gated",
-        norm_type="rms",
-        norm_eps=llama.rms_norm_eps,
-        use_bias=bool(_biased(llama)),
-        tie_word_embeddings=llama.tie_word_embeddings,
-        scale_embedding=False,
-        position_embedding="rotary",
-        sinusoid_base=llama.rope_parameters["rope_theta"],
-        step_embedding="none",
-        dropout=0.0,
-        attention_dropout=llama.attention_dropout or 0.0,
-        is_encoder_decoder=False,
-        is_decoder=True,
-        **loop,
-        **source.token_ids(),
-    )
+    source.require("rope_interleaved", False)
+    source.require("is_causal", True)
+    # Qwen names a window even where no layer uses it.
+    if not hasattr(type(llama), "layer_types") or set(llama.layer_types) != {"full_attention"}:
+        source.require("sliding_window", None)
+        source.require("layer_types", None, ["full_attention"] * llama.num_hidden_layers)
+    common = {
+        "vocab_size": llama.vocab_size,
+        "hidden_size": llama.hidden_size,
+        "intermediate_size": llama.intermediate_size,
+        "num_attention_heads": llama.num_attention_heads,
+        "num_key_value_heads": llama.num_key_value_heads,
+        "head_size": getattr(llama, "head_dim", None),
+        "hidden_act": llama.hidden_act,
+        "transition": "gated",
+        "norm_type": "rms",
+        "norm_eps": llama.rms_norm_eps,
+        "use_bias": bool(_biased(source)),
+        "tie_word_embeddings": llama.tie_word_embeddings,
+        "scale_embedding": False,
+        "position_embedding": "rotary",
+        "sinusoid_base": llama.rope_parameters["rope_theta"],
+        "rotary_scaling": _rotary_scaling(source),
+        "max_position_embeddings": llama.max_position_embeddings,  # for tools, such as lm-evaluation-harness
+        "step_embedding": "none",
+        "halting": "none",
+        "dropout": 0.0,
+        "attention_dropout": llama.attention_dropout or 0.0,
+        "is_encoder_decoder": False,
+        "is_decoder": True,
+    }
+    if fields["layers_per_step"] > 1:  # A later layer has never read the state that the block ends with.
+        common["halted_keys"] = "last"
+    return UniversalTransformerConfig(**common | source.token_ids() | source.prompt() | fields)
 
 
-def _layer(weights: Weights, config: Any, biased: list[str], prefix: str) -> State:
-    width, inner = config.hidden_size, config.intermediate_size
-    queries, keys = (n * config.attention_head_size for n in (config.num_attention_heads, config.num_key_value_heads))
+def _rotary_scaling(source: Source) -> dict[str, Any] | None:
+    rope = source.config.rope_parameters
+    source.require("partial_rotary_factor", 1.0, within=rope)
+    source.require("rope_type", "default", "linear", "llama3", "yarn", within=rope)
+    if rope["rope_type"] == "default":
+        return None
+    scaling = {
+        name: value for name, value in rope.items() if name not in ("type", "rope_theta", "partial_rotary_factor")
+    }
+    if rope["rope_type"] == "yarn" and rope["factor"] is None:
+        scaling["factor"] = source.config.max_position_embeddings / rope["original_max_position_embeddings"]
+    return scaling
+
+
+def _biased(source: Source) -> list[str]:
+    """The dense layers that have a bias. A switch counts only in a family that has it."""
+    if source.type == "qwen2":
+        return ["q_proj", "k_proj", "v_proj"]
+    switches = {
+        "attention_bias": ["q_proj", "k_proj", "v_proj", "o_proj"],
+        "mlp_bias": ["gate_proj", "up_proj", "down_proj"],
+    }
+    on = [switch for switch in switches if hasattr(type(source.config), switch) and getattr(source.config, switch)]
+    return [name for switch in on for name in switches[switch]]
+
+
+def read_layers(source: Source, config: Any) -> list[State]:
+    return [_layer(source, config, f"model.layers.{number}") for number in range(source.config.num_hidden_layers)]
+
+
+def _layer(source: Source, config: Any, prefix: str) -> State:
+    weights, biased = source.weights, _biased(source)
+    width, inner, head = config.hidden_size, config.intermediate_size, config.attention_head_size
+    queries, keys = config.num_attention_heads * head, config.num_key_value_heads * head
+    norms = {ours: (theirs, width) for ours, theirs in _NORMS[config.norm_position].items()}
+    if config.qk_norm:
+        for name, size in (("self_attn.q_norm", queries), ("self_attn.k_norm", keys)):
+            norms[name] = (name, head if config.qk_norm == "head" else size)
+    state = {
+        f"{ours}.weight": weights.take(f"{prefix}.{theirs}.weight", size) for ours, (theirs, size) in norms.items()
+    }
     modules = {
         "self_attn.q_proj": ("self_attn.q_proj", (queries, width)),
         "self_attn.k_proj": ("self_attn.k_proj", (keys, width)),
@@ -140,12 +161,25 @@ def _layer(weights: Weights, config: Any, biased: list[str], prefix: str) -> Sta
         "transition.up": ("mlp.up_proj", (inner, width)),
         "transition.fc2": ("mlp.down_proj", (width, inner)),
     }
-    state = {
-        "self_attn_norm.weight": weights.take(f"{prefix}.input_layernorm.weight", width),
-        "transition_norm.weight": weights.take(f"{prefix}.post_attention_layernorm.weight", width),
-    }
     for ours, (theirs, shape) in modules.items():
         dense = weights.module(f"{prefix}.{theirs}", *shape, bias=theirs.partition(".")[2] in biased)
         # We have a bias in every dense layer or in none.
         state |= under(ours, {"bias": torch.zeros(shape[0])} | dense if biased else dense)
     return state
+
+
+def language_model(
+    source: Source, config: Any, loop: State, embedding: str = "model.embed_tokens", norm: str = "model.norm"
+) -> UniversalTransformerForCausalLM:
+    """Puts the source's embedding, final norm and head around the loop's weights."""
+    weights = source.weights
+    table = weights.take(f"{embedding}.weight", config.vocab_size, config.hidden_size)
+    state = weights.output_layer("lm_head.weight", table, required=not config.tie_word_embeddings)
+    config.tie_word_embeddings = OUTPUT_LAYER not in state
+    loop["final_norm.weight"] = weights.take(f"{norm}.weight", config.hidden_size)
+    state |= under("model.decoder", {"embed_tokens.weight": table} | under("recurrence", loop))
+    rotary_tables = [key for key in weights.left if key.endswith(("rotary_emb.inv_freq", "freqs_cis"))]
+    weights.leave_out(rotary_tables, "which the config gives")
+    model = weights.build(UniversalTransformerForCausalLM, config, state)
+    model.generation_config = source.generation_config()
+    return model

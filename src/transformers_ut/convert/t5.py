@@ -7,12 +7,12 @@ from transformers import MT5Config, T5Config
 
 from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
 from ..model.parts.positions import RelativeBias
-from .folding import block_of, block_size, halting_bias, halting_unit
+from .folding import block_of, block_size, halting_fields, halting_unit
 from .rescaling import fit_float16
 from .source import Source
-from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, build, under
+from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, under
 
-KINDS = (T5Config, MT5Config)
+KINDS = {"t5": T5Config, "mt5": MT5Config}
 _FIXED = {
     "relative_attention_num_buckets": RelativeBias.buckets,
     "relative_attention_max_distance": RelativeBias.max_distance,
@@ -38,8 +38,8 @@ def from_t5(
     t5 = source.config
     for field, needed in _FIXED.items():
         source.require(field, needed)
-    config = _config(t5, layers_per_step, fold, halting)
-    weights = source.weights()
+    config, weights = _config(source, layers_per_step, fold, halting), source.weights
+    weights.precision = torch.float32  # T5's scales go into its weights, which 16 bits would round
 
     state = _embeddings(weights, config, head_required=source.settings.get("tie_word_embeddings") is False)
     config.tie_word_embeddings = OUTPUT_LAYER not in state
@@ -50,22 +50,18 @@ def from_t5(
     scale = config.hidden_size ** (0.5 * (config.tie_word_embeddings - scaled))
     state["model.decoder.recurrence.final_norm.weight"] *= scale
     weights.leave_out([_NEVER_READ], "which T5 never reads")
-    weights.check_all_taken()
 
-    model = fit_float16(build(UniversalTransformerForSeq2SeqLM, config, state))
-    model.generation_config = source.generation_config() or model.generation_config
+    model = fit_float16(weights.build(UniversalTransformerForSeq2SeqLM, config, state))
+    model.generation_config = source.generation_config(decoder_start_token_id=config.decoder_start_token_id)
     return model
 
 
-def _config(
-    t5: T5Config | MT5Config, layers_per_step: int | None, fold: str | None, halting: str
-) -> UniversalTransformerConfig:
+def _config(source: Source, layers_per_step: int | None, fold: str | None, halting: str) -> UniversalTransformerConfig:
+    t5 = source.config
     depths = (t5.num_layers, t5.num_decoder_layers)
     described = f"num_layers {depths[0]} and num_decoder_layers {depths[1]}"
     if layers_per_step is None and depths[0] != depths[1]:
         raise ValueError(f"This T5 has {described}, but both blocks have one size. Fold it with `layers_per_step`.")
-    if halting not in ("none", "act"):
-        raise ValueError(f"`halting` must be 'none' or 'act', got {halting!r}.")
     size = block_size(depths, described, layers_per_step, fold, halting)
     return UniversalTransformerConfig(
         vocab_size=t5.vocab_size,
@@ -81,8 +77,6 @@ def _config(
         layers_per_step=size,
         num_encoder_steps=depths[0] // size,
         num_decoder_steps=depths[1] // size,
-        halting=halting,
-        halting_bias=halting_bias(max(depths) // size),
         position_embedding="relative",
         step_embedding="none",
         dropout=t5.dropout_rate,
@@ -90,6 +84,8 @@ def _config(
         pad_token_id=t5.pad_token_id,
         eos_token_id=t5.eos_token_id,
         decoder_start_token_id=getattr(t5, "decoder_start_token_id", t5.pad_token_id),
+        **halting_fields(halting, max(depths) // size, ("none", "act")),
+        **source.prompt(),
     )
 
 

@@ -11,7 +11,7 @@ from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
 from .hparams import HParams
 from .target_space import TARGET_SPACES, target_space
 from .variables import read_variables
-from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, build, some, under
+from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, some, under
 
 _ROOT = "universal_transformer"
 _SPACE_TABLE = "body/target_space_embedding/kernel"
@@ -35,22 +35,21 @@ def from_tensor2tensor(
     config = hparams.config()
     weights, slots = read_variables(folder, watched=f"{_ROOT}/{_SPACE_TABLE}")
     config.vocab_size = _vocabulary_size(weights)
-    source = _Source(weights, config)
+    variables = _Variables(weights, config)
 
-    table = source.embeddings(hparams.integer("symbol_modality_num_shards", 16))
+    table = variables.embeddings(hparams.integer("symbol_modality_num_shards", 16))
     # Id 0, which starts the decoder, is embedded as zeros but scored with its row. So the two tables cannot be tied.
     state = {OUTPUT_LAYER: table, EMBEDDING: table.index_fill(0, torch.tensor(0), 0)}
     for stack in STACKS:
-        state |= under(f"model.{stack}.recurrence", source.stack(stack))
+        state |= under(f"model.{stack}.recurrence", variables.stack(stack))
     if hparams.choice("use_target_space_embedding"):
         # It is added to the encoder's input once, as the first step's signal is.
-        spaces = source.take(_SPACE_TABLE, TARGET_SPACES, config.hidden_size)
+        spaces = variables.take(_SPACE_TABLE, TARGET_SPACES, config.hidden_size)
         row = target_space(target_space_id, hparams, slots)
         state["model.encoder.recurrence.coordinates.steps.weight"][0] += spaces[row]
     elif target_space_id is not None:
         raise ValueError(f"`target_space_id` has no effect: {hparams.path} turns 'use_target_space_embedding' off.")
-    weights.check_all_taken()
-    return build(UniversalTransformerForSeq2SeqLM, config, state)
+    return weights.build(UniversalTransformerForSeq2SeqLM, config, state)
 
 
 def _vocabulary_size(weights: Weights) -> int:
@@ -68,7 +67,7 @@ def _vocabulary_size(weights: Weights) -> int:
     return tables.popitem()[1]
 
 
-class _Source:
+class _Variables:
     """Takes tensors by their names, and returns them by ours, with the state's channels in our order."""
 
     def __init__(self, weights: Weights, config: UniversalTransformerConfig) -> None:

@@ -39,7 +39,7 @@ def read_variables(folder: Path, watched: str) -> tuple[Weights, list[np.ndarray
     logger.info(f"Read {count(len(tensors), 'tensor')} from {path}.")
     if ignored:
         logger.info(f"Left out the state of training: {some(ignored, 3)}.")
-    return Weights(str(path), tensors), slots
+    return Weights(str(path), {name: tensor.detach for name, tensor in tensors.items()}, torch.float32), slots
 
 
 def _latest_checkpoint(folder: Path) -> Path:

@@ -1,7 +1,7 @@
 """Keeps account of another model's tensors, so that each is used or named, and builds our model from them."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
@@ -11,33 +11,36 @@ from transformers import PreTrainedModel
 from .. import UniversalTransformerConfig
 
 State = dict[str, Tensor]
+Readers = dict[str, Callable[[], Tensor]]
 Model = TypeVar("Model", bound=PreTrainedModel)
 
 EMBEDDING = "model.encoder.embed_tokens.weight"
 OUTPUT_LAYER = "lm_head.weight"
 STACKS = ("encoder", "decoder")
+_PRECISIONS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 logger = logging.getLogger(__name__)
 
 
 class Weights:
-    """The tensors of a checkpoint that have not been taken yet."""
+    """The tensors of a checkpoint that have not been taken yet. Each is read when it is taken."""
 
-    def __init__(self, origin: str, tensors: Mapping[str, Tensor]) -> None:
-        self.origin, self.left = origin, dict(tensors)
+    def __init__(self, origin: str, readers: Readers, precision: torch.dtype | None = None) -> None:
+        self.origin, self.left = origin, readers
+        self.precision = precision  # It widens to hold every tensor that is taken.
 
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self.left:
             raise ValueError(f"{self.origin} lacks the tensor {name}.")
-        tensor = self.left.pop(name)
+        tensor = self.left.pop(name)()
         if tensor.shape != shape:
             raise ValueError(f"In {self.origin}, {name} has the shape {tuple(tensor.shape)}, where {shape} is needed.")
-        if not tensor.is_floating_point():
-            raise ValueError(f"In {self.origin}, {name} holds {tensor.dtype}, where floating-point numbers are needed.")
-        tensor = tensor.to(torch.float32, copy=True)  # the original may be mapped from its file
-        if not tensor.isfinite().all():
+        if tensor.dtype not in _PRECISIONS:
+            raise ValueError(f"In {self.origin}, {name} holds {tensor.dtype}, but must be floats of 16 bits or more.")
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
             raise ValueError(f"In {self.origin}, {name} holds numbers that are not finite.")
-        return tensor
+        self.precision = torch.promote_types(self.precision or tensor.dtype, tensor.dtype)
+        return tensor.to(self.precision)
 
     def module(self, name: str, *shape: int, bias: bool = True) -> State:
         """A dense layer or a norm."""
@@ -49,15 +52,16 @@ class Weights:
         if not required and name not in self.left:
             return {}
         layer = self.take(name, *table.shape)
-        return {} if torch.equal(layer, table) else {OUTPUT_LAYER: layer}
+        return {} if not required and torch.equal(layer, table) else {OUTPUT_LAYER: layer}
 
     def leave_out(self, names: Iterable[str], why: str) -> None:
         if found := [name for name in list(names) if self.left.pop(name, None) is not None]:
             logger.info(f"Left out {some(found)}, {why}.")
 
-    def check_all_taken(self) -> None:
+    def build(self, kind: type[Model], config: UniversalTransformerConfig, state: State) -> Model:
         if self.left:
             raise ValueError(f"{self.origin} has tensors that its settings give no place: {some(self.left)}.")
+        return build(kind, config, {name: tensor.to(self.precision) for name, tensor in state.items()})
 
 
 def some(names: Iterable[str], most: int = 5) -> str:
