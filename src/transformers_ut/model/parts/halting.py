@@ -202,10 +202,11 @@ class Confidence(HaltingRule):
     """Trains every step to give the answer. A token halts once the head has been sure for a while.
 
     In training it halts only with `halting_in_training`, from which the others learn to attend to halted tokens.
+    With `halting_whole_rows` a row's tokens halt together, so that each can change its answer until all are sure.
     """
 
     reads_head = True
-    settings = {"halting_in_training": False}
+    settings = {"halting_in_training": False, "halting_whole_rows": False}
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
@@ -213,8 +214,9 @@ class Confidence(HaltingRule):
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
-        if not isinstance(value := config.part_settings()["halting_in_training"], bool):
-            raise ValueError(f"`halting_in_training` must be True or False, got {value!r}.")
+        for name in Confidence.settings:
+            if not isinstance(value := config.part_settings().get(name, False), bool):
+                raise ValueError(f"`{name}` must be True or False, got {value!r}.")
 
     def start(self, state: Tensor) -> Memory:
         return {"streak": state.new_zeros(state.shape[0], 1, dtype=torch.int64)}
@@ -232,7 +234,14 @@ class Confidence(HaltingRule):
             return Verdict(False, memory)
         sure = logits.softmax(-1, dtype=_wide(logits)).amax(-1, keepdim=True) > step.threshold
         streak = (memory["streak"] + 1) * sure
-        return Verdict(streak >= self.config.halting_patience, {"streak": streak})
+        halts = streak >= self.config.halting_patience
+        if getattr(self.config, "halting_whole_rows", False):
+            if step.causal:
+                raise ValueError(
+                    "`halting_whole_rows` is for an encoder. A decoder's token cannot wait for later ones."
+                )
+            halts = step.whole_rows(halts)
+        return Verdict(halts, {"streak": streak})
 
 
 class ExitGate(AdaptiveComputationTime):
