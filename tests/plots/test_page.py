@@ -21,6 +21,8 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PAT
 
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
 FLAGS += " --disable-component-update --disable-sync --dump-dom"
+if hasattr(os, "geteuid") and os.geteuid() == 0:
+    FLAGS += " --no-sandbox"  # Chromium does not start as root without it.
 VISITOR = """<pre></pre><script>onload = () => {
   const [page, other] = [...document.querySelectorAll("iframe")].map((frame) => frame.contentDocument);
   const all = (selector) => [...page.querySelectorAll(selector)];
@@ -53,8 +55,6 @@ def visit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("browser")
     (folder / "notebook.html").write_text(f'<!doctype html><meta charset="utf-8">{frame}{frame}{VISITOR}', "utf-8")
     command = [CHROMIUM, *FLAGS.split(), f"--user-data-dir={folder / 'profile'}", (folder / "notebook.html").as_uri()]
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        command.append("--no-sandbox")  # Chromium does not start as root without it.
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
 
     ids = tokenizer(text, return_tensors="pt").input_ids

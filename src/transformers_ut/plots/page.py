@@ -19,9 +19,13 @@ def write_page(trace: Thinking) -> str:
         "sides": [{**vars(side), "summary": side.summary} for side in trace.sides],
         "attentions": [_attention(attention) for attention in trace.require_attentions()],
     }
+    return fill("page.html", data)
+
+
+def fill(template: str, data: dict[str, Any]) -> str:
     # With no `<` left, no token can end the script element or open a comment in it.
     payload = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    return files(__package__).joinpath("page.html").read_text(encoding="utf-8").replace("{{trace}}", payload)
+    return files(__package__).joinpath(template).read_text(encoding="utf-8").replace("{{trace}}", payload)
 
 
 def _attention(attention: Attention) -> dict[str, Any]:

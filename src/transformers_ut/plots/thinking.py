@@ -3,10 +3,12 @@
 from typing import Any, Literal
 
 from .attention import draw_attention
+from .board import draw_board, write_board_page
 from .page import write_page
 from .picture import Picture
 from .ponder import draw_ponder
 from .style import styled
+from .trace import Board
 from .watching import watch
 
 
@@ -20,12 +22,16 @@ def plot_thinking(
         tokenizer: The model's tokenizer.
         text: One input.
         kind: What the PNG, the SVG and a notebook show: each token's steps, or the attention of each step and head.
-            With None they show the steps, but a notebook shows the HTML page, which always has both.
+            With None they show the steps, but a notebook shows the HTML page, which always has both. A model
+            that labels the cells of a grid then shows its board instead, with the step at which each cell settled.
         **generate_kwargs: For `generate`. Models that write no text take the step count and `halting_threshold`.
     """
     if kind not in (None, "ponder", "attention"):
         raise ValueError(f"`kind` must be 'ponder', 'attention' or None, got {kind!r}.")
-    trace = watch(model, tokenizer, text, generate_kwargs)
+    trace = watch(model, tokenizer, text, generate_kwargs, as_board=kind is None)
+    if isinstance(trace, Board):
+        with styled():
+            return Picture(draw_board(trace), "When each cell settled", lambda: write_board_page(trace), show_page=True)
     with styled():
         figure = draw_attention(trace.require_attentions()) if kind == "attention" else draw_ponder(trace.sides)
     title = "Attention at each step and head" if kind == "attention" else "Steps for each token"

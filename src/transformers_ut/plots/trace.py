@@ -1,11 +1,13 @@
 """What a model did with one text: the numbers that the pictures of its thinking show."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 MAX_TOKENS = 1024
 MAX_WEIGHTS = 8_000_000  # A page of about 21 MB.
+MAX_GUESSES = 1_000_000  # of a board: its cells times the cap
 
 
 @dataclass(frozen=True)
@@ -49,3 +51,35 @@ class Thinking:
                 f"over {MAX_WEIGHTS:,} weights. Shorten the text, or save the ponder steps as .png or .svg."
             )
         return self.attentions
+
+
+@dataclass(frozen=True)
+class Board:
+    """What a grid model would have answered at each step. Half of the grid's axes run down, the rest across."""
+
+    shape: list[int]
+    names: list[str]  # of the labels
+    guesses: list[list[int]]  # (step, cell)
+    given: list[bool]  # whether a cell's answer stood in the input
+    cap: int
+
+    @property
+    def size(self) -> tuple[int, int]:
+        across = math.prod(self.shape[-max(len(self.shape) // 2, 1) :])
+        return math.prod(self.shape) // across, across
+
+    @property
+    def box(self) -> tuple[int, int]:
+        """The rows and columns between two thick lines."""
+        down = self.shape[: -max(len(self.shape) // 2, 1)] or [1]
+        return down[-1], self.shape[-1]
+
+    @property
+    def settled(self) -> list[int]:
+        """For each cell, the step from which its guess no longer changes."""
+        differs = np.array(self.guesses) != self.guesses[-1]
+        return (1 + (differs * np.arange(1, len(differs) + 1)[:, None]).max(0)).tolist()
+
+    @property
+    def summary(self) -> str:
+        return f"steps: {len(self.guesses):,}, limit {self.cap:,}; bold cells were given"

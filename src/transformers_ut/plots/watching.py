@@ -1,5 +1,6 @@
 """Runs a model on one text, and keeps its steps and attention."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,14 +11,15 @@ from torch import Tensor
 
 from ..configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig, check_count
 from .labels import readable, token_labels
-from .trace import MAX_TOKENS, MAX_WEIGHTS, Attention, Side, Thinking
+from .trace import MAX_GUESSES, MAX_TOKENS, MAX_WEIGHTS, Attention, Board, Side, Thinking
 
 _NEW_TOKENS, _NEW_TOKENS_IF_CAUSAL = 128, 32  # A language model seldom stops by itself.
 _ENCODER_STEPS, _DECODER_STEPS = "num_encoder_steps", "num_decoder_steps"
 _READING = "each row is a token, and shows where it looks"
 
 
-def watch(model: Any, tokenizer: Any, text: str, options: dict[str, Any]) -> Thinking:
+def watch(model: Any, tokenizer: Any, text: str, options: dict[str, Any], as_board: bool = False) -> Thinking | Board:
+    """With `as_board`, a model that labels the cells of a grid gives its board."""
     config = getattr(model, "config", None)
     if getattr(config, "model_type", None) != UniversalTransformerConfig.model_type:
         raise ValueError(f"Only a Universal Transformer's thinking can be drawn, got {type(model).__name__}.")
@@ -31,6 +33,8 @@ def watch(model: Any, tokenizer: Any, text: str, options: dict[str, Any]) -> Thi
         raise ValueError("The text holds bytes that are not valid Unicode. Give it as UTF-8.")
     run = _Run(model, tokenizer, text, options)
     with _evaluating(model), torch.no_grad():
+        if as_board and model.config.position_embedding == "grid" and _labels_tokens(model):
+            return run.board()
         return run.two_stacks() if model.config.is_encoder_decoder else run.one_stack()
 
 
@@ -63,15 +67,31 @@ class _Run:
             self.text, self.tokenizer.decode(written, skip_special_tokens=True), [source, target], attentions
         )
 
-    def one_stack(self) -> Thinking:
-        causal, writes = self.config.is_decoder, self.model.can_generate()
-        own, other = (_DECODER_STEPS, _ENCODER_STEPS) if causal else (_ENCODER_STEPS, _DECODER_STEPS)
+    def board(self) -> Board:
+        cap, cells = self._cap(self._own_steps()), math.prod(self.config.grid_shape)
+        if len(self.ids) != cells:
+            raise ValueError(f"The text has {len(self.ids):,} tokens, but the model's grid has {cells:,} cells.")
+        if cap * cells > MAX_GUESSES:
+            raise ValueError(f"This board can be drawn for {MAX_GUESSES // cells:,} steps. Lower `num_encoder_steps`.")
+        result = self.model(input_ids=self._batch(self.ids), **self.settings, output_steps=True, return_dict=True)
+        guesses = torch.cat(result.step_logits[: int(result.ponder_steps.max())]).argmax(-1).tolist()
+        names = [str(self.config.id2label[label]) for label in range(self.config.num_labels)]
+        tokens = self.tokenizer.convert_ids_to_tokens(self.ids)
+        given = [token == names[label] for token, label in zip(tokens, guesses[-1], strict=True)]
+        return Board(list(self.config.grid_shape), list(map(readable, names)), guesses, given, cap)
+
+    def _own_steps(self) -> str:
+        """The setting for the depth of a single stack. Refuses the options that such a model would ignore."""
+        own, other = (_DECODER_STEPS, _ENCODER_STEPS) if self.config.is_decoder else (_ENCODER_STEPS, _DECODER_STEPS)
         for name, value in self.options.items():
-            if value is not None and (name == other or not (writes or name in CALL_SETTINGS)):
+            if value is not None and (name == other or not (self.model.can_generate() or name in CALL_SETTINGS)):
                 raise ValueError(f"`{name}` does not apply to {type(self.model).__name__}.")
         self.settings.pop(other, None)
-        title, answer, given = "Input", None, len(self.ids)
-        if writes:
+        return own
+
+    def one_stack(self) -> Thinking:
+        own, title, answer, given = self._own_steps(), "Input", None, len(self.ids)
+        if self.model.can_generate():
             if given > 1 and self.ids[-1] == self.tokenizer.eos_token_id:
                 self.ids, given = self.ids[:-1], given - 1  # The tokenizer ended a text that is to go on.
             if self.options.get("max_new_tokens") != 0:
@@ -133,17 +153,21 @@ class _Run:
 
     def _tags(self, logits: Tensor | None) -> list[str] | None:
         """What a tagger chose, at the first token of each word."""
-        if logits is None or not type(self.model).__name__.endswith("ForTokenClassification"):
+        if logits is None or not _labels_tokens(self.model):
             return None
         chosen = [readable(str(self.config.id2label[label])) for label in logits[0].argmax(-1).tolist()]
         encoded = self.tokenizer(self.text, verbose=False)
-        if not encoded.is_fast:
+        if not encoded.is_fast or getattr(self.config, "finetuning_task", None) == "symbols":
             return chosen
         firsts = {encoded.char_to_token(word.start()) for word in re.finditer(r"\S+", self.text)}
         return [tag if at in firsts else "" for at, tag in enumerate(chosen)]
 
     def _batch(self, ids: list[int]) -> Tensor:
         return torch.tensor([ids], device=self.model.device)
+
+
+def _labels_tokens(model: Any) -> bool:
+    return type(model).__name__.endswith("ForTokenClassification")
 
 
 def _checked(name: str, ids: list[int]) -> list[int]:
