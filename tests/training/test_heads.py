@@ -65,6 +65,7 @@ def test_a_tagger(folders):
     assert [(e["entity_group"], e["start"], e["end"]) for row in found for e in row] == [("LOC", 3, 7), ("PER", 0, 7)]
     results = evaluate(*loaded, DATA["tagger"].map(lambda row: {"tags": [t.replace("I-", "B-") for t in row["tags"]]}))
     assert (results["accuracy"], results["entity_f1"]) == (4 / 5, pytest.approx(2 / 5))
+    assert results["exact_match"] == 1 / 2
     with pytest.raises(ValueError, match="past the limit of 8,192"):
         list(generate(*loaded, ["to " * 3000]))
 

@@ -19,13 +19,19 @@ _READING += ("header", "delimiter", "encoding", "subset", "split")
 _TRAINING = ("start_from", "tokenizer", "max_source_length", "max_target_length", "ponder_warmup_steps")
 _SAMPLING = ("temperature", "top_k", "top_p")
 _GENERATING = ("num_beams", "max_new_tokens", "num_encoder_steps", "num_decoder_steps", "halting_threshold")
-KINDS_OF_DATA = {"seq2seq": "pairs", "classifier": "labelled", "tagger": "tagged", "causal": "texts"}  # by head
+KINDS_OF_DATA = {
+    "seq2seq": "pairs",
+    "classifier": "labelled",
+    "tagger": "tagged",
+    "symbols": "symbols",
+    "causal": "texts",
+}  # by head
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
 def train(args: Namespace) -> None:
     head = args.head or (_head_in(args.start_from).name if args.start_from else "seq2seq")
-    reading = _given(args, *_READING)
+    reading = _given(args, *_READING) | _grid(head, args.settings, args.start_from)
     rows, validation = _read(head, args.train, reading), None
     if args.validation or args.validation_split:
         reading["split"] = args.validation_split
@@ -58,8 +64,8 @@ def generate(args: Namespace) -> None:
     if args.input not in (None, "-"):
         from ..data import read_inputs
 
-        like: Any = KINDS_OF_DATA[_head_in(args.model).name]
-        inputs, report = read_inputs(args.input, like=like, **reading)
+        like: Any = KINDS_OF_DATA[head := _head_in(args.model).name]
+        inputs, report = read_inputs(args.input, like=like, **reading, **_grid(head, args.settings, args.model))
         logger.info(report)
         groups = [inputs[inputs.column_names[0]]]
     elif reading:
@@ -97,7 +103,9 @@ def evaluate(args: Namespace) -> None:
         raise ValueError(f"--plot-metric must be one of {', '.join(head.scores)}, got {args.plot_metric!r}.")
     split = {} if Path(args.data[0]).expanduser().is_file() else {"split": "test"}
     labels = {"problem_type": head.problem_type} if head.name == "classifier" else {}
-    rows = _read(head.name, args.data, split | labels | _given(args, *_READING))
+    rows = _read(
+        head.name, args.data, split | labels | _grid(head.name, args.settings, args.model) | _given(args, *_READING)
+    )
     model, tokenizer = _load(args)
     from ..training import evaluate, sweep_steps, sweep_threshold
 
@@ -187,6 +195,18 @@ def _read(head: str, files: list[str], options: dict[str, Any]) -> Any:
     return rows
 
 
+def _grid(head: str, settings: dict[str, Any], model: str | None) -> dict[str, Any]:
+    """The shape that rows of symbols must fill. The reader is told, as it can name the line of one that does not."""
+    if head != "symbols":
+        return {}
+    from ..training.loading import saved_config
+    from ..training.settings import convert
+
+    saved = saved_config(model) if model else {}
+    shape = settings.get("grid_shape", saved.get("grid_shape") if saved.get("position_embedding") == "grid" else None)
+    return {} if shape is None else {"grid_shape": convert("grid_shape", shape, list)}
+
+
 def _head_in(model: str) -> Any:
     from ..training.loading import head_in
 
@@ -215,8 +235,8 @@ def _load(args: Namespace) -> tuple[Any, Any]:
     if args.halting_threshold and not model.config.learns_to_halt:
         raise ValueError(f"--halting-threshold has no effect, as this model's halting is {model.config.halting!r}.")
     if cut := getattr(args, "max_source_length", None):
-        if not _head_in(args.model).lengths:
-            raise ValueError("--max-source-length does not apply to a tagger, whose rows are never cut.")
+        if not (head := _head_in(args.model)).lengths:
+            raise ValueError(f"--max-source-length does not apply to a {head.title}, whose rows are never cut.")
         tokenizer.model_max_length = cut
     torch.manual_seed(0)  # a random first state should not change the answer from one call to the next
     return model, tokenizer

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..errors import DataError, count
 from .labels import marked
-from .layouts import JOINER, TAGGED, TEXTS
+from .layouts import JOINER, SYMBOLS, TAGGED, TEXTS
 from .request import Request, Rows
+from .symbols import check_row
 from .text import MAX_ROW_CHARACTERS, too_long
 
 # Kept, since they may be meant, but reported, since a spreadsheet hides them and a model does not ignore them.
@@ -45,6 +46,8 @@ def clean(rows: Rows, request: Request, origin: str) -> Iterator[list[Any]]:
         if (wants_pairs or layout is TEXTS) and not all(row):
             report._skip(f"no {target}" if row[0] else f"no {source}" if row[-1] else "empty", place)
             continue
+        if layout is SYMBOLS and row[0]:
+            check_row(row, request.grid_shape, f"{origin}, {place}")
         if odd := _ODD.findall(text):
             if any(unicodedata.category(character) == "Cs" for character in odd):
                 raise DataError(f"{origin}, {place}: an escape such as \\ud83d is half a character. Mend or remove it.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 
 from ..errors import DataError, listed
-from .layouts import JOINER, LABELLED, PAIRS, TAGGED, TEXTS
+from .layouts import JOINER, LABELLED, PAIRS, SYMBOLS, TAGGED, TEXTS
 from .request import Columns, Request
 
 _ROW_LABEL = re.compile(r"|#|id|idx|index|unnamed:_\d+|_*index_level_\d+_*")
@@ -49,7 +49,7 @@ def choose_columns(
     if set(chosen.get("source", ())) & set(chosen.get("target", ())):
         raise DataError(f"{origin}: `source_column` and `target_column` are the same column. Choose two.")
     for role, called in zip(request.columns, request.layout.columns, strict=False):
-        if len(chosen.get(role, ())) > 1 and (request.layout is TAGGED or called == "target"):
+        if len(chosen.get(role, ())) > 1 and (request.layout in (TAGGED, SYMBOLS) or called == "target"):
             raise DataError(f"{origin}: the {called} must come from one column. Choose one.")
     if len(chosen) < len(request.columns):
         chosen = _complete(chosen, names, request, origin, sample)
@@ -67,7 +67,7 @@ def choose_columns(
 def note_left_out(columns: Iterable[tuple[str, object]], request: Request, advice: str = "") -> None:
     """Name the columns that hold something and were not read. Each comes with one of its values."""
     if left_out := list(columns):
-        if not advice and request.layout is not TAGGED:
+        if not advice and request.layout not in (TAGGED, SYMBOLS):
             advice = " To read more, list them in `source_column`, with commas."
         request.report._note(f"Left out column{'s' * (len(left_out) > 1)} {shown(left_out)}.{advice}")
 

@@ -57,4 +57,9 @@ TAGGED = Layout(
     ("words", "tags"),
     tuple(product(("tokens", "words", "token", "word"), ("ner_tags", "tags", "labels", "ner", "tag", "label"))),
 )
+SYMBOLS = Layout(
+    "pairs of strings",
+    ("source", "solution"),
+    (*product(("puzzle", "puzzles", "quiz", "quizzes"), ("solution", "solutions")), *PAIRS.usual),
+)
 TEXTS = Layout("texts", ("source", ""), (("text", ""), ("content", ""), ("document", ""), ("sentence", "")))

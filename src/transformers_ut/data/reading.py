@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
 import pyarrow as pa
@@ -12,7 +12,7 @@ from ..errors import DataError, gist
 from .cleaning import clean
 from .formats import open_rows
 from .labels import PROBLEM_TYPES, parse_labels
-from .layouts import LABELLED, PAIRS, TAGGED, TEXTS, Layout
+from .layouts import LABELLED, PAIRS, SYMBOLS, TAGGED, TEXTS, Layout
 from .request import Columns, Report, Request
 from .store import store
 
@@ -71,6 +71,20 @@ def read_tagged(data: _Name, targets: _Name | None = None, **options: Unpack[Pai
     return _read(data, targets, _request(PairOptions, TAGGED, options))
 
 
+def read_symbols(
+    data: _Name,
+    targets: _Name | None = None,
+    *,
+    grid_shape: Sequence[int] | None = None,
+    **options: Unpack[PairOptions],
+) -> _Read:
+    """Read pairs of equally long strings into `source` and `solution`. The other options are `read_pairs`'s.
+
+    A row whose strings differ in length, or do not fill `grid_shape`, is refused with its line.
+    """
+    return _read(data, targets, _request(PairOptions, SYMBOLS, options, grid_shape=grid_shape))
+
+
 def read_texts(data: _Name, *, paragraphs: bool | None = None, **options: Unpack[Options]) -> _Read:
     """Read texts for a causal model into the string column `source`. Empty ones are skipped.
 
@@ -81,17 +95,21 @@ def read_texts(data: _Name, *, paragraphs: bool | None = None, **options: Unpack
 
 
 def read_inputs(
-    data: _Name, *, like: Literal["pairs", "labelled", "tagged", "texts"] = "pairs", **options: Unpack[Options]
+    data: _Name,
+    *,
+    like: Literal["pairs", "labelled", "tagged", "symbols", "texts"] = "pairs",
+    grid_shape: Sequence[int] | None = None,
+    **options: Unpack[Options],
 ) -> _Read:
     """Read texts into the string column `source`, from a file of one text a line or from what another reader reads.
 
     `like` names that reader, so that the same columns are chosen; "tagged" gives `words` in place of `source`.
-    An empty text is kept, so that outputs line up with inputs.
+    An empty text is kept, so that outputs line up with inputs. `grid_shape` is as for `read_symbols`.
     """
-    layouts = {"pairs": PAIRS, "labelled": LABELLED, "tagged": TAGGED, "texts": PAIRS}  # a prompt may be empty
+    layouts = {"pairs": PAIRS, "labelled": LABELLED, "tagged": TAGGED, "symbols": SYMBOLS, "texts": PAIRS}
     if like not in layouts:
         raise DataError(f"{like!r} is not a kind of data. Choose from {', '.join(layouts)}.")
-    return _read(data, None, _request(Options, layouts[like], options))
+    return _read(data, None, _request(Options, layouts[like], options, grid_shape=grid_shape))
 
 
 def _request(known: type, layout: Layout, options: Any, **own: Any) -> Request:

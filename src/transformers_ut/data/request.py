@@ -49,6 +49,7 @@ class Request:
     columns: dict[str, Columns]  # by role: "source" and, unless only inputs are wanted, "target"
     paragraphs: bool | None = None
     problem_type: str | None = None
+    grid_shape: Sequence[int] | None = None
     header: bool | None = None
     delimiter: str | None = None
     encoding: str | None = None
@@ -63,6 +64,8 @@ class Request:
             self.delimiter = named.get(self.delimiter.lower(), self.delimiter)
         if self.delimiter is not None and (not self.delimiter or set(self.delimiter) & set('"\r\n')):
             raise DataError(f"{self.delimiter!r} cannot be a delimiter. Give one such as ';', ' => ', tab or space.")
+        if self.grid_shape is not None and not all(type(size) is int and size > 0 for size in self.grid_shape):
+            raise DataError(f"`grid_shape` must be sizes, such as 3,3,3,3 for Sudoku, got {self.grid_shape!r}.")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError as error:

@@ -26,7 +26,7 @@ Passes = Callable[[Any], Iterable[Any]]
 logger = logging.getLogger(__name__)
 
 
-class _Trainer(Seq2SeqTrainer):
+class CheckedTrainer(Seq2SeqTrainer):
     """Stops at the first number that is not finite, which the stock one leaves out of its log and trains on."""
 
     passes: Passes
@@ -87,9 +87,10 @@ def fit(
     callbacks: Sequence[TrainerCallback],
     passes: Passes,
     score: Callable[[], dict[str, Any]] = dict,
+    kind: type[CheckedTrainer] = CheckedTrainer,
     **parts: Any,
 ) -> Seq2SeqTrainer:
-    """Train in a claimed folder, from the checkpoint if there is one. `parts` are Trainer's data.
+    """Train in a claimed folder, from the checkpoint if there is one. `parts` are the data for this `kind` of Trainer.
 
     `passes` turns a batch into the model's arguments, for one pass or several. `score` gives the validation's metrics.
     """
@@ -97,7 +98,7 @@ def fit(
     callbacks = [PonderCallback(args.ponder_warmup_steps), *callbacks]
     use_cache, optimizer = model.config.use_cache, Muon(model, args) if args.muon else None
     try:
-        trainer = _Trainer(model, args, callbacks=callbacks, optimizers=(optimizer, None), **parts)
+        trainer = kind(model, args, callbacks=callbacks, optimizers=(optimizer, None), **parts)
     except Exception as error:  # a missing integration, a refused token or no network, with no base class in common
         raise ValueError(f"Training cannot start: {gist(error)}.") from error
     trainer.passes, trainer.score = passes, score
@@ -126,7 +127,7 @@ def draft(trainer: Seq2SeqTrainer, output: Path) -> Path:
     return output / DRAFT
 
 
-def _train(trainer: _Trainer, checkpoint: Path | None) -> None:
+def _train(trainer: CheckedTrainer, checkpoint: Path | None) -> None:
     if checkpoint:
         state = folder.read_state(checkpoint)
         logger.info(f"Resuming from step {state.global_step:,} of {state.max_steps:,}.")

@@ -19,10 +19,10 @@ from ..data import causal_tokenizer
 from ..data.configs import read_config
 from ..data.tokenization import tokenizer_within
 from ..errors import gist
-from .heads import Head, saved_head
+from .heads import Head, Symbols, saved_head
 from .output import is_unfinished
 
-LABELS = ("id2label", "label2id", "problem_type")
+LABELS = ("id2label", "label2id", "problem_type", "finetuning_task")
 _NUMBERS = re.compile(r"(max|min|top)_.*|.*_(token_id|penalty)|num_beams|temperature")  # of a generation config
 _SWAPPED = {"halting": "halting.", "input_injection": "injection."}  # a config field, and the weights of its part
 
@@ -35,7 +35,7 @@ def load_model(
     new_parts: bool = True,
     **config: Any,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Open a text-to-text model, classifier, tagger or causal model with its tokenizer, from a folder or the Hub.
+    """Open a model of any head with its tokenizer, from a folder or the Hub.
 
     Args:
         device: Where to put the model. By default it goes to the accelerator, if there is one.
@@ -47,8 +47,10 @@ def load_model(
         ValueError: There is no such model, or it is damaged or of another kind.
     """
     device = _usable(device)
-    head_in(name)
+    head = head_in(name)
     model, tokenizer = open_model(name, config, trust_remote_code, new_parts)
+    if head is Symbols:  # whose tokenizer must not append an end token
+        tokenizer = head.adapt(tokenizer, tokenizer.model_max_length)
     return model.to(device), tokenizer
 
 

@@ -5,7 +5,8 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import fields
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow.compute as pc
@@ -17,9 +18,9 @@ from ..configuration_universal_transformer import check_count
 from ..data import check_lengths, load_tokenizer, train_tokenizer
 from ..data.token_ids import MAX_ROW_TOKENS
 from ..errors import count
-from .heads import Head
+from .heads import HEADS, Head
 from .heads.base import Lengths, within_positions
-from .settings import check_parts, default_config, untie
+from .settings import check_parts, convert, default_config, untie
 from .transfer import grow
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 1000
@@ -68,7 +69,7 @@ def split(rows: Dataset, validation: Dataset | None) -> tuple[list[Dataset], str
     return [rows, validation], "from a separate validation set"
 
 
-def default_tokenizer(rows: Dataset) -> str:
+def default_tokenizer(rows: Dataset) -> Literal["characters", "subwords"]:
     """Characters for short texts, such as dates, names and sums, where a subword would hide what is to be learnt."""
     texts = list(_texts(rows.select(range(0, len(rows), max(1, len(rows) // 1000)))))
     short = _SHORT_IF_LABELLED if {"label", "tags"} & set(rows.column_names) else _SHORT_TEXT
@@ -79,12 +80,13 @@ def new_model(
     head: type[Head], data: list[Dataset], tokenizer: Any, config: dict[str, Any], untied: bool = False
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """An untrained model. `vocab_size` is the most tokens to learn, and the model takes as many as there are."""
-    tokenizer = default_tokenizer(data[0]) if tokenizer is None else tokenizer
-    config = default_config(len(data[0]), config)
+    config = default_config(len(data[0]), head.defaults(config, untied) | config)
     check_parts(UniversalTransformerConfig(**config), config)  # a wrong value should not wait for the tokenizer
     config = untie(config, head.depths()) if untied else config
     size = config.pop("vocab_size", None)
-    if tokenizer in ("characters", "words", "subwords"):
+    if tokenizer is None:
+        tokenizer = head.new_tokenizer(data[0]) or train_tokenizer(data[0], default_tokenizer(data[0]), size)
+    elif tokenizer in ("characters", "words", "subwords"):
         tokenizer = train_tokenizer(data[0], tokenizer, size)
     else:
         tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else copy.deepcopy(tokenizer)
@@ -94,6 +96,18 @@ def new_model(
     model = head.kind(UniversalTransformerConfig(**config, **head.configure(data, None)))
     head.initialize(model, data[0])
     return model, tokenizer
+
+
+def take_recipe(head: type[Head], settings: dict[str, Any]) -> dict[str, Any]:
+    """Takes the settings that are the head's own out of `settings`."""
+    own = {}
+    for owner in HEADS.values():
+        for field in fields(owner.recipe) if owner.recipe else ():
+            if field.name in settings and owner is not head:
+                raise ValueError(f"`{field.name}` applies only if `head` is {owner.name!r}.")
+            if field.name in settings:
+                own[field.name] = convert(field.name, settings.pop(field.name), field.type)
+    return own
 
 
 def check_settings(head: type[Head], lengths: Lengths, settings: dict[str, Any]) -> None:

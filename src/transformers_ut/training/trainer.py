@@ -1,6 +1,7 @@
 """From a user's rows to a saved and scored model, with its card."""
 
 import logging
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +27,7 @@ from .transfer import own_weights, trained_model
 
 _CARD_CONFIG = ("hidden_size", "num_encoder_steps", "num_decoder_steps", "halting", "ponder_weight")
 _CARD_ARGUMENTS = ("per_device_train_batch_size", "learning_rate", "seed")
+_ROWS_IF_DEEP = 250
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +53,8 @@ def train(
 
     Args:
         pairs: The data, whose columns choose the head: `read_pairs` gives those for a text-to-text model,
-            `read_labelled` for a classifier, `read_tagged` for a tagger and `read_texts` for a causal model.
+            `read_labelled` for a classifier, `read_tagged` for a tagger, `read_symbols` for a model of symbols
+            and `read_texts` for a causal model.
         output: A new or empty folder.
         validation: Rows to score on, less those whose source is in `pairs`. By default 5% of `pairs`, up to 1,000.
         start_from: A model of any head to fine-tune, as a folder or a name on the Hub.
@@ -65,18 +68,25 @@ def train(
         curves: Whether to draw the learning curves for the card.
         callbacks: Further callbacks for Trainer.
         settings: Fields of `UniversalTransformerConfig` and of `Seq2SeqTrainingArguments`; `optim` may be "muon".
+            A model of symbols also takes `steps_per_update`, `carry_updates`, `reveal` and `permute_symbols`.
 
     Returns:
         What `evaluate` gives for the validation rows. Among several processes, all but the main one get None.
     """
     output, head = Path(output).expanduser(), head_for(pairs)
+    own = preparation.take_recipe(head, settings)
+    recipe = head.recipe and head.recipe(**own)
     config, arguments = sort_settings(settings)
     lengths = {"max_source_length": max_source_length, "max_target_length": max_target_length}
-    preparation.check_settings(head, lengths, config | arguments)
+    preparation.check_settings(
+        head, lengths, config | arguments | ({} if tokenizer is None else {"tokenizer": tokenizer})
+    )
     if start_from is not None and (untied or tokenizer is not None):
         raise ValueError(
             f"A trained model keeps its layers and tokens. Leave out `{'untied' if untied else 'tokenizer'}`."
         )
+    if untied and (looped := own.keys() & {"steps_per_update", "carry_updates"}):
+        raise ValueError(f"`{min(looped)}` does not apply to `untied` layers, which run once.")
     if start_from is None and trust_remote_code:
         raise ValueError("`trust_remote_code` applies only to the model of `start_from`.")
     whole = [pairs] if validation is None else [pairs, validation]
@@ -84,10 +94,10 @@ def train(
     data, origin = preparation.split(pairs, validation)
 
     chosen = {name: lengths[name] or preparation.CUT for name in head.lengths} | ({"untied": True} if untied else {})
-    chosen = folder.describe(**config, **arguments, **chosen, ponder_warmup_steps=ponder_warmup_steps)
+    chosen = folder.describe(**config, **arguments, **own, **chosen, ponder_warmup_steps=ponder_warmup_steps)
     places = {"output_dir": str(output / folder.CHECKPOINTS), "hub_model_id": output.resolve().name}
     arguments = {**places, **arguments, "ponder_warmup_steps": ponder_warmup_steps}
-    args = _arguments(len(data[0]), start_from is not None, arguments)
+    args = _arguments(head, len(data[0]), start_from is not None, arguments)
     origins = folder.describe(start_from=start_from, tokenizer=tokenizer)
     prints = {"the training data": data[0]._fingerprint, "the validation data": data[1]._fingerprint}
     run = {**prints, "the number of processes": args.world_size, **origins, **chosen}
@@ -107,7 +117,7 @@ def train(
             logger.warning(f"`ponder_warmup_steps` has no effect, as `halting` is {model.config.halting!r}.")
         vocabulary, encoded = preparation.tokenize(head, whole, data, vocabulary, model.config, lengths)
         if len(encoded[0]) != len(data[0]):  # long texts have become several rows
-            args = _arguments(len(encoded[0]), start_from is not None, arguments)
+            args = _arguments(head, len(encoded[0]), start_from is not None, arguments)
         if model.config.is_decoder:  # Trainer would do it, with a warning
             model.config.bos_token_id = model.generation_config.bos_token_id = vocabulary.bos_token_id
         if model.can_generate():
@@ -117,7 +127,8 @@ def train(
             f"Training {model.num_parameters():,} parameters on {count(len(data[0]), 'row')}, with {len(vocabulary):,} "
             f"tokens. Validating on {count(len(data[1]), 'row')} {origin}."
         )
-        parts = _parts(head, model, vocabulary, encoded, data[1], args)
+        parts = _parts(head, model, vocabulary, encoded, data[1], args, recipe)
+        parts |= head.trainer_parts(model, vocabulary, data[0], recipe)
         callbacks = [KeepBest(head.merit), *callbacks] if args.load_best_model_at_end else callbacks
         trainer, push = fit(output, run, checkpoint, model, args, callbacks, **parts), args.push_to_hub
         drafted = draft(trainer, output)
@@ -144,9 +155,11 @@ def train(
     return results
 
 
-def _arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> Arguments:
+def _arguments(head: type[Head], rows: int, fine_tuning: bool, given: dict[str, Any]) -> Arguments:
     """A run that validates and saves keeps its best model. It keeps its last checkpoint too, to resume from."""
-    args = training_arguments(rows, fine_tuning, {"save_total_limit": 2} | given)
+    overruled = {"learning_rate": fine_tuning, "max_steps": "num_train_epochs" in given}
+    defaults = {name: value for name, value in head.arguments.items() if not overruled.get(name)}
+    args = training_arguments(rows, fine_tuning, {"save_total_limit": 2} | defaults | given)
     if given.get("load_best_model_at_end", True) and "no" not in (args.eval_strategy, args.save_strategy):
         args.load_best_model_at_end = True
         if not given.get("metric_for_best_model"):
@@ -155,12 +168,23 @@ def _arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> Arguments
 
 
 def _parts(
-    head: type[Head], model: Any, tokenizer: Any, encoded: list[Dataset], validation: Dataset, args: Arguments
+    head: type[Head],
+    model: Any,
+    tokenizer: Any,
+    encoded: list[Dataset],
+    validation: Dataset,
+    args: Arguments,
+    recipe: Any,
 ) -> dict[str, Any]:
+    options = {}
+    if recipe:  # All rows at the full cap would take longer than the training between two validations.
+        validation = validation.select(range(0, len(validation), math.ceil(len(validation) / _ROWS_IF_DEEP)))
+        options = {"num_encoder_steps": recipe.steps(model.config) * recipe.turns(model.config)}
+
     def score() -> dict[str, Any]:
         results = {}
         if args.predict_with_generate or not model.config.is_encoder_decoder:
-            results = head(model, tokenizer, args.per_device_eval_batch_size).evaluate(validation)
+            results = head(model, tokenizer, args.per_device_eval_batch_size, **options).evaluate(validation)
         if (best := (args.metric_for_best_model or "loss").removeprefix("eval_")) not in ("loss", "merit", *results):
             raise ValueError(f"This run does not score {best}. Choose another `metric_for_best_model`.")
         return {name: results[name] for name in head.scores if name in results}

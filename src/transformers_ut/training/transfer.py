@@ -22,13 +22,15 @@ def trained_model(
     head: type[Head], data: list[Dataset], name: str | os.PathLike[str], given: dict[str, Any], **options: Any
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model to fine-tune. It keeps its output layer if it has this head and these labels."""
-    saved, given = saved_config(name), dict(given)
+    saved = saved_config(name)
+    given = saved.get("calibrated_from", {}) | given  # training goes on with the settings that it had
     size = given.pop("vocab_size", None)
     earlier = saved_labels(saved)
     fields = head.configure(data, earlier if (same := saved_head(saved) is head) else None)
     keeps = same and fields.get("id2label", earlier.id2label) == earlier.id2label
     # Labels that are about to go must not count against the given settings.
     model, tokenizer = open_model(name, given | (fields if keeps else dict.fromkeys(LABELS)), **options)
+    vars(model.config).pop("calibrated_from", None)
     check_parts(model.config, given)
     model = own_weights(model) if keeps else _with_head(head, model, tokenizer, given, fields)
     if not keeps:

@@ -9,8 +9,9 @@ from .base import Head
 from .causal import Causal
 from .labels import Classifier, Tagger, classifier_for
 from .seq2seq import Seq2Seq
+from .symbols import Symbols
 
-HEADS: dict[str, type[Head]] = {head.name: head for head in (Seq2Seq, Classifier, Tagger, Causal)}
+HEADS: dict[str, type[Head]] = {head.name: head for head in (Seq2Seq, Classifier, Tagger, Symbols, Causal)}
 
 
 def head_for(rows: Dataset) -> type[Head]:
@@ -31,6 +32,8 @@ def saved_head(config: dict[str, Any]) -> type[Head] | None:
     if config.get("is_decoder"):
         return Causal
     head = next((head for head in HEADS.values() if head.kind.__name__ in (config.get("architectures") or ())), None)
+    if head is Tagger and config.get("finetuning_task") == Symbols.name:
+        return Symbols
     if head is Classifier:
         return classifier_for(
             config.get("problem_type") or (REGRESSION if len(config.get("id2label") or ()) == 1 else None)
@@ -41,7 +44,7 @@ def saved_head(config: dict[str, Any]) -> type[Head] | None:
 def head_of(model: Any) -> type[Head]:
     fields = {
         name: getattr(model.config, name, False)
-        for name in ("is_encoder_decoder", "is_decoder", "problem_type", "id2label")
+        for name in ("is_encoder_decoder", "is_decoder", "problem_type", "id2label", "finetuning_task")
     }
     if head := saved_head({**fields, "architectures": [kind.__name__ for kind in type(model).__mro__]}):
         return head

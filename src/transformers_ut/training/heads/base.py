@@ -51,6 +51,8 @@ class Head:
     scores: ClassVar[tuple[str, ...]]  # the chief one first
     lengths: ClassVar[tuple[str, ...]] = ("max_source_length",)
     unused: ClassVar[tuple[str, ...]] = ()  # settings that it would ignore
+    arguments: ClassVar[dict[str, Any]] = {}  # for Trainer, where its defaults differ from the other heads'
+    recipe: ClassVar[Any] = None  # a dataclass of its own settings, if it has any
     decodes_in_pieces: ClassVar[bool] = False  # whether its stock pipeline decodes parts of a text, and joins them
     # For the model card:
     pipeline: ClassVar[str]
@@ -68,6 +70,21 @@ class Head:
     def depths(cls) -> list[str]:
         """The settings for the steps of its stacks."""
         return [name for name in ("num_encoder_steps", "num_decoder_steps") if name not in cls.unused]
+
+    @classmethod
+    def defaults(cls, given: dict[str, Any], untied: bool) -> dict[str, Any]:
+        """The config fields of a new model, where they differ from the other heads'."""
+        return {}
+
+    @classmethod
+    def new_tokenizer(cls, rows: Dataset) -> PreTrainedTokenizerBase | None:
+        """Its tokenizer, if the user has no choice."""
+        return None
+
+    @classmethod
+    def trainer_parts(cls, model: PreTrainedModel, tokenizer: Any, rows: Dataset, recipe: Any) -> dict[str, Any]:
+        """Another `kind` of Trainer, with that one's arguments."""
+        return {}
 
     @classmethod
     def adapt(cls, tokenizer: PreTrainedTokenizerBase, limit: int) -> PreTrainedTokenizerBase:

@@ -1,6 +1,7 @@
 """A class, several labels or a score for each text, or a tag for each word."""
 
 import logging
+from operator import eq
 from typing import Any, ClassVar
 
 import torch
@@ -19,7 +20,7 @@ from .base import Head, Lengths, Output, mean_steps, no_bars, within_positions
 logger = logging.getLogger(__name__)
 
 
-def _names(config: Any) -> list[str]:
+def names_of(config: Any) -> list[str]:
     return [str(config.id2label[number]) for number in range(config.num_labels)]
 
 
@@ -34,21 +35,30 @@ def _tag_spaces(row: dict[str, list[int]], spaces: set[int], names: list[str]) -
     return {"labels": labels}
 
 
-class _Labelling(Head):
-    unused = ("num_decoder_steps", "generation_max_length", "generation_num_beams", "generation_config")
+class Labelling(Head):
+    unused: ClassVar[tuple[str, ...]] = (
+        "num_decoder_steps",
+        "generation_max_length",
+        "generation_num_beams",
+        "generation_config",
+    )
+
+    @classmethod
+    def labels(cls, data: list[Dataset]) -> list[str]:
+        return label_names(*data)
 
     @classmethod
     def configure(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
-        names = label_names(*data)
+        names = cls.labels(data)
         logger.info(f"Found {len(names):,} labels: {listed(names)}.")  # so that 'Pos' beside 'pos' is seen
-        if earlier is not None and set(names) <= set(_names(earlier)):
-            names = _names(earlier)  # so its output layer is kept
+        if earlier is not None and set(names) <= set(names_of(earlier)):
+            names = names_of(earlier)  # so its output layer is kept
         return {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.refuse(options.keys() - {"num_encoder_steps", "halting_threshold"})
-        self.names = _names(self.model.config)
+        self.names = names_of(self.model.config)
 
     @torch.no_grad()
     def logits(self, batch: list[dict[str, Any]]) -> list[tuple[torch.Tensor, dict[str, list[int]]]]:
@@ -58,7 +68,7 @@ class _Labelling(Head):
         return list(zip(output.logits.float().cpu(), steps, strict=True))
 
 
-class Classifier(_Labelling):
+class Classifier(Labelling):
     name, kind = "classifier", UniversalTransformerForSequenceClassification
     columns, reader = ("source", "label"), "read_labelled"
     scores: ClassVar[tuple[str, ...]] = ("accuracy", "f1")
@@ -80,7 +90,7 @@ class Classifier(_Labelling):
 
     @classmethod
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
-        return tokenize_labelled(rows, tokenizer, _names(config), max_length=lengths["max_source_length"])
+        return tokenize_labelled(rows, tokenizer, names_of(config), max_length=lengths["max_source_length"])
 
     @classmethod
     def collator(cls, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> Any:
@@ -120,7 +130,7 @@ class Regressor(Classifier):
 
     @classmethod
     def configure(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
-        name = _names(earlier)[0] if earlier is not None and earlier.num_labels == 1 else "score"
+        name = names_of(earlier)[0] if earlier is not None and earlier.num_labels == 1 else "score"
         return {"id2label": {0: name}, "label2id": {name: 0}, "problem_type": REGRESSION}
 
     @classmethod
@@ -143,17 +153,17 @@ def classifier_for(kind: str | None) -> type[Head]:
     return {MULTI: MultiLabelClassifier, REGRESSION: Regressor}.get(kind or SINGLE, Classifier)
 
 
-class Tagger(_Labelling):
+class Tagger(Labelling):
     name, kind = "tagger", UniversalTransformerForTokenClassification
     columns, reader, lengths = ("words", "tags"), "read_tagged", ()  # a cut would lose tags
-    scores = ("entity_f1", "entity_precision", "entity_recall", "accuracy", "f1")
+    scores = ("entity_f1", "entity_precision", "entity_recall", "accuracy", "f1", "exact_match")
     pipeline, title, row = "token-classification", "tagger", "sentence"
     decodes_in_pieces = True
     call = '"your text", aggregation_strategy="first"'
 
     @classmethod
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
-        encoded, names = tokenize_tagged(rows, tokenizer, _names(config)), _names(config)
+        encoded, names = tokenize_tagged(rows, tokenizer, names_of(config)), names_of(config)
         spaces = {token for piece, token in tokenizer.get_vocab().items() if piece in (" ", "▁", "Ġ")}
         return encoded.map(_tag_spaces, fn_kwargs={"spaces": spaces, "names": names}, desc="Tagging spaces"), 0
 
@@ -184,4 +194,5 @@ class Tagger(_Labelling):
         flat = [[tag for sentence in side for tag in sentence] for side in (chosen, wanted)]
         self.notes["new labels"] += len(set(flat[1]) - set(self.names))
         entities = entity_scores(chosen, wanted) if marks_entities({*self.names, *flat[1]}) else {}
-        return {**entities, **label_scores(*flat), "mean_steps": mean_steps(made, "ponder_steps")}
+        whole = sum(map(eq, chosen, wanted)) / len(wanted)
+        return {**entities, **label_scores(*flat), "exact_match": whole, "mean_steps": mean_steps(made, "ponder_steps")}

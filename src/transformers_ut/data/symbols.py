@@ -1,0 +1,76 @@
+"""Pairs of equally long strings, such as a puzzle and its solution: each character is a token, and has a label."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from datasets import Dataset
+from tokenizers import normalizers
+
+from ..errors import DataError, count
+from .token_ids import require
+from .tokenization import train_tokenizer
+
+if TYPE_CHECKING:  # Transformers takes seconds to import, and reading a file does not need it
+    from transformers import PreTrainedTokenizerBase
+
+_EMPTY = {".", "0"}
+_SAMPLE_ROWS = 2000
+_KEPT_SHARE = 0.99  # of the clues, so that a few mistyped rows do not change how all are trained
+
+
+def check_row(texts: Sequence[str], grid_shape: Sequence[int] | None, place: str) -> None:
+    """`texts` are a source and, if there is one, its solution."""
+    size = count(len(texts[0]), "character")
+    if grid_shape and len(texts[0]) != (cells := math.prod(grid_shape)):
+        shape = ",".join(map(str, grid_shape))
+        raise DataError(f"{place}: {texts[0][:20]!r} has {size}, but a grid of {shape} has {cells:,} cells.")
+    if len(texts[-1]) != len(texts[0]):
+        raise DataError(
+            f"{place}: the source has {size} and its solution {len(texts[-1]):,}. They must be equally long."
+        )
+
+
+def alphabet(dataset: Dataset, column: str) -> set[str]:
+    require(dataset, column)
+    return set().union(*("".join(batch[column]) for batch in dataset.select_columns(column).iter(10_000)))
+
+
+def empty_cells(dataset: Dataset) -> set[str]:
+    """The characters that mark an empty cell, if solutions fill those in and keep the rest. For other rows, none."""
+    solved = alphabet(dataset, "solution")
+    empty = alphabet(dataset, "source") - solved
+    sample = dataset[:: max(len(dataset) // _SAMPLE_ROWS, 1)]
+    cells = zip("".join(sample["source"]), "".join(sample["solution"]), strict=True)
+    kept = Counter(given == wanted for given, wanted in cells if given not in empty)
+    fills_in = (len(empty) == 1 or empty == _EMPTY) and kept[True] >= max(_KEPT_SHARE * kept.total(), 1)
+    return empty | (_EMPTY - solved) if fills_in else set()
+
+
+def symbol_tokenizer(dataset: Dataset) -> "PreTrainedTokenizerBase":
+    """A token for each character. All the ways to write an empty cell are one token."""
+    empty = sorted(empty_cells(dataset))
+    characters = (alphabet(dataset, "source") | alphabet(dataset, "solution") | set(empty)) - set(empty[1:])
+    tokenizer = train_tokenizer(Dataset.from_dict({"source": sorted(characters)}), "characters")
+    tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(c, empty[0]) for c in empty[1:]])
+    return tokenizer
+
+
+def symbol_ids(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> list[list[int]]:
+    rows = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+    if any(len(ids) != len(text) for ids, text in zip(rows, texts, strict=True)):
+        raise DataError("A model of symbols needs a token for each character, which this tokenizer does not give.")
+    return rows
+
+
+def tokenize_symbols(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", labels: Sequence[str]) -> Dataset:
+    """Turn `source` into `input_ids` and `attention_mask`, and `solution` into `labels`. Nothing is cut."""
+    ids = {name: index for index, name in enumerate(labels)}
+
+    def encode(batch: dict[str, list[str]]) -> dict[str, Any]:
+        rows = symbol_ids(tokenizer, batch["source"])
+        wanted = [[ids[character] for character in text] for text in batch["solution"]]
+        return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows], "labels": wanted}
+
+    return dataset.map(encode, batched=True, remove_columns=dataset.column_names, desc="Tokenizing")

@@ -1,0 +1,144 @@
+"""Training with a carried state: a row goes on from its last state, detached, until it is solved or has had its turns.
+
+So a loop learns to think for many steps, while an update pays for only a few.
+"""
+
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..configuration_universal_transformer import check_count, part_name
+from ..model.validation import IGNORED
+from .driver import CheckedTrainer
+
+_REVEAL = 0.25
+
+Row = dict[str, Any]  # its `input_ids`, `labels` and `initial_state`, without padding, and the `turns` that it has had
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of `train` that belong to a model of symbols."""
+
+    steps_per_update: int = 4
+    carry_updates: int = 12  # the most turns of a row
+    reveal: float | None = None  # the largest share of a row's empty cells that is given away
+    permute_symbols: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("steps_per_update", self.steps_per_update)
+        check_count("carry_updates", self.carry_updates)
+        if not 0 <= (self.reveal or 0) <= 1:
+            raise ValueError(f"`reveal` must be a number from 0 to 1, got {self.reveal}.")
+
+    def steps(self, config: Any) -> int:
+        return min(self.steps_per_update, config.num_encoder_steps)
+
+    def turns(self, config: Any) -> int:
+        """A row never gets further than the cap."""
+        return min(self.carry_updates, config.num_encoder_steps // self.steps(config))
+
+    def check_model(self, config: Any) -> None:
+        if config.part("halting").sets_depth:
+            raise ValueError(f"A model of symbols needs one cap for all rows, unlike `halting` {config.halting!r}.")
+        starts_blank = config.state_init != "input" or part_name(config.input_injection) == "add"
+        if self.steps(config) < config.num_encoder_steps and not (starts_blank and config.step_embedding == "none"):
+            raise ValueError(
+                "To go on from a carried state, a model needs `input_injection` true or a `state_init` of zeros, and "
+                "`step_embedding` none. To do without one, give `steps_per_update` and `num_encoder_steps` one value."
+            )
+
+
+class CarryingTrainer(CheckedTrainer):
+    """Unsolved rows take the first places of the next update. The loader's rows for those places are passed over."""
+
+    def __init__(self, *args: Any, recipe: Recipe, tokens: list[int], empty: list[int], **kwargs: Any) -> None:
+        """`tokens` has the token of each label, and `empty` those of an empty cell."""
+        super().__init__(*args, **kwargs)
+        self.recipe, self.tokens, self.empty = recipe, torch.tensor(tokens), torch.tensor(empty)
+        self.steps, self.turns = recipe.steps(self.model.config), recipe.turns(self.model.config)
+        self.carried: list[Row] = []
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
+        batches = list(islice(epoch_iterator, num_batches))
+        loaded = [row for batch in batches for row in _rows(batch)]
+        rows, self.carried = self.carried[: len(loaded)], self.carried[len(loaded) :]
+        # A generator of its own, since a resumed run gets its random state back only after this call.
+        random = np.random.default_rng([self.args.seed, self.args.process_index, self.state.global_step])
+        places = iter(rows + [self._start(row, random) for row in loaded[len(rows) :]])
+        mixed = [self._batch(list(islice(places, len(batch["labels"])))) for batch in batches]
+        return super().get_batch_samples(iter(mixed), num_batches, device)
+
+    def _start(self, row: Row, random: np.random.Generator) -> Row:
+        ids, labels = row["input_ids"].cpu(), row["labels"].cpu()
+        # Squared, so that most rows stay nearly as hard as they are.
+        share = (_REVEAL if self.recipe.reveal is None else self.recipe.reveal) * random.random() ** 2
+        revealed = torch.isin(ids, self.empty) & torch.from_numpy(random.random(len(ids)) < share)
+        ids = torch.where(revealed, self.tokens[labels], ids)
+        if self.recipe.permute_symbols:
+            order = torch.from_numpy(random.permutation(len(self.tokens)))
+            renamed = torch.arange(self.model.config.vocab_size)
+            renamed[self.tokens] = self.tokens[order]
+            ids, labels = renamed[ids], order[labels]
+        return {"input_ids": ids, "labels": labels, "turns": 0}
+
+    def _batch(self, rows: list[Row]) -> dict[str, Tensor]:
+        def padded(name: str, value: int) -> Tensor:
+            return pad_sequence([row[name].to(self.args.device) for row in rows], True, value)
+
+        labels = padded("labels", IGNORED)
+        batch = {"input_ids": padded("input_ids", self.model.config.pad_token_id), "labels": labels}
+        batch |= {"attention_mask": (labels != IGNORED).long(), "turns": torch.tensor([row["turns"] for row in rows])}
+        if self.turns > 1:
+            rows = [
+                {"initial_state": torch.zeros(len(row["labels"]), self.model.config.hidden_size)} | row for row in rows
+            ]
+            batch["initial_state"] = padded("initial_state", 0)
+        return batch
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
+        """The validation loss too is that of one turn, since a loss at each of hundreds of steps would take minutes."""
+        total = 0
+        for part in map(dict, self.passes(inputs)):
+            turns = part.pop("turns", None)
+            if carries := "initial_state" in part:
+                state = part["initial_state"]
+                first = self.model.model.encoder.recurrence.injection.start(torch.zeros_like(state).flatten(0, 1))
+                part["initial_state"] = torch.where(turns[:, None, None] > 0, state, first.view_as(state))
+            options = {"num_encoder_steps": self.steps, "output_final_state": carries}
+            loss, output = super(CheckedTrainer, self).compute_loss(model, part | options, True, **kwargs)
+            total = total + loss
+            if carries:
+                unsolved = ((output.logits.argmax(-1) != part["labels"]) & part["attention_mask"].bool()).any(1)
+                goes_on = (unsolved & (turns + 1 < self.turns)).tolist()
+                rows = _rows(part | {"initial_state": output.final_state.detach().float()})
+                self.carried += [
+                    row | {"turns": turn + 1} for row, turn, on in zip(rows, turns.tolist(), goes_on, strict=True) if on
+                ]
+        return (total, {}) if return_outputs else total
+
+    def _file(self, checkpoint: str) -> Path:
+        return Path(checkpoint, f"carried_{self.args.process_index}.pt")
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        torch.save(self.carried, self._file(output_dir))
+        self.accelerator.wait_for_everyone()  # before the file that marks the checkpoint as whole
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint and not self.args.save_only_model:
+            self.carried = torch.load(self._file(checkpoint), map_location="cpu", weights_only=True)
+
+
+def _rows(batch: dict[str, Tensor]) -> list[Row]:
+    names = batch.keys() & {"input_ids", "labels", "initial_state"}
+    lengths = batch["attention_mask"].sum(1).tolist()
+    return [{name: batch[name][at, :length] for name in names} for at, length in enumerate(lengths)]

@@ -1,0 +1,76 @@
+"""Files of equally long strings, and their tokens."""
+
+import json
+
+import pytest
+from datasets import Dataset
+
+from transformers_ut.data import DataError, read_inputs, read_symbols
+from transformers_ut.data.symbols import empty_cells, symbol_ids, symbol_tokenizer
+
+ROWS = [("0102", "2112"), ("0020", "1221"), ("1000", "1221"), ("0001", "2111")]
+LINES = "".join(f"{source},{solution}\n" for source, solution in ROWS)
+
+
+def rows(*pairs):
+    return Dataset.from_dict(dict(zip(("source", "solution"), zip(*pairs, strict=True), strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        *(("a.csv", header + LINES) for header in ("", "puzzle,solution\n", "quizzes,solutions\n", "Rätsel,Lösung\n")),
+        ("a.csv", "x,y\n" + LINES),
+        ("a.csv", "\ufeffSolution;Puzzle\r\n" + "".join(f"{b};{a}\r\n" for a, b in ROWS)),
+        ("a.csv", "id,puzzle,solution,clues\n" + "".join(f"{n},{a},{b},2\n" for n, (a, b) in enumerate(ROWS))),
+        ("a.csv", "source,question,answer,rating\n" + "".join(f"web,{a},{b},7\n" for a, b in ROWS)),
+        ("a.txt", LINES.replace(",", "\t")),
+        ("a.jsonl", "".join(json.dumps({"board": a, "solved": b}) + "\n" for a, b in ROWS)),
+    ],
+)
+def test_the_usual_files_give_the_same_rows(tmp_path, name, text):
+    (path := tmp_path / name).write_bytes(text.encode())
+    assert read_symbols(path, grid_shape=[2, 2])[0].to_list() == rows(*ROWS).to_list()
+
+
+@pytest.mark.parametrize(
+    ("row", "shape", "message"),
+    [
+        ("010,211", [2, 2], "line 6: '010' has 3 characters, but a grid of 2,2 has 4 cells"),
+        ("0102,211", [2, 2], "line 6: the source has 4 characters and its solution 3"),
+        ("102,2112", None, "line 6: the source has 3 characters and its solution 4"),
+        ("0102,2112", ["2x2"], "`grid_shape` must be sizes"),
+    ],
+)
+def test_a_row_that_does_not_fit_is_refused_with_its_line(tmp_path, row, shape, message):
+    (path := tmp_path / "a.csv").write_text(f"puzzle,solution\n{LINES}{row}\n")
+    with pytest.raises(DataError, match=message):
+        read_symbols(path, grid_shape=shape)
+
+
+def test_inputs_alone_are_checked_too(tmp_path):
+    (path := tmp_path / "a.txt").write_text("0102\n\n010\n")
+    assert read_inputs(path, like="symbols")[0]["source"] == ["0102", "", "010"]
+    with pytest.raises(DataError, match="line 3: '010' has 3"):
+        read_inputs(path, like="symbols", grid_shape=[4])
+
+
+@pytest.mark.parametrize(
+    ("pairs", "empty"),
+    [
+        ([("1.", "12")], ".0"),
+        ([("10", "12"), (".1", "21")], ".0"),
+        ([("1_", "12")], "._0"),
+        ([("0.", "01")], "."),  # 0 is a symbol of the solutions
+        ([("0.1", "aba")], ""),  # 0 is a clue, as in Slitherlink
+        ([("1.", "21")], ""),  # the clue is not kept
+        ([("()", "11")], ""),
+    ],
+)
+def test_only_what_solutions_fill_in_is_an_empty_cell(pairs, empty):
+    assert empty_cells(rows(*pairs)) == set(empty)
+    tokenizer = symbol_tokenizer(rows(*pairs))
+    characters = {*empty, *"".join(map("".join, pairs))}
+    (ids,) = symbol_ids(tokenizer, ["".join(characters)])
+    assert tokenizer.unk_token_id not in ids
+    assert len(set(ids)) == len(characters - set(empty)) + bool(empty)

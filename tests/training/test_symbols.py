@@ -1,0 +1,222 @@
+"""The head for strings of symbols, and training with a carried state."""
+
+import itertools
+import json
+import random
+
+import pytest
+import torch
+from datasets import Dataset
+from safetensors.torch import load_file
+from torch.nn.modules.module import register_module_forward_hook
+from transformers import TrainerCallback, pipeline
+
+from tests.processes import python
+from transformers_ut import UniversalTransformerForTokenClassification
+from transformers_ut.training import evaluate, generate, load_model, train
+from transformers_ut.training.heads import Tagger, head_of
+
+from .conftest import pairs
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"hidden_size": 16, "num_encoder_steps": 6, "steps_per_update": 2, "max_steps": 6, "disable_tqdm": True}
+SMALL |= {"per_device_train_batch_size": 8}
+
+
+def rows(sources, solutions):
+    return Dataset.from_dict({"source": list(sources), "solution": list(solutions)})
+
+
+def squares():
+    """Latin squares of 3 by 3, with the diagonal and one more cell empty."""
+    lines = ["".join(line) for line in itertools.permutations("123")]
+    solved = ["".join(s) for s in itertools.permutations(lines, 3) if all(len({*c}) == 3 for c in zip(*s, strict=True))]
+    made = [(square, {0, 4, 8, more}) for square in solved for more in (1, 2, 3, 5, 6, 7)]
+    sources = ("".join("." if at in empty else digit for at, digit in enumerate(square)) for square, empty in made)
+    return rows(sources, (square for square, _ in made))
+
+
+def strings(alphabet="abc", longest=9):
+    """With random solutions, which no model gets right."""
+    draw = random.Random(0)
+    lengths = [draw.randint(6, longest) for _ in range(42)]
+    return rows(*(["".join(draw.choices(letters, k=n)) for n in lengths] for letters in (alphabet, "uvwxyz")))
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def solver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("solver")
+    settings = {"hidden_size": 32, "max_steps": 120, "eval_steps": 120, "learning_rate": 0.02}
+    return folder, train(squares(), folder, grid_shape=(3, 3), **settings)
+
+
+@pytest.fixture
+def passes():
+    """The arguments and the output of each training pass."""
+    seen = []
+
+    def note(module, args, kwargs, output):
+        if isinstance(module, UniversalTransformerForTokenClassification) and module.training:
+            seen.append(kwargs | {"final_state": output.get("final_state"), "guesses": output.logits.argmax(-1)})
+
+    with register_module_forward_hook(note, with_kwargs=True):
+        yield seen
+
+
+def test_the_defaults_train_a_solver_that_halts(solver):
+    folder, results = solver
+    assert results["exact_match"] == 1
+    model, tokenizer = load_model(folder)
+    assert (model.config.num_encoder_steps, model.config.position_embedding) == (256, "grid")
+    assert results["mean_steps"] < 16
+    assert list(generate(model, tokenizer, ["..32.131.", "", "003201310"])) == ["123231312", "", "123231312"]
+    assert len(tokenizer("003201310").input_ids) == 9
+    cells = pipeline("token-classification", model=str(folder))("003201310", ignore_labels=[])
+    assert "".join(cell["entity"] for cell in cells) == "123231312"
+
+
+def test_whole_rows_and_cells_are_scored(solver):
+    results = evaluate(*load_model(solver[0]), rows(["..32.131."] * 2, ["123231312", "123231333"]))
+    assert (results["exact_match"], results["accuracy"]) == (0.5, 16 / 18)
+
+
+def test_a_short_input_is_refused(solver):
+    with pytest.raises(ValueError, match="'123' has 3 characters, but a grid of 3,3 has 9 cells"):
+        list(generate(*load_model(solver[0]), ["123"]))
+
+
+def test_strings_of_several_lengths_keep_their_length(tmp_path):
+    train(strings(), tmp_path, **SMALL)
+    assert list(map(len, generate(*load_model(tmp_path), ["ab", "abcabcabcabc", "c"]))) == [2, 12, 1]
+
+
+def test_a_row_keeps_its_state_until_it_has_had_its_turns(tmp_path, passes):
+    train(strings(), tmp_path, **SMALL | {"max_steps": 4, "num_encoder_steps": 64, "carry_updates": 3})
+    assert [each["num_encoder_steps"] for each in passes] == [2] * 4
+    for before, after in itertools.pairwise(passes[:3]):
+        assert torch.equal(after["input_ids"], before["input_ids"])
+        assert torch.equal(after["initial_state"], before["final_state"])
+        assert not after["initial_state"].requires_grad
+    assert passes[3]["input_ids"].tolist() != passes[2]["input_ids"].tolist()
+    assert not passes[0]["initial_state"].any()
+    assert not passes[3]["initial_state"].any()
+
+
+def test_a_solved_row_gives_its_place_to_a_new_one(solver, tmp_path, passes):
+    data = squares().to_dict()
+    data["solution"] = [text if at % 2 else "1" * 9 for at, text in enumerate(data["solution"])]
+    train(Dataset.from_dict(data), tmp_path, start_from=solver[0], max_steps=2, num_encoder_steps=8)
+    first, second = passes
+    unsolved = (first["guesses"] != first["labels"]).any(1)
+    assert 0 < (kept := int(unsolved.sum())) < 32
+    assert torch.equal(second["initial_state"][:kept], first["final_state"][unsolved])
+    assert not second["initial_state"][kept:].any()
+
+
+@pytest.mark.parametrize("settings", [{}, {"reveal": 0}, {"reveal": 0, "permute_symbols": True}])
+def test_cells_are_given_away_by_default_but_symbols_are_permuted_only_if_asked(tmp_path, passes, settings, caplog):
+    caplog.set_level("INFO", "transformers_ut")
+    data = rows(["1......2", "1.....22"] * 8, ["11122232", "11122322"] * 8)
+    train(data, tmp_path, validation=data, **SMALL | {"carry_updates": 1} | settings)
+    model, tokenizer = load_model(tmp_path)
+    seen = {
+        (tokenizer.decode(ids), "".join(model.config.id2label[label] for label in labels.tolist()))
+        for each in passes
+        for ids, labels in zip(each["input_ids"], each["labels"], strict=True)
+    }
+    assert all(clue in (".", digit) for row in seen for clue, digit in zip(*row, strict=True))
+    reveals = "reveal" not in settings
+    assert any(source.count(".") < 5 for source, _ in seen) == ("given away" in caplog.text) == reveals
+    assert any(solution[0] != "1" for _, solution in seen) == ("permute_symbols" in settings)
+
+
+class Kill(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == 5:
+            raise SystemExit
+
+
+@pytest.mark.parametrize("data", [squares, strings])
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path, data, passes):
+    settings = SMALL | {"max_steps": 12, "save_steps": 4, "permute_symbols": True}
+    train(data(), tmp_path / "whole", **settings)
+    with pytest.raises(SystemExit):
+        train(data(), tmp_path / "killed", callbacks=[Kill()], **settings)
+    passes.clear()
+    train(data(), tmp_path / "killed", **settings)
+    assert len(passes) == 8
+    assert passes[0]["initial_state"].any()
+    torch.testing.assert_close(weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+def test_accumulated_batches_give_the_same_update(tmp_path):
+    settings = SMALL | {"optim": "sgd", "learning_rate": 0.1}
+    train(strings(), tmp_path / "one", **settings)
+    train(strings(), tmp_path / "two", **settings | {"per_device_train_batch_size": 4}, gradient_accumulation_steps=2)
+    torch.testing.assert_close(weights(tmp_path / "one"), weights(tmp_path / "two"))
+
+
+RANKS = """
+import json, sys
+from tests.training.test_symbols import Kill, strings, train
+from transformers import TrainerCallback
+
+class Check(TrainerCallback):
+    def on_train_begin(self, args, state, control, **kwargs):
+        assert args.world_size == 2
+        print(f"starts at {state.global_step}")
+
+settings = json.loads(sys.argv[2])
+try:
+    train(strings(), sys.argv[1], callbacks=[Kill()], **settings)
+except SystemExit:
+    train(strings(), sys.argv[1], callbacks=[Check()], **settings)
+"""
+
+
+def test_two_processes_resume_and_train_as_one(tmp_path):
+    settings = SMALL | {"optim": "sgd", "learning_rate": 0.1, "save_steps": 4, "use_cpu": True}
+    train(strings(), tmp_path / "one", **settings)
+    (script := tmp_path / "ranks.py").write_text(f"import sys; sys.path.insert(0, '.'){RANKS}")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    printed = python(*torchrun, script, tmp_path / "two", json.dumps(settings | {"per_device_train_batch_size": 4}))
+    assert printed.count("starts at 4") == 2
+    torch.testing.assert_close(weights(tmp_path / "one"), weights(tmp_path / "two"))
+
+
+def test_the_untied_baseline_carries_nothing(tmp_path, passes):
+    train(squares(), tmp_path, untied=True, grid_shape=[3, 3], hidden_size=16, max_steps=2)
+    assert load_model(tmp_path)[0].config.layers_per_step == 16
+    assert [(each["num_encoder_steps"], "initial_state" in each) for each in passes] == [(1, False)] * 2
+
+
+def test_a_solver_can_become_a_tagger(tmp_path):
+    train(strings(), tmp_path / "symbols", **SMALL)
+    tagged = Dataset.from_dict({"words": [["a", "b"], ["c"]], "tags": [["X", "Y"], ["X"]]})
+    train(tagged, tmp_path / "tagger", start_from=tmp_path / "symbols", max_steps=1)
+    assert head_of(load_model(tmp_path / "tagger")[0]) is Tagger
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "message"),
+    [
+        (squares, {"grid_shape": [2, 2]}, "Row 1: .* a grid of 2,2 has 4 cells"),
+        (lambda: rows(["ab", "b"], ["ab", "ab"]), {}, "Row 2: the source has 1 character and its solution 2"),
+        (squares, {"step_embedding": "sinusoidal"}, "To go on from a carried state"),
+        (squares, {"input_injection": False}, "To go on from a carried state"),
+        (squares, {"carry_updates": 0}, "`carry_updates` must be an integer of at least 1"),
+        (squares, {"reveal": "17"}, "`reveal` must be a number from 0 to 1"),
+        (squares, {"tokenizer": "words"}, "`tokenizer` does not apply to a model of symbols"),
+        (squares, {"untied": True, "carry_updates": 4}, "`carry_updates` does not apply"),
+        (strings, {"reveal": 0.5}, "`reveal` needs rows whose solutions fill in"),
+        (pairs, {"carry_updates": 2}, "`carry_updates` applies only if `head` is 'symbols'"),
+    ],
+)
+def test_mistakes(tmp_path, data, settings, message):
+    with pytest.raises(ValueError, match=message):
+        train(data(), tmp_path, max_steps=1, **settings)
