@@ -79,6 +79,29 @@ def test_a_compiled_forward_generates_with_two_graphs(head, graphs):
     assert len(made) == 2  # the prompt's, and one for all further tokens
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="An older torch unrolls the loop")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"transition": "sepconv", "step_embedding": "learned", "input_injection": "concat"},
+        {"halting": "kl", "halting_threshold": 0.9, "num_coda_layers": 1, "halted_keys": "last", "cache_steps": 3},
+    ],
+)
+@torch.no_grad()
+def test_a_graph_holds_a_real_loop(settings, graphs):
+    model, (made, compiler) = tiny.model(ut.UniversalTransformerForCausalLM, num_decoder_steps=50, **settings), graphs
+    ids, results = tiny.pad(tiny.rows(6, 6))[0], []
+    for forward in (model.forward, compiler(model.forward)):
+        cache = StaticCache(model.config, max_cache_len=6)
+        model(ids[:, :3], cache=cache)
+        outputs = [forward(ids[:, [at]], cache=cache) for at in range(3, 6)]
+        results.append([torch.cat([output[name] for output in outputs]) for name in ("logits", "ponder_steps")])
+    close(*results)
+    assert len(results[0][1].unique()) > 1
+    assert [sum("while_loop" in str(node.target) for node in graph.graph.nodes) for graph in made] == [1]
+
+
 @pytest.mark.parametrize("settings", [{"num_key_value_heads": 2}, {"position_embedding": "aligned"}])
 @torch.no_grad()
 def test_one_querys_attention_written_out_is_the_same(settings, monkeypatch):

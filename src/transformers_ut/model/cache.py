@@ -26,12 +26,6 @@ def _check_crop(tokens_to_remove: int) -> None:
         raise ValueError(f"`crop` takes the negative number of tokens to remove, got {tokens_to_remove}.")
 
 
-def _later_slots(step: int, steps: int, slots: int) -> list[slice]:
-    """Those that the steps after `step` would have written."""
-    start, end = step % slots, step % slots + min(steps - step, slots)
-    return [slice(low, high) for low, high in ((start, min(end, slots)), (0, end - slots)) if low < high]
-
-
 class StepCacheLayer(DynamicLayer):
     """Each channel is a buffer of shape (depth, batch, groups, capacity, size) that is written in place.
 
@@ -76,7 +70,9 @@ class StepCacheLayer(DynamicLayer):
 
     def close(self, step: int, frozen: Sequence[Tensor], length: int) -> None:
         """Puts the new tokens' `frozen` channels in every slot after `step`, and moves past them."""
-        for slots in _later_slots(step, self.steps, self.slots):
+        start = step % self.slots
+        end = start + min(self.steps - step, self.slots)
+        for slots in [slice(start, end)] * (start < end) + [slice(end - self.slots)] * (end > self.slots):
             for channel, grid in enumerate(frozen):
                 self.channels[channel][slots, :, :, self.length : self.length + length] = grid
         self.length, self.is_initialized = self.length + length, True
@@ -140,20 +136,25 @@ class StaticStepCacheLayer(StaticLayer):
     def columns(self, new: Tensor) -> Tensor:
         return torch.arange(new.shape[-2], device=new.device) + self.length.to(new.device)
 
-    def write(self, step: int, channel: int, new: Tensor) -> Tensor:
+    def write(self, step: int | Tensor, channel: int, new: Tensor) -> Tensor:
         if channel not in self.channels:
             shape = (self.slots, *new.shape[:2], self.max_cache_len, new.shape[3])
             self.channels[channel] = _fixed_in_place(new.new_zeros(shape))
-        slot = self.channels[channel][(step - 1) % self.slots]
-        if slot.shape[0] != new.shape[0]:
-            raise ValueError(f"This static cache was made for {slot.shape[0]} rows, but the call has {new.shape[0]}.")
-        slot[:, :, self.columns(new)] = new
-        return slot.clone() if torch.is_grad_enabled() else slot
+        buffer, slot = self.channels[channel], (step - 1) % self.slots
+        if buffer.shape[1] != new.shape[0]:
+            raise ValueError(f"This static cache was made for {buffer.shape[1]} rows, but the call has {new.shape[0]}.")
+        if isinstance(slot, Tensor):
+            buffer[slot.view(1), :, :, self.columns(new)] = new.permute(2, 0, 1, 3)
+            return buffer.index_select(0, slot.view(1))[0]
+        buffer[slot, :, :, self.columns(new)] = new
+        return buffer[slot].clone() if torch.is_grad_enabled() else buffer[slot]
 
-    def close(self, step: int, frozen: Sequence[Tensor], length: int) -> None:
-        for slots in _later_slots(step, self.steps, self.slots):
+    def close(self, step: int | Tensor, frozen: Sequence[Tensor], length: int) -> None:
+        if isinstance(step, Tensor) or step < self.steps:
             for channel, grid in enumerate(frozen):
-                self.channels[channel][slots, :, :, self.columns(grid)] = grid
+                buffer, columns = self.channels[channel], self.columns(grid)
+                later = (torch.arange(self.slots, device=grid.device) - step) % self.slots < self.steps - step
+                buffer[:, :, :, columns] = torch.where(later.view(-1, 1, 1, 1, 1), grid, buffer[:, :, :, columns])
         self.length.add_(length)
         self.is_initialized = True
 

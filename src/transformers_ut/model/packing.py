@@ -179,7 +179,7 @@ class Dense(Tokens):
         return matrix.view(self.batch, self.length, *matrix.shape[1:])
 
     def _split(self, halts: Tensor) -> tuple[Tokens | None, Tokens | None]:
-        halts = halts.view(-1)
+        halts = halts.view(-1).expand(self.batch * self.length)
         leaving, staying = (halts, ~halts) if self.mask is None else (halts & self.mask, ~halts & self.mask)
         if can_read(halts):
             some_leave, some_stay = torch.stack((leaving, staying)).any(1).tolist()

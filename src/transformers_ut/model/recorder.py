@@ -20,6 +20,7 @@ class Recorder:
     ) -> None:
         self.options, self.metadata = options, metadata
         self.every_step = options.output_steps or (options.has_labels and config.loss_at_every_step)
+        self.is_idle = not (self.every_step or options.output_attentions or options.output_hidden_states)
         self.layers: dict[str, list[Tensor]] = {"hidden_states": [], "attentions": [], "cross_attentions": []}
         self.steps: dict[str, list[Tensor]] = {"halting_weights": [], "loss_weights": [], "exit_probabilities": []}
         self.outputs: list[Tensor] = []  # For each step, the output had that been the cap.

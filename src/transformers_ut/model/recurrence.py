@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from .graph_loop import can_loop_in_graph, loop_in_graph
 from .layer import Block, KeyValues, Layer, new_blocks
 from .masks import AttentionMetadata
 from .modules import new_norm
@@ -105,7 +106,7 @@ class Recurrence(nn.Module):
         self.layers = nn.ModuleList(Layer(config, causal) for _ in range(config.layers_per_step))
         self.coda = nn.ModuleList(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
-        self.checks_verdicts = not is_built_in(type(self.halting))
+        self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
         normed = config.norm_position != "post" or config.norm_between_steps or config.norm_before_coda
         self.final_norm = new_norm(config) if normed else nn.Identity()
 
@@ -140,6 +141,9 @@ class Recurrence(nn.Module):
 
     def loop(self, loop: LoopState, context: Context) -> LoopState:
         """Steps until no token runs. Only the last `backprop_steps` of the cap carry gradients."""
+        # A user's parts may branch on the step's number, which in a graph's loop is a tensor.
+        if self.halting.adaptive and self.is_built_in and not self.training and can_loop_in_graph(loop, context):
+            return loop_in_graph(self.step, loop, context)
         detached = context.cap - (self.config.backprop_steps or context.cap)
         if detached > 0 and torch.is_grad_enabled():
             with torch.no_grad():
@@ -186,7 +190,7 @@ class Recurrence(nn.Module):
             metadata=loop.metadata,
         )
         verdict = self.halting(step, loop.memory)
-        if self.checks_verdicts:
+        if not self.is_built_in:
             check_verdict(verdict, self.halting, state.shape[0])
 
         context.recorder.add_verdict(verdict, state, tokens)
