@@ -39,10 +39,11 @@ from transformers import modeling_outputs as stock
 from transformers import initialization as init
 from transformers import PreTrainedModel
 from transformers import PreTrainedConfig
-from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 from transformers import GenerationConfig
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig, Pipeline, pipelines
 from torch.utils.checkpoint import checkpoint
+from torch.utils._pytree import tree_map
 from torch import nn
 from torch import Tensor, nn
 from torch import Tensor
@@ -57,6 +58,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from collections.abc import Callable, Sequence
 from collections.abc import Callable, Iterator
 from collections.abc import Callable
+from collections import OrderedDict
 from collections import Counter
 
 
@@ -458,7 +460,7 @@ class Dense(Tokens):
         return matrix.view(self.batch, self.length, *matrix.shape[1:])
 
     def _split(self, halts: Tensor) -> tuple[Tokens | None, Tokens | None]:
-        halts = halts.view(-1)
+        halts = halts.view(-1).expand(self.batch * self.length)
         leaving, staying = (halts, ~halts) if self.mask is None else (halts & self.mask, ~halts & self.mask)
         if can_read(halts):
             some_leave, some_stay = torch.stack((leaving, staying)).any(1).tolist()
@@ -524,6 +526,8 @@ class AttentionMetadata(NamedTuple):
     copies: int = 1  # How many consecutive rows share each row of the source, as beams do.
     # Set by `for_pass`:
     config: Any = None
+    implementation: str = "sdpa"  # of attention
+    attention_function: Any = None  # What `AttentionInterface` has under that name; None for "eager".
     output_attentions: bool = False
     all_rotary: tuple[Tensor, Tensor] | None = None  # cos and sin, (batch or 1, length, 1, head size)
     # Set by `for_tokens`:
@@ -582,7 +586,14 @@ class AttentionMetadata(NamedTuple):
                 (angles.sin() * position.rotary_scale).to(dtype),
             )
             rotary = torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
-        return self._replace(config=config, output_attentions=output_attentions, all_rotary=rotary)
+        name = config._attn_implementation
+        return self._replace(
+            config=config,
+            implementation=name,
+            attention_function=ALL_ATTENTION_FUNCTIONS.get_interface(name, None),
+            output_attentions=output_attentions,
+            all_rotary=rotary,
+        )
 
     def for_tokens(self, tokens: Tokens, position: Any, like: Tensor) -> "AttentionMetadata":
         """With the masks of the running tokens, which change only when some halt."""
@@ -684,7 +695,7 @@ def _self_attention_mask(metadata: AttentionMetadata, position: Any, like: Tenso
     padding = metadata.padding.mask if metadata.padding.gaps or not metadata.causal else None
     if metadata.causal and (static or metadata.length > 1):
         # Only SDPA is sure to honour `is_causal`; any other function gets the mask itself.
-        fused = metadata.config._attn_implementation == "sdpa" and not metadata.output_attentions
+        fused = metadata.implementation == "sdpa" and not metadata.output_attentions
         plain = not keys and padding is None and not mask.attention_sink
         if plain and fused and not static and metadata.past == 0 and 2 * mask.grid.length > metadata.length:
             return Mask(tokens.compact(shrink=False)[0], is_causal=True)
@@ -991,7 +1002,7 @@ class AdaptiveComputationTime(HaltingRule):
     def forward(self, step: Step, memory: Memory) -> Verdict:
         p = self.probability(F.layer_norm(step.state, step.state.shape[-1:]))
         total, remainder = memory["total"] + p, 1 - memory["total"]
-        halts = (total > step.threshold) | step.last
+        halts = total > step.threshold if step.last is False else (total > step.threshold) | step.last
         # `where` even when all halt: it keeps the unit in the graph, so every rank reduces the same gradients.
         return Verdict(halts, {"total": total}, torch.where(halts, remainder, p), cost=remainder + step.number)
 
@@ -1160,12 +1171,6 @@ def _check_crop(tokens_to_remove: int) -> None:
         raise ValueError(f"`crop` takes the negative number of tokens to remove, got {tokens_to_remove}.")
 
 
-def _later_slots(step: int, steps: int, slots: int) -> list[slice]:
-    """Those that the steps after `step` would have written."""
-    start, end = step % slots, step % slots + min(steps - step, slots)
-    return [slice(low, high) for low, high in ((start, min(end, slots)), (0, end - slots)) if low < high]
-
-
 class StepCacheLayer(DynamicLayer):
     """Each channel is a buffer of shape (depth, batch, groups, capacity, size) that is written in place.
 
@@ -1186,12 +1191,12 @@ class StepCacheLayer(DynamicLayer):
         buffer = self.channels.get(channel)
         if buffer is None or buffer.shape[3] < end or buffer.shape[0] <= min(step, self.slots - 1):
             buffer = self.channels[channel] = self._grown(buffer, step, new)
-        slot = buffer[(step - 1) % self.slots]
+        slot = buffer[(step - 1) % self.slots, :, :, :end]
         slot.narrow(2, start, end - start).copy_(new)
         if start == 0:
             return new
         # Autograd saves what attention reads, and a later write to the buffer would spoil a view.
-        return slot.narrow(2, 0, end).clone() if torch.is_grad_enabled() else slot.narrow(2, 0, end)
+        return slot.clone() if torch.is_grad_enabled() else slot
 
     def _grown(self, buffer: Tensor | None, step: int, new: Tensor) -> Tensor:
         batch, groups, length, size = new.shape
@@ -1210,7 +1215,9 @@ class StepCacheLayer(DynamicLayer):
 
     def close(self, step: int, frozen: Sequence[Tensor], length: int) -> None:
         """Puts the new tokens' `frozen` channels in every slot after `step`, and moves past them."""
-        for slots in _later_slots(step, self.steps, self.slots):
+        start = step % self.slots
+        end = start + min(self.steps - step, self.slots)
+        for slots in [slice(start, end)] * (start < end) + [slice(end - self.slots)] * (end > self.slots):
             for channel, grid in enumerate(frozen):
                 self.channels[channel][slots, :, :, self.length : self.length + length] = grid
         self.length, self.is_initialized = self.length + length, True
@@ -1274,20 +1281,25 @@ class StaticStepCacheLayer(StaticLayer):
     def columns(self, new: Tensor) -> Tensor:
         return torch.arange(new.shape[-2], device=new.device) + self.length.to(new.device)
 
-    def write(self, step: int, channel: int, new: Tensor) -> Tensor:
+    def write(self, step: int | Tensor, channel: int, new: Tensor) -> Tensor:
         if channel not in self.channels:
             shape = (self.slots, *new.shape[:2], self.max_cache_len, new.shape[3])
             self.channels[channel] = _fixed_in_place(new.new_zeros(shape))
-        slot = self.channels[channel][(step - 1) % self.slots]
-        if slot.shape[0] != new.shape[0]:
-            raise ValueError(f"This static cache was made for {slot.shape[0]} rows, but the call has {new.shape[0]}.")
-        slot[:, :, self.columns(new)] = new
-        return slot.clone() if torch.is_grad_enabled() else slot
+        buffer, slot = self.channels[channel], (step - 1) % self.slots
+        if buffer.shape[1] != new.shape[0]:
+            raise ValueError(f"This static cache was made for {buffer.shape[1]} rows, but the call has {new.shape[0]}.")
+        if isinstance(slot, Tensor):
+            buffer[slot.view(1), :, :, self.columns(new)] = new.permute(2, 0, 1, 3)
+            return buffer.index_select(0, slot.view(1))[0]
+        buffer[slot, :, :, self.columns(new)] = new
+        return buffer[slot].clone() if torch.is_grad_enabled() else buffer[slot]
 
-    def close(self, step: int, frozen: Sequence[Tensor], length: int) -> None:
-        for slots in _later_slots(step, self.steps, self.slots):
+    def close(self, step: int | Tensor, frozen: Sequence[Tensor], length: int) -> None:
+        if isinstance(step, Tensor) or step < self.steps:
             for channel, grid in enumerate(frozen):
-                self.channels[channel][slots, :, :, self.columns(grid)] = grid
+                buffer, columns = self.channels[channel], self.columns(grid)
+                later = (torch.arange(self.slots, device=grid.device) - step) % self.slots < self.steps - step
+                buffer[:, :, :, columns] = torch.where(later.view(-1, 1, 1, 1, 1), grid, buffer[:, :, :, columns])
         self.length.add_(length)
         self.is_initialized = True
 
@@ -1431,6 +1443,18 @@ def all_positions(metadata: Any, given: Tensor | None, first: Any, batch: int) -
 
 # Transformers 5.24.1 renamed `past_key_values`. Our arguments and outputs answer to both names on every release.
 CACHE = "cache" if "cache" in stock.BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+def new_output(kind: Any, values: dict[str, Any]) -> Any:
+    """`kind(**values)`. The stock constructor lists all fields for each of them, which slows decoding."""
+    if torch.compiler.is_compiling():
+        return kind(**values)
+    output = kind.__new__(kind)
+    for name in sorted(values, key=list(kind.__dataclass_fields__).index):
+        if values[name] is not None:
+            OrderedDict.__setitem__(output, name, values[name])
+    vars(output).update(values)
+    return output
 
 
 class _HasCache:
@@ -1592,31 +1616,32 @@ class _Products:
         self.calls: Counter[nn.Module] = Counter()
         self.prepacked: dict[nn.Module, Tensor] = {}
 
-    def __call__(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        weight, rows = layer.weight, x.shape[0]
-        size = weight.numel()
-        if self.constant and not torch.is_grad_enabled():
-            if size >= _LARGE_WEIGHT or rows * size >= _MIN_WORK_PREPACKED:
-                if self.prepacks and layer not in self.prepacked and rows <= _MAX_ROWS_PREPACKED:
-                    self.calls[layer] += 1 if rows == 1 else 8
-                    if self.calls[layer] > _CALLS_TO_REPAY:
-                        self.prepacked[layer] = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-                return _in_few_shapes(_onednn, x, self.prepacked.get(layer, weight), layer.bias)
-        elif rows * size >= _MIN_WORK and x.dtype == torch.float32:  # In bfloat16, F.linear is oneDNN already.
-            return _in_few_shapes(_OneDnnProduct.apply, x, weight, layer.bias)
-        return F.linear(x, weight, layer.bias)
+    def __call__(self, layer: Any, x: Tensor) -> Tensor:
+        weight, bias = layer._parameters.values()
+        rows, size = x.shape[0], weight.numel()
+        decoding = self.constant and not torch.is_grad_enabled()
+        pays = size >= _LARGE_WEIGHT or rows * size >= _MIN_WORK_PREPACKED if decoding else rows * size >= _MIN_WORK
+        if not pays or x.dtype != weight.dtype or x.dtype not in _ONEDNN_DTYPES or torch.is_autocast_enabled("cpu"):
+            return F.linear(x, weight, bias)
+        if not decoding:  # In bfloat16, F.linear is oneDNN already.
+            return _in_few_shapes(_OneDnnProduct.apply if x.dtype == torch.float32 else F.linear, x, weight, bias)
+        if self.prepacks and layer not in self.prepacked and rows <= _MAX_ROWS_PREPACKED:
+            self.calls[layer] += 1 if rows == 1 else 8
+            if self.calls[layer] > _CALLS_TO_REPAY:
+                self.prepacked[layer] = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+        return _in_few_shapes(_onednn, x, self.prepacked.get(layer, weight), bias)
 
 
 _products: ContextVar[_Products | None] = ContextVar("products", default=None)
 
 
 class _OneDnnLinear(nn.Linear):
-    """What a layer is inside `cpu_kernels`. To other threads it is the stock one."""
+    """What a layer without hooks is inside `cpu_kernels`. To other threads it is the stock one."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:  # Not `forward`: in decoding, the way there takes as long as the product.
         products = None if torch.compiler.is_compiling() else _products.get()
-        if products is None or torch.is_autocast_enabled("cpu") or x.dtype != self.weight.dtype:
-            return F.linear(x, self.weight, self.bias)
+        if products is None:
+            return super().__call__(x)
         return products(self, x) if x.dim() == 2 else products(self, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
@@ -1631,14 +1656,19 @@ class _OneRowLinear(nn.Linear):
         return product if self.bias is None else product + self.bias
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a call runs more than the class's `forward`, as it does under hooks, offloading and sharding."""
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    everywhere = vars(nn.modules.module)
+    return "forward" in vars(module) or any(vars(module)[name] or everywhere[f"_global{name}"] for name in hooks)
+
+
 @contextmanager
 def _with_kernels(model: nn.Module, kind: type[nn.Linear], constant: bool) -> Iterator[None]:
     """The layers' class changes only for the block, since quantisers take nothing but `nn.Linear` itself."""
     modules = list(model.modules())
     layers = [m for m in modules if type(m) is nn.Linear and type(m.weight) is nn.Parameter and m.weight.is_cpu]
-    if kind is _OneDnnLinear:
-        least = 0 if math.isfinite(_MIN_WORK_PREPACKED) else _LARGE_WEIGHT
-        layers = [layer for layer in layers if layer.weight.dtype in _ONEDNN_DTYPES and layer.weight.numel() >= least]
+    layers = [layer for layer in layers if not is_hooked(layer) and list(layer._parameters) == ["weight", "bias"]]
     # Checkpointing runs layers again after the block has ended, and must then get the same kernel.
     if not constant and any(getattr(m, "gradient_checkpointing", 0) or hasattr(m, "checkpoint_fn") for m in modules):
         layers = []
@@ -1724,6 +1754,17 @@ class WatchedCriteria(StoppingCriteriaList):
         return done
 
 
+class _QuickProcessors(LogitsProcessorList):
+    """The stock list reads each processor's signature for every token: 2% of the time at width 128."""
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return super().__call__(input_ids, scores, **kwargs)
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
+
+
 class DecodedStopStrings(StoppingCriteria):
     """`stop_strings` for a small vocabulary. Transformers' own criterion needs one that can spell "abcdef"."""
 
@@ -1753,8 +1794,7 @@ def _only_ids_come_out(model: Any, arguments: list[Any], kwargs: dict[str, Any])
         and not (kwargs.get("return_dict_in_generate") or defaults.return_dict_in_generate)
         and defaults.cache_implementation is None
         and type(model).__module__.endswith("modeling_universal_transformer")
-        and not (nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-        and not any(each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each) for each in modules)
+        and not any(map(is_hooked, modules))
         and all(type(weight) is nn.Parameter for module in modules for weight in module.parameters(recurse=False))
     )
 
@@ -1907,6 +1947,9 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             steps = outputs.get("decoder_ponder_steps" if is_encoder_decoder else "ponder_steps")
             state.advance(steps, int(num_new_tokens))
         return super()._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder, num_new_tokens)
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
+        return _QuickProcessors(super()._get_logits_processor(*args, **kwargs))
 
     def _get_stopping_criteria(
         self, generation_config: GenerationConfig, stopping_criteria: Any, tokenizer: Any = None, **kwargs: Any
@@ -2519,8 +2562,9 @@ def eager_attention(
 
 
 def _compiles_one_query(query: Tensor) -> bool:
-    decoding = torch.compiler.is_compiling() and not (is_exporting() or torch.is_grad_enabled())
-    return decoding and query.is_cpu and query.shape[0] == 1 and query.shape[2] == 1 and query.dtype == torch.float32
+    if not torch.compiler.is_compiling() or is_exporting() or torch.is_grad_enabled():
+        return False
+    return query.is_cpu and query.shape[0] == 1 and query.shape[2] == 1 and query.dtype == torch.float32
 
 
 def _one_query_attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
@@ -2574,9 +2618,9 @@ class Attention(nn.Module):
         if mask.attention_sink:
             keys, values = F.pad(keys, (0, 0, 1, 0)), F.pad(values, (0, 0, 1, 0))
         if mask.of_block is None:
-            mixed, weights = self._mix(query, keys, values, mask.bias, mask.is_causal, running)
+            mixed, weights = self._mix(query, keys, values, mask.bias, metadata, mask.is_causal, running)
         else:
-            mixed, weights = self._in_blocks(query, keys, values, mask.of_block, mask.block_size), None
+            mixed, weights = self._in_blocks(query, keys, values, mask, metadata), None
         if mask.attention_sink and weights is not None:
             weights = weights[..., 1:]
         return self.out_proj(mask.grid.pack_heads(mixed)), weights
@@ -2587,11 +2631,12 @@ class Attention(nn.Module):
         keys: Tensor,
         values: Tensor,
         bias: Tensor | None,
+        metadata: AttentionMetadata,
         is_causal: bool = False,
         running: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Given which queries are `running`, it also returns their weights."""
-        name = self.config._attn_implementation
+        name = metadata.implementation
         settings = {
             "dropout": self.dropout.p if self.training else 0.0,
             "scaling": self.scaling,
@@ -2601,25 +2646,22 @@ class Attention(nn.Module):
             return eager_attention(self, query, keys, values, bias, running=running, **settings)
         if name == "sdpa" and not settings["dropout"] and _compiles_one_query(query):
             return _one_query_attention(query * self.scaling, keys, values, bias), None
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention)
-        mixed, weights = function(self, query, keys, values, bias, **settings)
+        mixed, weights = (metadata.attention_function or eager_attention)(self, query, keys, values, bias, **settings)
         if running is not None and weights is None:
             raise ValueError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")
         return mixed, None if running is None else weights * running
 
-    def _in_blocks(
-        self, query: Tensor, keys: Tensor, values: Tensor, bias_of: Callable[[int, int], Tensor], size: int
-    ) -> Tensor:
+    def _in_blocks(self, query: Tensor, keys: Tensor, values: Tensor, mask: Any, metadata: AttentionMetadata) -> Tensor:
         """Long rows, a block of queries at a time. The backward pass makes each block's mask again."""
 
         def block(query: Tensor, keys: Tensor, values: Tensor, start: int) -> Tensor:
-            bias = bias_of(start, start + query.shape[2])
+            bias = mask.of_block(start, start + query.shape[2])
             seen = bias.shape[-1]  # It leaves out keys that lie in the future of the whole block.
-            return self._mix(query, keys[:, :, :seen], values[:, :, :seen], bias)[0]
+            return self._mix(query, keys[:, :, :seen], values[:, :, :seen], bias, metadata)[0]
 
         mixed = []
-        for index, part in enumerate(query.split(size, dim=2)):
-            arguments = part, keys, values, index * size
+        for index, part in enumerate(query.split(mask.block_size, dim=2)):
+            arguments = part, keys, values, index * mask.block_size
             again = torch.is_grad_enabled()
             mixed.append(checkpoint(block, *arguments, use_reentrant=False) if again else block(*arguments))
         return torch.cat(mixed, dim=1)
@@ -2740,6 +2782,41 @@ register_transition("gated", GatedFeedForward)
 register_transition("sepconv", SeparableConvolution)
 
 
+# ========================================== graph_loop.py ===========================================
+# The loop inside a compiled graph, where `torch.while_loop` ends it with the last token.
+
+
+_WRITES_IN_LOOPS = torch.__version__ >= "2.13"  # Before that, a loop's body could not write to the cache.
+
+
+def can_loop_in_graph(loop: Any, context: Any) -> bool:
+    """Else the graph holds every step up to the cap, as a backward pass and a CUDA graph need."""
+    if not (torch.compiler.is_compiling() and _WRITES_IN_LOOPS) or torch.is_grad_enabled() or is_exporting():
+        return False
+    static = all(isinstance(cache, StaticStepCacheLayer) for cache in context.block.caches)
+    return loop.state.is_cpu and static and context.cap > 1 and context.recorder.is_idle
+
+
+def loop_in_graph(step: Callable[[Any, Any], Any], loop: Any, context: Any) -> Any:
+    """The first step runs by itself, which gives every tensor of the loop's state its shape."""
+    first = step(loop._replace(number=loop.state.new_zeros((), dtype=torch.int64)), context)
+    names = ["number", "state", "memory", "key_values", "coda_key_values", "halted"]
+    names += [] if first.output is None else ["output"]
+
+    def carried(loop: Any) -> tuple[Any, ...]:  # Copies, since what a loop carries must not share memory.
+        tensors = (loop.running.mask, *(getattr(loop, name) for name in names))
+        return tree_map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), tensors)
+
+    def restored(mask: Tensor, *values: Any) -> Any:
+        running = Dense(first.running.batch, first.running.length, mask)
+        return first._replace(running=running, **dict(zip(names, values, strict=True)))
+
+    last = torch.while_loop(
+        lambda mask, *_: mask.any(), lambda *x: carried(step(restored(*x), context)), carried(first)
+    )
+    return restored(*last)._replace(running=None)
+
+
 # ============================================= layer.py =============================================
 # One layer, and a block of them during a pass.
 
@@ -2802,10 +2879,11 @@ class Layer(GradientCheckpointingLayer):
 
     def norm(self, sublayer: str, place: str, x: Tensor) -> Tensor:
         name = self.norm_names.get((sublayer, place))
-        return x if name is None else getattr(self, name)(x)
+        return x if name is None else self._modules[name](x)  # type: ignore[misc]
 
     def _residual(self, sublayer: str, x: Tensor, update: Tensor) -> Tensor:
-        update = self.norm(sublayer, "output", update.to(x.dtype))
+        if (sublayer, "output") in self.norm_names:
+            update = self.norm(sublayer, "output", update.to(x.dtype))
         return self.norm(sublayer, "sum", x + (self.dropout(update) if self.training else update))
 
 
@@ -2889,6 +2967,7 @@ class Recorder:
     ) -> None:
         self.options, self.metadata = options, metadata
         self.every_step = options.output_steps or (options.has_labels and config.loss_at_every_step)
+        self.is_idle = not (self.every_step or options.output_attentions or options.output_hidden_states)
         self.layers: dict[str, list[Tensor]] = {"hidden_states": [], "attentions": [], "cross_attentions": []}
         self.steps: dict[str, list[Tensor]] = {"halting_weights": [], "loss_weights": [], "exit_probabilities": []}
         self.outputs: list[Tensor] = []  # For each step, the output had that been the cap.
@@ -2969,6 +3048,7 @@ class Context(NamedTuple):
     """What stays the same during a loop."""
 
     cap: int
+    threshold: float
     inputs: Tensor  # (batch, length, width): the embeddings, after the prelude
     position_signal: Tensor | None  # (batch or 1, length, width)
     metadata: AttentionMetadata
@@ -3031,7 +3111,8 @@ class Recurrence(nn.Module):
         self.layers = nn.ModuleList(Layer(config, causal) for _ in range(config.layers_per_step))
         self.coda = nn.ModuleList(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
-        self.checks_verdicts = not is_built_in(type(self.halting))
+        self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
+        self.norm_between_steps = config.norm_between_steps
         normed = config.norm_position != "post" or config.norm_between_steps or config.norm_before_coda
         self.final_norm = new_norm(config) if normed else nn.Identity()
 
@@ -3043,7 +3124,7 @@ class Recurrence(nn.Module):
 
         before = self._step_input(loop.state, tokens, number, context)
         state, key_values = context.block(before, metadata, loop.key_values, number)
-        if self.config.norm_between_steps:
+        if self.norm_between_steps:
             state = self.final_norm(state)
         loop = loop._replace(number=number, metadata=metadata, key_values=key_values)
 
@@ -3066,6 +3147,9 @@ class Recurrence(nn.Module):
 
     def loop(self, loop: LoopState, context: Context) -> LoopState:
         """Steps until no token runs. Only the last `backprop_steps` of the cap carry gradients."""
+        # A user's parts may branch on the step's number, which in a graph's loop is a tensor.
+        if self.halting.adaptive and self.is_built_in and not self.training and can_loop_in_graph(loop, context):
+            return loop_in_graph(self.step, loop, context)
         detached = context.cap - (self.config.backprop_steps or context.cap)
         if detached > 0 and torch.is_grad_enabled():
             with torch.no_grad():
@@ -3103,7 +3187,7 @@ class Recurrence(nn.Module):
             number=loop.number,
             cap=context.cap,
             extra=options.extra_steps[self.causal],
-            threshold=options.halting_threshold or self.config.halting_threshold,
+            threshold=context.threshold,
             before=before,
             state=state,
             cached=bool(context.block.caches),
@@ -3112,7 +3196,7 @@ class Recurrence(nn.Module):
             metadata=loop.metadata,
         )
         verdict = self.halting(step, loop.memory)
-        if self.checks_verdicts:
+        if not self.is_built_in:
             check_verdict(verdict, self.halting, state.shape[0])
 
         context.recorder.add_verdict(verdict, state, tokens)
@@ -3133,7 +3217,12 @@ class Recurrence(nn.Module):
     ) -> LoopState:
         """Puts away the results of the tokens that halt, and leaves their keys and values for the others."""
         tokens = loop.metadata.tokens
-        steps = state.new_zeros(state.shape[0], 1, dtype=torch.int64) + loop.number
+        count, number = state.shape[0], loop.number
+        steps = (
+            number.expand(count, 1)
+            if isinstance(number, Tensor)
+            else state.new_full((count, 1), number, dtype=torch.int64)
+        )
         results = {"output": output, "steps": steps if verdict.steps is None else verdict.steps}
         if verdict.cost is not None:
             results["cost"] = verdict.cost
@@ -3158,7 +3247,7 @@ class Recurrence(nn.Module):
 
     def _closing_norm(self, state: Tensor) -> Tensor:
         """With a norm between steps and no coda, the state has just had it."""
-        return state if self.config.norm_between_steps and not self.coda else self.final_norm(state)
+        return state if self.norm_between_steps and not self.coda else self.final_norm(state)
 
     def forward(
         self,
@@ -3196,7 +3285,17 @@ class Recurrence(nn.Module):
             state = self.injection.start(tokens.pack(inputs))
 
         read_coda = coda_at_each_step if self.is_last and reads_coda(config) else None
-        context = Context(cap, inputs, signal, metadata, block, read_coda, options, recorder)
+        context = Context(
+            cap,
+            options.halting_threshold or config.halting_threshold,
+            inputs,
+            signal,
+            metadata,
+            block,
+            read_coda,
+            options,
+            recorder,
+        )
         loop = self.loop(LoopState(0, tokens, metadata, state, self.halting.start(tokens.pack(inputs))), context)
         block.close(loop.number, loop.key_values, metadata.length)
         if read_coda is not None:
@@ -3929,7 +4028,6 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         for_trl = kwargs.pop("output_router_logits", False)
         refuse_unknown(kwargs, position_ids)
         check_same_config(config, self._first_stack().config)
-        self._first_stack().recurrence.snapshot.check(config)
         if self.training and (
             config.max_position_offset or config.max_extra_steps or config.depth_distribution != "uniform"
         ):
@@ -3959,6 +4057,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
 
     def _one_stack(self, inputs: dict[str, Any], others: list[Any], caching: dict[str, Any], options: Options) -> Any:
         stack = self._first_stack()
+        stack.recurrence.snapshot.check(self.config)
         if any(given is not None for given in others):
             raise ValueError("This model has a single stack, which reads `input_ids` or `inputs_embeds`.")
         if (options.num_encoder_steps if self.config.is_decoder else options.num_decoder_steps) is not None:
@@ -3989,8 +4088,8 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         fields |= {f"decoder_{name}" if name in _OF_EACH_STACK else name: value for name, value in decoded.items()}
         if (cost := encoded.get("ponder_cost")) is not None:
             fields["ponder_cost"] = decoded.ponder_cost + cost.to(decoded.ponder_cost.device)
-        output = Seq2SeqModelOutput(**fields)
-        output.row_lengths = getattr(decoded, "row_lengths", None)
+        output = new_output(Seq2SeqModelOutput, fields)
+        object.__setattr__(output, "row_lengths", getattr(decoded, "row_lengths", None))
         return output
 
     def _source_as_target(self, source: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
@@ -4085,8 +4184,8 @@ class Stack(nn.Module):
         return cap
 
     def _output(self, fields: dict[str, Any], metadata: AttentionMetadata) -> StackOutput:
-        output = StackOutput(**fields)
-        output.row_lengths = metadata.padding.lengths  # Saves a head from waiting for the device to count them.
+        output = new_output(StackOutput, fields)
+        object.__setattr__(output, "row_lengths", metadata.padding.lengths)  # Saves a head from waiting for the device.
         return output
 
 
@@ -4383,8 +4482,8 @@ class _ModelWithHead(UniversalTransformerPreTrainedModel):
             weights = weights.sum(1, keepdim=True) / is_token.sum(1).clamp(min=1)[:, None, None]
         return (losses * weights.to(losses.device)).sum(-1)
 
-    def _output(self, kind: Callable[..., Any], fields: dict[str, Any], ponder_loss: Tensor) -> Any:
-        return with_ponder_loss(kind(**fields), ponder_loss, self.training or "loss" in fields)
+    def _output(self, kind: type, fields: dict[str, Any], ponder_loss: Tensor) -> Any:
+        return with_ponder_loss(new_output(kind, fields), ponder_loss, self.training or "loss" in fields)
 
 
 _ONLY_WITHOUT_HEAD = (

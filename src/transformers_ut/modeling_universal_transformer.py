@@ -51,6 +51,7 @@ from .model.outputs import (
     Seq2SeqLMOutput,
     Seq2SeqModelOutput,
     StackOutput,
+    new_output,
     with_ponder_loss,
 )
 from .model.packing import Tokens, lay_out
@@ -155,7 +156,6 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         for_trl = kwargs.pop("output_router_logits", False)
         refuse_unknown(kwargs, position_ids)
         check_same_config(config, self._first_stack().config)
-        self._first_stack().recurrence.snapshot.check(config)
         if self.training and (
             config.max_position_offset or config.max_extra_steps or config.depth_distribution != "uniform"
         ):
@@ -185,6 +185,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
 
     def _one_stack(self, inputs: dict[str, Any], others: list[Any], caching: dict[str, Any], options: Options) -> Any:
         stack = self._first_stack()
+        stack.recurrence.snapshot.check(self.config)
         if any(given is not None for given in others):
             raise ValueError("This model has a single stack, which reads `input_ids` or `inputs_embeds`.")
         if (options.num_encoder_steps if self.config.is_decoder else options.num_decoder_steps) is not None:
@@ -215,8 +216,8 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         fields |= {f"decoder_{name}" if name in _OF_EACH_STACK else name: value for name, value in decoded.items()}
         if (cost := encoded.get("ponder_cost")) is not None:
             fields["ponder_cost"] = decoded.ponder_cost + cost.to(decoded.ponder_cost.device)
-        output = Seq2SeqModelOutput(**fields)
-        output.row_lengths = getattr(decoded, "row_lengths", None)
+        output = new_output(Seq2SeqModelOutput, fields)
+        object.__setattr__(output, "row_lengths", getattr(decoded, "row_lengths", None))
         return output
 
     def _source_as_target(self, source: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
@@ -311,8 +312,8 @@ class Stack(nn.Module):
         return cap
 
     def _output(self, fields: dict[str, Any], metadata: AttentionMetadata) -> StackOutput:
-        output = StackOutput(**fields)
-        output.row_lengths = metadata.padding.lengths  # Saves a head from waiting for the device to count them.
+        output = new_output(StackOutput, fields)
+        object.__setattr__(output, "row_lengths", metadata.padding.lengths)  # Saves a head from waiting for the device.
         return output
 
 
@@ -609,8 +610,8 @@ class _ModelWithHead(UniversalTransformerPreTrainedModel):
             weights = weights.sum(1, keepdim=True) / is_token.sum(1).clamp(min=1)[:, None, None]
         return (losses * weights.to(losses.device)).sum(-1)
 
-    def _output(self, kind: Callable[..., Any], fields: dict[str, Any], ponder_loss: Tensor) -> Any:
-        return with_ponder_loss(kind(**fields), ponder_loss, self.training or "loss" in fields)
+    def _output(self, kind: type, fields: dict[str, Any], ponder_loss: Tensor) -> Any:
+        return with_ponder_loss(new_output(kind, fields), ponder_loss, self.training or "loss" in fields)
 
 
 _ONLY_WITHOUT_HEAD = (

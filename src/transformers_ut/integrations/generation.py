@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 from transformers.cache_utils import Cache, StaticCache
 
 from ..configuration_universal_transformer import CALL_SETTINGS, check_field
 from ..model.cache import MIN_DEPTH, cache_depths, new_cache, open_cache, own_cache
 from ..model.outputs import CACHE
-from .onednn import cpu_kernels
+from .onednn import cpu_kernels, is_hooked
 
 
 class GenerationState:
@@ -69,6 +69,17 @@ class WatchedCriteria(StoppingCriteriaList):
         return done
 
 
+class _QuickProcessors(LogitsProcessorList):
+    """The stock list reads each processor's signature for every token: 2% of the time at width 128."""
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            return super().__call__(input_ids, scores, **kwargs)
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
+
+
 class DecodedStopStrings(StoppingCriteria):
     """`stop_strings` for a small vocabulary. Transformers' own criterion needs one that can spell "abcdef"."""
 
@@ -98,8 +109,7 @@ def _only_ids_come_out(model: Any, arguments: list[Any], kwargs: dict[str, Any])
         and not (kwargs.get("return_dict_in_generate") or defaults.return_dict_in_generate)
         and defaults.cache_implementation is None
         and type(model).__module__.endswith("modeling_universal_transformer")
-        and not (nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-        and not any(each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each) for each in modules)
+        and not any(map(is_hooked, modules))
         and all(type(weight) is nn.Parameter for module in modules for weight in module.parameters(recurse=False))
     )
 
@@ -252,6 +262,9 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             steps = outputs.get("decoder_ponder_steps" if is_encoder_decoder else "ponder_steps")
             state.advance(steps, int(num_new_tokens))
         return super()._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder, num_new_tokens)
+
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
+        return _QuickProcessors(super()._get_logits_processor(*args, **kwargs))
 
     def _get_stopping_criteria(
         self, generation_config: GenerationConfig, stopping_criteria: Any, tokenizer: Any = None, **kwargs: Any

@@ -83,31 +83,32 @@ class _Products:
         self.calls: Counter[nn.Module] = Counter()
         self.prepacked: dict[nn.Module, Tensor] = {}
 
-    def __call__(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        weight, rows = layer.weight, x.shape[0]
-        size = weight.numel()
-        if self.constant and not torch.is_grad_enabled():
-            if size >= _LARGE_WEIGHT or rows * size >= _MIN_WORK_PREPACKED:
-                if self.prepacks and layer not in self.prepacked and rows <= _MAX_ROWS_PREPACKED:
-                    self.calls[layer] += 1 if rows == 1 else 8
-                    if self.calls[layer] > _CALLS_TO_REPAY:
-                        self.prepacked[layer] = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-                return _in_few_shapes(_onednn, x, self.prepacked.get(layer, weight), layer.bias)
-        elif rows * size >= _MIN_WORK and x.dtype == torch.float32:  # In bfloat16, F.linear is oneDNN already.
-            return _in_few_shapes(_OneDnnProduct.apply, x, weight, layer.bias)
-        return F.linear(x, weight, layer.bias)
+    def __call__(self, layer: Any, x: Tensor) -> Tensor:
+        weight, bias = layer._parameters.values()
+        rows, size = x.shape[0], weight.numel()
+        decoding = self.constant and not torch.is_grad_enabled()
+        pays = size >= _LARGE_WEIGHT or rows * size >= _MIN_WORK_PREPACKED if decoding else rows * size >= _MIN_WORK
+        if not pays or x.dtype != weight.dtype or x.dtype not in _ONEDNN_DTYPES or torch.is_autocast_enabled("cpu"):
+            return F.linear(x, weight, bias)
+        if not decoding:  # In bfloat16, F.linear is oneDNN already.
+            return _in_few_shapes(_OneDnnProduct.apply if x.dtype == torch.float32 else F.linear, x, weight, bias)
+        if self.prepacks and layer not in self.prepacked and rows <= _MAX_ROWS_PREPACKED:
+            self.calls[layer] += 1 if rows == 1 else 8
+            if self.calls[layer] > _CALLS_TO_REPAY:
+                self.prepacked[layer] = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+        return _in_few_shapes(_onednn, x, self.prepacked.get(layer, weight), bias)
 
 
 _products: ContextVar[_Products | None] = ContextVar("products", default=None)
 
 
 class _OneDnnLinear(nn.Linear):
-    """What a layer is inside `cpu_kernels`. To other threads it is the stock one."""
+    """What a layer without hooks is inside `cpu_kernels`. To other threads it is the stock one."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:  # Not `forward`: in decoding, the way there takes as long as the product.
         products = None if torch.compiler.is_compiling() else _products.get()
-        if products is None or torch.is_autocast_enabled("cpu") or x.dtype != self.weight.dtype:
-            return F.linear(x, self.weight, self.bias)
+        if products is None:
+            return super().__call__(x)
         return products(self, x) if x.dim() == 2 else products(self, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
@@ -122,14 +123,19 @@ class _OneRowLinear(nn.Linear):
         return product if self.bias is None else product + self.bias
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a call runs more than the class's `forward`, as it does under hooks, offloading and sharding."""
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    everywhere = vars(nn.modules.module)
+    return "forward" in vars(module) or any(vars(module)[name] or everywhere[f"_global{name}"] for name in hooks)
+
+
 @contextmanager
 def _with_kernels(model: nn.Module, kind: type[nn.Linear], constant: bool) -> Iterator[None]:
     """The layers' class changes only for the block, since quantisers take nothing but `nn.Linear` itself."""
     modules = list(model.modules())
     layers = [m for m in modules if type(m) is nn.Linear and type(m.weight) is nn.Parameter and m.weight.is_cpu]
-    if kind is _OneDnnLinear:
-        least = 0 if math.isfinite(_MIN_WORK_PREPACKED) else _LARGE_WEIGHT
-        layers = [layer for layer in layers if layer.weight.dtype in _ONEDNN_DTYPES and layer.weight.numel() >= least]
+    layers = [layer for layer in layers if not is_hooked(layer) and list(layer._parameters) == ["weight", "bias"]]
     # Checkpointing runs layers again after the block has ended, and must then get the same kernel.
     if not constant and any(getattr(m, "gradient_checkpointing", 0) or hasattr(m, "checkpoint_fn") for m in modules):
         layers = []

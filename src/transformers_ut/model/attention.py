@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from .masks import AttentionMetadata, Mask
@@ -70,8 +69,9 @@ def eager_attention(
 
 
 def _compiles_one_query(query: Tensor) -> bool:
-    decoding = torch.compiler.is_compiling() and not (is_exporting() or torch.is_grad_enabled())
-    return decoding and query.is_cpu and query.shape[0] == 1 and query.shape[2] == 1 and query.dtype == torch.float32
+    if not torch.compiler.is_compiling() or is_exporting() or torch.is_grad_enabled():
+        return False
+    return query.is_cpu and query.shape[0] == 1 and query.shape[2] == 1 and query.dtype == torch.float32
 
 
 def _one_query_attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
@@ -125,9 +125,9 @@ class Attention(nn.Module):
         if mask.attention_sink:
             keys, values = F.pad(keys, (0, 0, 1, 0)), F.pad(values, (0, 0, 1, 0))
         if mask.of_block is None:
-            mixed, weights = self._mix(query, keys, values, mask.bias, mask.is_causal, running)
+            mixed, weights = self._mix(query, keys, values, mask.bias, metadata, mask.is_causal, running)
         else:
-            mixed, weights = self._in_blocks(query, keys, values, mask.of_block, mask.block_size), None
+            mixed, weights = self._in_blocks(query, keys, values, mask, metadata), None
         if mask.attention_sink and weights is not None:
             weights = weights[..., 1:]
         return self.out_proj(mask.grid.pack_heads(mixed)), weights
@@ -138,11 +138,12 @@ class Attention(nn.Module):
         keys: Tensor,
         values: Tensor,
         bias: Tensor | None,
+        metadata: AttentionMetadata,
         is_causal: bool = False,
         running: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Given which queries are `running`, it also returns their weights."""
-        name = self.config._attn_implementation
+        name = metadata.implementation
         settings = {
             "dropout": self.dropout.p if self.training else 0.0,
             "scaling": self.scaling,
@@ -152,25 +153,22 @@ class Attention(nn.Module):
             return eager_attention(self, query, keys, values, bias, running=running, **settings)
         if name == "sdpa" and not settings["dropout"] and _compiles_one_query(query):
             return _one_query_attention(query * self.scaling, keys, values, bias), None
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention)
-        mixed, weights = function(self, query, keys, values, bias, **settings)
+        mixed, weights = (metadata.attention_function or eager_attention)(self, query, keys, values, bias, **settings)
         if running is not None and weights is None:
             raise ValueError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")
         return mixed, None if running is None else weights * running
 
-    def _in_blocks(
-        self, query: Tensor, keys: Tensor, values: Tensor, bias_of: Callable[[int, int], Tensor], size: int
-    ) -> Tensor:
+    def _in_blocks(self, query: Tensor, keys: Tensor, values: Tensor, mask: Any, metadata: AttentionMetadata) -> Tensor:
         """Long rows, a block of queries at a time. The backward pass makes each block's mask again."""
 
         def block(query: Tensor, keys: Tensor, values: Tensor, start: int) -> Tensor:
-            bias = bias_of(start, start + query.shape[2])
+            bias = mask.of_block(start, start + query.shape[2])
             seen = bias.shape[-1]  # It leaves out keys that lie in the future of the whole block.
-            return self._mix(query, keys[:, :, :seen], values[:, :, :seen], bias)[0]
+            return self._mix(query, keys[:, :, :seen], values[:, :, :seen], bias, metadata)[0]
 
         mixed = []
-        for index, part in enumerate(query.split(size, dim=2)):
-            arguments = part, keys, values, index * size
+        for index, part in enumerate(query.split(mask.block_size, dim=2)):
+            arguments = part, keys, values, index * mask.block_size
             again = torch.is_grad_enabled()
             mixed.append(checkpoint(block, *arguments, use_reentrant=False) if again else block(*arguments))
         return torch.cat(mixed, dim=1)

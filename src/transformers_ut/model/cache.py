@@ -46,12 +46,12 @@ class StepCacheLayer(DynamicLayer):
         buffer = self.channels.get(channel)
         if buffer is None or buffer.shape[3] < end or buffer.shape[0] <= min(step, self.slots - 1):
             buffer = self.channels[channel] = self._grown(buffer, step, new)
-        slot = buffer[(step - 1) % self.slots]
+        slot = buffer[(step - 1) % self.slots, :, :, :end]
         slot.narrow(2, start, end - start).copy_(new)
         if start == 0:
             return new
         # Autograd saves what attention reads, and a later write to the buffer would spoil a view.
-        return slot.narrow(2, 0, end).clone() if torch.is_grad_enabled() else slot.narrow(2, 0, end)
+        return slot.clone() if torch.is_grad_enabled() else slot
 
     def _grown(self, buffer: Tensor | None, step: int, new: Tensor) -> Tensor:
         batch, groups, length, size = new.shape

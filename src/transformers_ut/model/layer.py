@@ -73,10 +73,11 @@ class Layer(GradientCheckpointingLayer):
 
     def norm(self, sublayer: str, place: str, x: Tensor) -> Tensor:
         name = self.norm_names.get((sublayer, place))
-        return x if name is None else getattr(self, name)(x)
+        return x if name is None else self._modules[name](x)  # type: ignore[misc]
 
     def _residual(self, sublayer: str, x: Tensor, update: Tensor) -> Tensor:
-        update = self.norm(sublayer, "output", update.to(x.dtype))
+        if (sublayer, "output") in self.norm_names:
+            update = self.norm(sublayer, "output", update.to(x.dtype))
         return self.norm(sublayer, "sum", x + (self.dropout(update) if self.training else update))
 
 

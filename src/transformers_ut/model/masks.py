@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from .packing import Packed, Rows, Tokens, take
@@ -45,6 +46,8 @@ class AttentionMetadata(NamedTuple):
     copies: int = 1  # How many consecutive rows share each row of the source, as beams do.
     # Set by `for_pass`:
     config: Any = None
+    implementation: str = "sdpa"  # of attention
+    attention_function: Any = None  # What `AttentionInterface` has under that name; None for "eager".
     output_attentions: bool = False
     all_rotary: tuple[Tensor, Tensor] | None = None  # cos and sin, (batch or 1, length, 1, head size)
     # Set by `for_tokens`:
@@ -103,7 +106,14 @@ class AttentionMetadata(NamedTuple):
                 (angles.sin() * position.rotary_scale).to(dtype),
             )
             rotary = torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
-        return self._replace(config=config, output_attentions=output_attentions, all_rotary=rotary)
+        name = config._attn_implementation
+        return self._replace(
+            config=config,
+            implementation=name,
+            attention_function=ALL_ATTENTION_FUNCTIONS.get_interface(name, None),
+            output_attentions=output_attentions,
+            all_rotary=rotary,
+        )
 
     def for_tokens(self, tokens: Tokens, position: Any, like: Tensor) -> "AttentionMetadata":
         """With the masks of the running tokens, which change only when some halt."""
@@ -205,7 +215,7 @@ def _self_attention_mask(metadata: AttentionMetadata, position: Any, like: Tenso
     padding = metadata.padding.mask if metadata.padding.gaps or not metadata.causal else None
     if metadata.causal and (static or metadata.length > 1):
         # Only SDPA is sure to honour `is_causal`; any other function gets the mask itself.
-        fused = metadata.config._attn_implementation == "sdpa" and not metadata.output_attentions
+        fused = metadata.implementation == "sdpa" and not metadata.output_attentions
         plain = not keys and padding is None and not mask.attention_sink
         if plain and fused and not static and metadata.past == 0 and 2 * mask.grid.length > metadata.length:
             return Mask(tokens.compact(shrink=False)[0], is_causal=True)

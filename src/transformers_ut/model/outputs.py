@@ -4,14 +4,28 @@
 `ponder_loss` is the weighted mean of the rows' costs, before `ponder_weight`.
 """
 
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import modeling_outputs as stock
 
 # Transformers 5.24.1 renamed `past_key_values`. Our arguments and outputs answer to both names on every release.
 CACHE = "cache" if "cache" in stock.BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+def new_output(kind: Any, values: dict[str, Any]) -> Any:
+    """`kind(**values)`. The stock constructor lists all fields for each of them, which slows decoding."""
+    if torch.compiler.is_compiling():
+        return kind(**values)
+    output = kind.__new__(kind)
+    for name in sorted(values, key=list(kind.__dataclass_fields__).index):
+        if values[name] is not None:
+            OrderedDict.__setitem__(output, name, values[name])
+    vars(output).update(values)
+    return output
 
 
 class _HasCache:

@@ -44,6 +44,7 @@ class Context(NamedTuple):
     """What stays the same during a loop."""
 
     cap: int
+    threshold: float
     inputs: Tensor  # (batch, length, width): the embeddings, after the prelude
     position_signal: Tensor | None  # (batch or 1, length, width)
     metadata: AttentionMetadata
@@ -107,6 +108,7 @@ class Recurrence(nn.Module):
         self.coda = nn.ModuleList(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
         self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
+        self.norm_between_steps = config.norm_between_steps
         normed = config.norm_position != "post" or config.norm_between_steps or config.norm_before_coda
         self.final_norm = new_norm(config) if normed else nn.Identity()
 
@@ -118,7 +120,7 @@ class Recurrence(nn.Module):
 
         before = self._step_input(loop.state, tokens, number, context)
         state, key_values = context.block(before, metadata, loop.key_values, number)
-        if self.config.norm_between_steps:
+        if self.norm_between_steps:
             state = self.final_norm(state)
         loop = loop._replace(number=number, metadata=metadata, key_values=key_values)
 
@@ -181,7 +183,7 @@ class Recurrence(nn.Module):
             number=loop.number,
             cap=context.cap,
             extra=options.extra_steps[self.causal],
-            threshold=options.halting_threshold or self.config.halting_threshold,
+            threshold=context.threshold,
             before=before,
             state=state,
             cached=bool(context.block.caches),
@@ -211,7 +213,12 @@ class Recurrence(nn.Module):
     ) -> LoopState:
         """Puts away the results of the tokens that halt, and leaves their keys and values for the others."""
         tokens = loop.metadata.tokens
-        steps = state.new_zeros(state.shape[0], 1, dtype=torch.int64) + loop.number
+        count, number = state.shape[0], loop.number
+        steps = (
+            number.expand(count, 1)
+            if isinstance(number, Tensor)
+            else state.new_full((count, 1), number, dtype=torch.int64)
+        )
         results = {"output": output, "steps": steps if verdict.steps is None else verdict.steps}
         if verdict.cost is not None:
             results["cost"] = verdict.cost
@@ -236,7 +243,7 @@ class Recurrence(nn.Module):
 
     def _closing_norm(self, state: Tensor) -> Tensor:
         """With a norm between steps and no coda, the state has just had it."""
-        return state if self.config.norm_between_steps and not self.coda else self.final_norm(state)
+        return state if self.norm_between_steps and not self.coda else self.final_norm(state)
 
     def forward(
         self,
@@ -274,7 +281,17 @@ class Recurrence(nn.Module):
             state = self.injection.start(tokens.pack(inputs))
 
         read_coda = coda_at_each_step if self.is_last and reads_coda(config) else None
-        context = Context(cap, inputs, signal, metadata, block, read_coda, options, recorder)
+        context = Context(
+            cap,
+            options.halting_threshold or config.halting_threshold,
+            inputs,
+            signal,
+            metadata,
+            block,
+            read_coda,
+            options,
+            recorder,
+        )
         loop = self.loop(LoopState(0, tokens, metadata, state, self.halting.start(tokens.pack(inputs))), context)
         block.close(loop.number, loop.key_values, metadata.length)
         if read_coda is not None:

@@ -156,7 +156,7 @@ class AdaptiveComputationTime(HaltingRule):
     def forward(self, step: Step, memory: Memory) -> Verdict:
         p = self.probability(F.layer_norm(step.state, step.state.shape[-1:]))
         total, remainder = memory["total"] + p, 1 - memory["total"]
-        halts = (total > step.threshold) | step.last
+        halts = total > step.threshold if step.last is False else (total > step.threshold) | step.last
         # `where` even when all halt: it keeps the unit in the graph, so every rank reduces the same gradients.
         return Verdict(halts, {"total": total}, torch.where(halts, remainder, p), cost=remainder + step.number)
 
