@@ -55,7 +55,7 @@ _SYNONYMS = {
 _READ_ELSEWHERE = re.compile(
     r"_.*|.*_token_id|(attn|experts)_implementation|output_attentions|num_labels|torch_dtype|name_or_path|model_type"
     r"|auto_map|custom_pipelines|quantization_config|task_specific_params|finetuning_task|prefix|tokenizer_class"
-    r"|max_position_embeddings|converted_from|output_router_logits|num_hidden_layers"
+    r"|max_position_embeddings|converted_from|calibrated_from|output_router_logits|num_hidden_layers"
 )
 
 
@@ -119,7 +119,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
 
     model_type = "universal_transformer"
     keys_to_ignore_at_inference = [
-        *("cache", "past_key_values", "ponder_loss", "ponder_cost", "document_cost", "aux_loss", "router_logits"),
+        *("cache", "past_key_values", "ponder_loss", "ponder_cost", "label_cost", "aux_loss", "router_logits"),
         *("step_logits", "step_states", "final_state", "exit_probabilities"),
         *(stack + name for stack in ("", "encoder_", "decoder_") for name in ("ponder_steps", "halting_weights")),
     ]

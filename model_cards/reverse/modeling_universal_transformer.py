@@ -935,6 +935,7 @@ class HaltingRule(Part):
     adaptive = True  # Whether the state decides, and so `halting_threshold` matters.
     sets_depth = False  # Whether the encoder's cap is its input's length, in place of `num_encoder_steps`.
     reads_head: bool | None = None  # Whether it needs `Step.logits`, which some heads cannot give. None is perhaps.
+    cost_by_token = False  # Whether a label brings its own token's cost, and not the mean of its row.
     fills_cache = False  # Whether cached tokens always run to the cap.
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
@@ -1087,6 +1088,8 @@ class ExitGate(AdaptiveComputationTime):
     A token halts once its exit probabilities add up to the threshold. Training runs every step, weighs each step's loss
     by its probability, and rewards the entropy of those.
     """
+
+    cost_by_token = True
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
@@ -1479,7 +1482,7 @@ class StackOutput(stock.BaseModelOutputWithPastAndCrossAttentions, _HasCache):
     exit_probabilities: Tensor | None = None
     # For a loss:
     loss_weights: Tensor | None = None
-    document_cost: Tensor | None = None  # In packed rows: for each token, the mean cost of its document.
+    label_cost: Tensor | None = None  # (batch, length): what each token's label brings, if not its row's cost
     router_logits: tuple[Tensor, ...] | None = None
     # What a decoder needs to know of its source, where the attention mask does not tell it:
     positions: Tensor | None = None
@@ -1498,6 +1501,7 @@ class Seq2SeqModelOutput(stock.Seq2SeqModelOutput, _HasCache):
     final_state: Tensor | None = None
     exit_probabilities: Tensor | None = None
     loss_weights: Tensor | None = None
+    label_cost: Tensor | None = None
 
 
 @dataclass
@@ -3334,8 +3338,10 @@ class Recurrence(nn.Module):
             return {"ponder_steps": steps, "ponder_cost": torch.zeros(steps.shape[0], device=steps.device)}
         costs = halted["cost"][..., 0]
         fields = {"ponder_steps": steps, "ponder_cost": costs.sum(1) / (steps > 0).sum(1).clamp(min=1)}
-        if metadata.segment_ids is not None and options.has_labels and not self.config.is_encoder_decoder:
-            fields["document_cost"] = metadata.segment_means(costs)
+        if options.has_labels and self.halting.cost_by_token and not options.pools_rows:
+            fields["label_cost"] = costs
+        elif metadata.segment_ids is not None and options.has_labels and not self.config.is_encoder_decoder:
+            fields["label_cost"] = metadata.segment_means(costs)
         return fields
 
 
@@ -3674,6 +3680,8 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
             saved_as = (self.config.architectures or ["UniversalTransformerEncoderModel"])[0]
             holds = _HOLDS[self._given_stacks].format(saved_as=saved_as)
             raise ValueError(f"{type(self).__name__} cannot open this checkpoint, which holds {holds}.")
+        if self.config.halting == "none" or hasattr(self.config, "calibrated_from"):  # Another rule was asked for.
+            loading_info.unexpected_keys = {k for k in loading_info.unexpected_keys if "recurrence.halting." not in k}
         super()._adjust_missing_and_unexpected_keys(loading_info)
 
     def _check_reloads_alike(self) -> None:
@@ -3704,6 +3712,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
     ) -> None:
         """Saves as every model does, and adds the code."""
         self._check_reloads_alike()
+        vars(self.config).pop("calibrated_from", None)  # It describes the weights that were loaded, not these.
         if self.should_save_on_this_rank(is_main_process):
             self.config.auto_map = {**getattr(self.config, "auto_map", {}), **AUTO_MAP}
             save_code(Path(save_directory), self.config)
@@ -3796,7 +3805,7 @@ def notice_missing_cost(model: Any, output: Any) -> None:
     """Has the backward pass say, once for a model, that it reached the output but not the ponder cost."""
     if model.told_of_missing_cost or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return
-    names = [name for name in ("last_hidden_state", "ponder_cost", "document_cost") if name in output]
+    names = [name for name in ("last_hidden_state", "ponder_cost", "label_cost") if name in output]
     last, watched = output.last_hidden_state, _NoticeMissingCost.apply(model, 1, *(output[name] for name in names))
     for name, value in zip(names, watched, strict=True):
         output[name] = value
@@ -3984,6 +3993,8 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
             self.encoder = Encoder(config)
         if config.is_encoder_decoder or config.is_decoder:
             self.decoder = Decoder(config)
+        elif owner is None:
+            self.pooler = _idle_pooler(config)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -4367,10 +4378,6 @@ class UniversalTransformerEncoderModel(UniversalTransformerModel):
 
     stacks = ("encoder",)
 
-    def __init__(self, config: UniversalTransformerConfig) -> None:
-        super().__init__(config)
-        self.pooler = _idle_pooler(self.config)
-
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -4466,7 +4473,7 @@ class _ModelWithHead(UniversalTransformerPreTrainedModel):
                     losses = self._over_steps(torch.stack(step_losses, dim=-1), base.loss_weights, is_token)
         if targets is None:
             return fields, base.ponder_loss
-        labelled, costs = targets != IGNORED, base.get("document_cost", base.ponder_cost[:, None])
+        labelled, costs = targets != IGNORED, base.get("label_cost", base.ponder_cost[:, None])
         items = inputs.get("num_items_in_batch")
         if items is not None and labels is not None and padded and self.config.is_decoder:
             # Trainer also counts the labels that follow padding on the left, which no token predicts.
@@ -4491,7 +4498,7 @@ _ONLY_WITHOUT_HEAD = (
     "ponder_cost",
     "step_states",
     "loss_weights",
-    "document_cost",
+    "label_cost",
     "router_logits",
 )
 

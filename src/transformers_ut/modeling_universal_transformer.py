@@ -112,6 +112,8 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
             self.encoder = Encoder(config)
         if config.is_encoder_decoder or config.is_decoder:
             self.decoder = Decoder(config)
+        elif owner is None:
+            self.pooler = _idle_pooler(config)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -495,10 +497,6 @@ class UniversalTransformerEncoderModel(UniversalTransformerModel):
 
     stacks = ("encoder",)
 
-    def __init__(self, config: UniversalTransformerConfig) -> None:
-        super().__init__(config)
-        self.pooler = _idle_pooler(self.config)
-
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -594,7 +592,7 @@ class _ModelWithHead(UniversalTransformerPreTrainedModel):
                     losses = self._over_steps(torch.stack(step_losses, dim=-1), base.loss_weights, is_token)
         if targets is None:
             return fields, base.ponder_loss
-        labelled, costs = targets != IGNORED, base.get("document_cost", base.ponder_cost[:, None])
+        labelled, costs = targets != IGNORED, base.get("label_cost", base.ponder_cost[:, None])
         items = inputs.get("num_items_in_batch")
         if items is not None and labels is not None and padded and self.config.is_decoder:
             # Trainer also counts the labels that follow padding on the left, which no token predicts.
@@ -619,7 +617,7 @@ _ONLY_WITHOUT_HEAD = (
     "ponder_cost",
     "step_states",
     "loss_weights",
-    "document_cost",
+    "label_cost",
     "router_logits",
 )
 

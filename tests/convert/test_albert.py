@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification, pipeline
 
-import transformers_ut as ut
 from tests import tiny
 from tests.convert.sources import edit_config, edit_tensors, refused, save
 from tests.tiny import close
@@ -86,7 +85,7 @@ def test_a_pretrained_model_keeps_its_pooler_for_a_classifier(architecture, auto
     convert(tmp_path / "albert", tmp_path / "out")
     model = auto.from_pretrained(tmp_path / "out")
     close(model(**pairs())[ours][real], albert(**pairs())[theirs][real])
-    getattr(ut, model.config.architectures[0]).from_pretrained(tmp_path / "out").save_pretrained(tmp_path / "again")
+    auto.from_pretrained(tmp_path / "out").save_pretrained(tmp_path / "again")
     stock, model = (AutoModelForSequenceClassification.from_pretrained(tmp_path / name) for name in ("albert", "again"))
     model.classifier.load_state_dict(stock.classifier.state_dict())
     check(model, stock)

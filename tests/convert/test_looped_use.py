@@ -52,7 +52,7 @@ def loss_of(output, trainer):
         return losses[-1].mean()
     first, second, _ = output.gates
     exits = torch.stack((first, (1 - first) * second, (1 - first) * (1 - second)))
-    return (exits[..., :-1] * losses).sum(0).mean() + 0.05 * (exits * exits.log()).sum(0).mean()
+    return (exits[..., :-1] * losses).sum(0).mean() + 0.05 * (exits * exits.log())[..., :-1].sum(0).mean()
 
 
 @every_family

@@ -142,7 +142,7 @@ def test_the_gate_has_ouros_exit_probabilities_and_loss():
         [F.cross_entropy(each[0, :-1], ids[0, 1:], reduction="none") for each in output.step_logits], 1
     )
     close(output.loss, losses[:, -1].mean())
-    expected = (p[0, :-1] * losses).sum(1).mean() + 0.1 * (p * p.log()).sum(-1).mean()
+    expected = (p[0, :-1] * losses).sum(1).mean() + 0.1 * (p * p.log())[0, :-1].sum(-1).mean()
     loss = model.train()(ids, labels=ids, halting_threshold=0.5).loss
     close(loss, expected)
     close(tiny.gradients(model, loss), tiny.gradients(model, expected))

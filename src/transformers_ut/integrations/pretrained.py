@@ -129,6 +129,8 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
             saved_as = (self.config.architectures or ["UniversalTransformerEncoderModel"])[0]
             holds = _HOLDS[self._given_stacks].format(saved_as=saved_as)
             raise ValueError(f"{type(self).__name__} cannot open this checkpoint, which holds {holds}.")
+        if self.config.halting == "none" or hasattr(self.config, "calibrated_from"):  # Another rule was asked for.
+            loading_info.unexpected_keys = {k for k in loading_info.unexpected_keys if "recurrence.halting." not in k}
         super()._adjust_missing_and_unexpected_keys(loading_info)
 
     def _check_reloads_alike(self) -> None:
@@ -159,6 +161,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
     ) -> None:
         """Saves as every model does, and adds the code."""
         self._check_reloads_alike()
+        vars(self.config).pop("calibrated_from", None)  # It describes the weights that were loaded, not these.
         if self.should_save_on_this_rank(is_main_process):
             self.config.auto_map = {**getattr(self.config, "auto_map", {}), **AUTO_MAP}
             save_code(Path(save_directory), self.config)

@@ -84,7 +84,7 @@ def notice_missing_cost(model: Any, output: Any) -> None:
     """Has the backward pass say, once for a model, that it reached the output but not the ponder cost."""
     if model.told_of_missing_cost or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return
-    names = [name for name in ("last_hidden_state", "ponder_cost", "document_cost") if name in output]
+    names = [name for name in ("last_hidden_state", "ponder_cost", "label_cost") if name in output]
     last, watched = output.last_hidden_state, _NoticeMissingCost.apply(model, 1, *(output[name] for name in names))
     for name, value in zip(names, watched, strict=True):
         output[name] = value

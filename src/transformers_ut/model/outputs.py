@@ -50,7 +50,7 @@ class StackOutput(stock.BaseModelOutputWithPastAndCrossAttentions, _HasCache):
     exit_probabilities: Tensor | None = None
     # For a loss:
     loss_weights: Tensor | None = None
-    document_cost: Tensor | None = None  # In packed rows: for each token, the mean cost of its document.
+    label_cost: Tensor | None = None  # (batch, length): what each token's label brings, if not its row's cost
     router_logits: tuple[Tensor, ...] | None = None
     # What a decoder needs to know of its source, where the attention mask does not tell it:
     positions: Tensor | None = None
@@ -69,6 +69,7 @@ class Seq2SeqModelOutput(stock.Seq2SeqModelOutput, _HasCache):
     final_state: Tensor | None = None
     exit_probabilities: Tensor | None = None
     loss_weights: Tensor | None = None
+    label_cost: Tensor | None = None
 
 
 @dataclass

@@ -330,6 +330,8 @@ class Recurrence(nn.Module):
             return {"ponder_steps": steps, "ponder_cost": torch.zeros(steps.shape[0], device=steps.device)}
         costs = halted["cost"][..., 0]
         fields = {"ponder_steps": steps, "ponder_cost": costs.sum(1) / (steps > 0).sum(1).clamp(min=1)}
-        if metadata.segment_ids is not None and options.has_labels and not self.config.is_encoder_decoder:
-            fields["document_cost"] = metadata.segment_means(costs)
+        if options.has_labels and self.halting.cost_by_token and not options.pools_rows:
+            fields["label_cost"] = costs
+        elif metadata.segment_ids is not None and options.has_labels and not self.config.is_encoder_decoder:
+            fields["label_cost"] = metadata.segment_means(costs)
         return fields

@@ -89,6 +89,7 @@ class HaltingRule(Part):
     adaptive = True  # Whether the state decides, and so `halting_threshold` matters.
     sets_depth = False  # Whether the encoder's cap is its input's length, in place of `num_encoder_steps`.
     reads_head: bool | None = None  # Whether it needs `Step.logits`, which some heads cannot give. None is perhaps.
+    cost_by_token = False  # Whether a label brings its own token's cost, and not the mean of its row.
     fills_cache = False  # Whether cached tokens always run to the cap.
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
@@ -250,6 +251,8 @@ class ExitGate(AdaptiveComputationTime):
     A token halts once its exit probabilities add up to the threshold. Training runs every step, weighs each step's loss
     by its probability, and rewards the entropy of those.
     """
+
+    cost_by_token = True
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
