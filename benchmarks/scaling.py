@@ -51,6 +51,18 @@ def peak_of_a_pass(positions: str, halting: str, length: int, batch: int = 1, vo
     return worker.mebibytes(setup, "VmHWM") - before
 
 
+def peak_of_an_update(steps: int, backprop_steps: int | None) -> float:
+    """MiB above the idle model, for 16 rows of 128 tokens at width 256."""
+    model, ids = models.causal(256, "rotary", vocabulary=1000).train(), torch.randint(1000, (16, 128))
+    model.config.backprop_steps = backprop_steps
+    optimizer = torch.optim.AdamW(model.parameters())
+    setup = worker.Setup(256, "cpu", "float32", 1, Path())
+    before = worker.mebibytes(setup, "VmRSS")
+    model(ids, labels=ids, num_decoder_steps=steps).loss.backward()
+    optimizer.step()
+    return worker.mebibytes(setup, "VmHWM") - before
+
+
 def finished_rows(width: int, short: int) -> list[float]:
     """Seconds for 32 rows of which one runs ten times as long as the rest, and for that row alone."""
     model, ids = models.ours(width, "none", generates=True).eval(), torch.randint(3, VOCABULARY, (32, 32))
@@ -100,6 +112,9 @@ def main() -> None:
         print(f"| {positions}, halting {halting} | {length:,} | {peak:,.0f} |", flush=True)
     peak = elsewhere(peak_of_a_pass, "rotary", "none", 64, 8, 250_000)
     print(f"\nA padded batch whose logits take {8 * 64 * 250_000 * 4 / 2**20:.0f} MiB peaks at {peak:.0f} MiB.")
+    for steps, backprop_steps in ((4, None), (64, None), (64, 4)):
+        peak = elsewhere(peak_of_an_update, steps, backprop_steps)
+        print(f"An update at {steps} steps with {backprop_steps=} peaks at {peak:,.0f} MiB.")
     for width in (512, 128):
         batch, alone = finished_rows(width, 10)
         print(f"Width {width}: 31 rows of 10 tokens and one of 100 take {batch / alone:.2f} times that row alone.")
