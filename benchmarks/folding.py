@@ -62,7 +62,8 @@ def main() -> None:
     test = read_texts(work / "test.txt")[0]
 
     def perplexity(name: str, **changes: int) -> str:
-        return f"{evaluate(*load_model(work / name, **changes), test, batch_size=4)['perplexity']:.1f}"
+        model, tokenizer = load_model(work / name, **changes)  # Untrained, it has the source's precision.
+        return f"{evaluate(model.float(), tokenizer, test, batch_size=4)['perplexity']:.1f}"
 
     print("| perplexity | untrained | trained |\n|---|--:|--:|")
     print(f"| original | {perplexity('original')} | |", flush=True)

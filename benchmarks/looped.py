@@ -1,7 +1,7 @@
 """Looped language models at their published shapes, with random weights.
 
 `exits` times Ouro-1.4B with a mean of 2 of its 4 loops against all 4. `ouro` and `huginn` measure the conversion of a
-sharded bfloat16 checkpoint, then open the result and generate. Huginn takes 15 GB of disk and 8 GB of memory.
+sharded bfloat16 checkpoint, then open the result and generate. Huginn takes 15 GB of disk and 9 GB of memory.
 """
 
 import argparse

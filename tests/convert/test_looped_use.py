@@ -15,6 +15,7 @@ from tests.convert.looped import FAMILIES, first_state, save_looped
 from tests.data.conftest import cache  # noqa: F401
 from tests.processes import python
 from tests.tiny import close
+from transformers_ut import training
 from transformers_ut.convert import convert
 
 pytestmark = pytest.mark.slow
@@ -101,6 +102,29 @@ def test_the_static_cache_gives_the_same_scores(family, options, models):
     call = {**tiny.inputs(side="left"), **first_state(model, 3, 11), **options}
     call |= {"min_new_tokens": 4, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     close(model.generate(**call, cache_implementation="static").logits, model.generate(**call, use_cache=False).logits)
+
+
+@pytest.mark.parametrize("halting", ["converged", "kl"])
+def test_huginn_stops_early_without_training(halting, models):
+    settings = {"halting": halting, "halting_threshold": 0.7, "num_decoder_steps": 12, "state_init": "zeros"}
+    model = AutoModelForCausalLM.from_pretrained(models / "huginn", **settings)
+    assert 2 <= model(IDS).ponder_steps.float().mean() < 12
+    call = {**tiny.inputs(side="left"), "min_new_tokens": 3, "max_new_tokens": 3}
+    assert torch.equal(model.generate(**call), model.generate(**call, use_cache=False))
+
+
+@pytest.mark.parametrize("family", ["ouro", "recurrent-olmo"])
+def test_our_command_fine_tunes_them_in_float32_with_their_recipe(family, tmp_path):
+    save_looped(tmp_path / "source", family, torch.bfloat16)
+    convert(tmp_path / "source", tmp_path / "out")
+    rows = Dataset.from_dict({"source": ["a b c d", "c"]})
+    settings = {"validation": rows, "start_from": tmp_path / "out", "max_steps": 8, "learning_rate": 0.01}
+    training.train(rows, tmp_path / "run", **settings)
+    before, after = (training.load_model(tmp_path / name) for name in ("out", "run"))
+    assert training.evaluate(*after, rows)["perplexity"] < training.evaluate(*before, rows)["perplexity"] / 2
+    fields = ("halting", "halting_threshold", "ponder_weight", "state_init", "depth_distribution", "backprop_steps")
+    assert all(getattr(after[0].config, name) == getattr(before[0].config, name) for name in fields)
+    assert after[0].dtype == torch.float32
 
 
 HARNESS = """

@@ -86,6 +86,16 @@ def test_our_command_trains_a_llama_that_has_no_padding_token_and_no_row_for_one
     }
 
 
+def test_our_command_starts_a_classifier_from_alberts_pooler(tmp_path):
+    albert = save(tmp_path / "source", "AlbertForPreTraining")
+    convert(tmp_path / "source", tmp_path / "out")
+    rows = Dataset.from_dict({"source": ["a b c d", "c"], "label": ["x", "y"]})
+    training.train(
+        rows, tmp_path / "run", validation=rows, start_from=tmp_path / "out", max_steps=1, learning_rate=1e-6
+    )
+    close(training.load_model(tmp_path / "run")[0].pooler.weight, albert.albert.pooler.weight)
+
+
 WITHOUT_THE_PACKAGE = """
 import re, sys
 
