@@ -111,6 +111,23 @@ def publish(folder: Path, replaces: Iterable[str] = (), new_model: bool = True) 
     return [file.relative_to(draft).as_posix() for file in files]
 
 
+def rewrite(folder: Path, files: Iterable[tuple[str, str]]) -> None:
+    """Gives files of a claimed folder new texts, in order, each by one rename. All are on the disk before the first."""
+    renames = []
+    with writing(folder):
+        (folder / DRAFT).mkdir(parents=True)
+        for number, (name, text) in enumerate(files):
+            with (draft := folder / DRAFT / str(number)).open("wb") as stream:
+                stream.write(text.encode())
+                stream.flush()
+                os.fsync(stream.fileno())
+            if (folder / name).exists():
+                shutil.copymode(folder / name, draft)
+            renames.append((draft, folder / name))
+        for draft, path in renames:
+            draft.replace(path)
+
+
 def _settle(folder: Path) -> None:
     """Takes back the renames of a publication that did not make its last one, and clears the stage."""
     if (journal := folder / _JOURNAL).exists():

@@ -1,6 +1,7 @@
 import inspect
 import json
 import re
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 
@@ -99,6 +100,19 @@ def test_evaluate_sweeps_and_draws(command, model, data, tmp_path):
         "1.0000",
     )
     assert "<svg" in (tmp_path / "sweep.svg").read_text()
+
+
+def test_calibrate_shows_the_sweep_and_saves_its_choice(command, model, data, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("checkpoints"))
+    sweep = json.loads(command("evaluate", folder, "--data", data, "--sweep", "--json").out)
+    status, out, err = command("calibrate", folder, "--data", data, "--max-drop", 0, "--plot", tmp_path / "a.svg")
+    head, *rows = (line.split() for line in out.splitlines())
+    assert status == 0 and "exact_match was 1 on 4 rows" in err
+    assert head[-4:] == ["mean_steps", "exact_match", "ms_per_row", "chosen"]
+    assert [row[0] for row in rows] == [result["halting"] for result in sweep]
+    (chosen,) = (row for row in rows if row[-1] == "*")
+    assert f"{json.loads(command('evaluate', folder, '--data', data, '--json').out)['mean_steps']:.2f}" == chosen[-4]
+    assert "fixed depth" in (tmp_path / "a.svg").read_text()
 
 
 @pytest.mark.parametrize(("name", "mark"), [("a.png", PNG), ("a.html", b"<html")])

@@ -67,6 +67,8 @@ def cause(result):
         ("train --train DATA --output out --learning-rate -1", "Invalid learning rate"),
         ("train --train DATA --output out --lr-scheduler-type steep", "steep is not a valid"),
         ("train --train DATA --output out --lr-scheduler-type cosine_with_min_lr", "min_lr"),
+        ("calibrate MODEL --data DATA", "required: --max-drop"),
+        ("calibrate MODEL --data DATA --max-drop -1", "--max-drop must be a number of at least 0"),
         ("dance", "invalid choice: 'dance'"),
     ],
 )

@@ -46,3 +46,17 @@ def test_a_sweep_of_steps_is_drawn_against_its_depths():
     (axes,) = plot_tradeoff(results, "f1").figure.axes
     assert axes.lines[0].get_xydata().T.tolist() == [[4, 16, 64], [0.2, 0.7, 0.9]]
     assert [label.get_text() for label in axes.get_xticklabels()] == ["4", "16", "64"]
+
+
+def test_a_calibration_is_drawn_against_steps_and_time():
+    names = ("halting", "halting_threshold", "num_encoder_steps", "mean_steps", "ms_per_row", "f1", "chosen")
+    rows = [
+        ("act", 0.5, 4, 2, 30, 0.7, False),
+        ("act", 0.9, 4, 3, 40, 0.9, False),
+        ("act", 0.9, 3, 2.5, 35, 0.85, False),
+        ("none", None, 2, 2, 20, 0.8, True),
+    ]
+    by_steps, by_time = plot_tradeoff([dict(zip(names, row, strict=True)) for row in rows], "f1").figure.axes
+    drawn = {line.get_label(): line.get_xdata().tolist() for line in by_time.lines}
+    assert drawn == {"act": [30, 40], "act, lower cap": [35], "fixed depth": [20], "chosen": [20]}
+    assert [text.get_text() for text in by_steps.texts] == ["0.5", "0.9", "2"]

@@ -101,29 +101,46 @@ def evaluate(args: Namespace) -> None:
     head = _head_in(args.model)
     if args.plot_metric not in (None, *head.scores):
         raise ValueError(f"--plot-metric must be one of {', '.join(head.scores)}, got {args.plot_metric!r}.")
-    split = {} if Path(args.data[0]).expanduser().is_file() else {"split": "test"}
-    labels = {"problem_type": head.problem_type} if head.name == "classifier" else {}
-    rows = _read(
-        head.name, args.data, split | labels | _grid(head.name, args.settings, args.model) | _given(args, *_READING)
-    )
+    rows = _rows_to_score(args, head, "test")
     model, tokenizer = _load(args)
-    from ..training import evaluate, sweep_steps, sweep_threshold
+    from ..training import compare_settings, evaluate, sweep_steps, sweep_threshold
 
     options = _given(args, "batch_size", *_GENERATING)
     if args.sweep_steps:
         sweep = sweep_steps(model, tokenizer, rows, args.sweep_steps, **options)
+    elif args.sweep:
+        sweep = sweep_threshold(model, tokenizer, rows, args.sweep, **options)
     elif sweeps_threshold:
-        sweep = sweep_threshold(model, tokenizer, rows, **options, **({"thresholds": args.sweep} if args.sweep else {}))
+        sweep = compare_settings(model, tokenizer, rows, **options)
     else:
         results = evaluate(model, tokenizer, rows, **options)
         _write([json.dumps(results)] if args.json else score_table(results))
         return
-    scores = [name for name in head.scores if name in sweep[0]]
+    _show(args, sweep, [name for name in head.scores if name in sweep[0]], args.plot_metric)
+
+
+def calibrate(args: Namespace) -> None:
+    rows = _rows_to_score(args, head := _head_in(args.model), "validation")
+    _hide_loading_bars()
+    from ..training import calibrate
+
+    options = _given(args, "metric", "batch_size", "device", "trust_remote_code", *_GENERATING)
+    sweep = calibrate(args.model, rows, args.max_drop, **options, **args.settings)
+    _show(args, sweep, [args.metric or next(name for name in head.scores if name in sweep[0])])
+
+
+def _rows_to_score(args: Namespace, head: Any, split: str) -> Any:
+    defaults = {} if Path(args.data[0]).expanduser().is_file() else {"split": split}
+    defaults |= {"problem_type": head.problem_type} if head.name == "classifier" else {}
+    return _read(head.name, args.data, defaults | _grid(head.name, args.settings, args.model) | _given(args, *_READING))
+
+
+def _show(args: Namespace, sweep: list[dict[str, Any]], scores: list[str], drawn: str | None = None) -> None:
     _write([json.dumps(sweep)] if args.json else sweep_table(sweep, scores))
     if args.plot:
         from ..plots import plot_tradeoff
 
-        plot_tradeoff(sweep, metric=args.plot_metric or scores[0]).save(args.plot)
+        plot_tradeoff(sweep, metric=drawn or scores[0]).save(args.plot)
         logger.info(f"Saved {args.plot}.")
 
 

@@ -39,11 +39,6 @@ _LOOP = {
     "--backprop-steps K": "only the last K steps carry gradients (default: all)",
     "--loss-at-every-step [BOOL]": "train every step to give the answer (default: false)",
 }
-_AT_LOADING = {
-    "--halting NAME": "another rule that needs no training, such as none, converged or kl",
-    "--halted-keys NAME": "which keys and values a halted token shows to the others, such as last",
-    "--cache-steps K": "keep K cache slots for each layer, reused in turn",
-}
 _SETTING = "settings."  # before the names of the flags that the library reads, and whose types it knows
 
 
@@ -71,6 +66,9 @@ def parse(argv: list[str]) -> Namespace:
     _train(command(commands.train, "train a model on a file", epilog=_FURTHER))
     _generate(command(commands.generate, "write a model's output for each input, one a line"))
     _evaluate(command(commands.evaluate, "score a model on a file"))
+    _calibrate(
+        command(commands.calibrate, "save in a model the quickest setting that scores nearly as well as its best")
+    )
     _preview(command(commands.preview, "show the rows that are read from a file, as JSON Lines"))
     _plot(command(commands.plot, "draw how a model thinks about a text"))
     _reproduce(command(commands.reproduce, "run one of the paper's experiments", epilog=_TASK_SETTINGS))
@@ -173,16 +171,27 @@ def _generate(parser: ArgumentParser) -> None:
 
 def _evaluate(parser: ArgumentParser) -> None:
     _model(parser)
+    add = _scoring(parser, split="test")
+    about = "score at these halting thresholds (default: those that differ, timed beside fixed depths)"
+    add("--sweep", nargs="*", type=threshold, metavar="T", help=about)
+    add("--sweep-steps", nargs="+", type=positive, metavar="N", help="score with each number of steps as the most")
+    add("--plot-metric", metavar="NAME", help="the score to draw (default: the first)")
+
+
+def _calibrate(parser: ArgumentParser) -> None:
+    _model(parser, without=("--max-source-length", "--cache-steps"))
+    add = _scoring(parser, split="validation")
+    add("--max-drop", required=True, type=float, metavar="X", help="in the metric's units: 0.01 of accuracy, 1 of bleu")
+    add("--metric", metavar="NAME", help="the score to keep (default: the first)")
+
+
+def _scoring(parser: ArgumentParser, split: str) -> Callable[..., Any]:
     add = parser.add_argument
     add("--data", required=True, nargs="+", metavar="FILE", help=_DATA)
     add("--json", action="store_true", help="write the results as JSON")
-    add(
-        "--sweep", nargs="*", type=threshold, metavar="T", help="score at each halting threshold (default: 0.1 to 0.99)"
-    )
-    add("--sweep-steps", nargs="+", type=positive, metavar="N", help="score with each number of steps as the most")
-    add("--plot", type=picture, metavar="FILE", help="draw the sweep, by default of thresholds: .png, .svg or .html")
-    add("--plot-metric", metavar="NAME", help="the score to draw (default: the first)")
-    _reading(parser, split="test")
+    add("--plot", type=picture, metavar="FILE", help="draw each setting's score against its cost: .png, .svg or .html")
+    _reading(parser, split=split)
+    return add
 
 
 def _preview(parser: ArgumentParser) -> None:
@@ -192,7 +201,7 @@ def _preview(parser: ArgumentParser) -> None:
 
 
 def _plot(parser: ArgumentParser) -> None:
-    _model(parser, batches=False)
+    _model(parser, without=("--max-source-length", "--batch-size"))
     add = parser.add_argument
     add("text", type=text, metavar="TEXT", help="the input")
     add("--output", required=True, type=picture, metavar="FILE", help="the picture: .png, .svg or .html")
@@ -227,21 +236,27 @@ def _convert(parser: ArgumentParser) -> None:
     add("--target-space-id", type=int, metavar="N", help="the problem's SpaceID (default: as the files tell)")
 
 
-def _model(parser: ArgumentParser, batches: bool = True) -> None:
+def _model(parser: ArgumentParser, without: tuple[str, ...] = ()) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model's folder, or its name on the Hub")
     parser.add_argument("--trust-remote-code", action="store_true", help=_TRUST)
     parser.set_defaults(opens_model=True)
-    add = parser.add_argument_group("generating (default: as the model was saved)").add_argument
+    group = parser.add_argument_group("running the model (default: as it was saved)")
+
+    def add(flag: str, **options: Any) -> None:
+        if flag not in without:
+            group.add_argument(flag, **options)
+
     add("--num-beams", type=positive, metavar="N", help="the width of the beam search")
     add("--max-new-tokens", type=positive, metavar="N", help="the longest output")
     add("--num-encoder-steps", type=positive, metavar="N", help="the most steps for an input token")
     add("--num-decoder-steps", type=positive, metavar="N", help="the most steps for an output token")
     add("--halting-threshold", type=threshold, metavar="T", help="lower it for fewer steps")
-    _settings(add, _AT_LOADING)
+    _setting(add, "--halting", metavar="NAME", help="another rule that needs no training: none, converged or kl")
+    _setting(add, "--halted-keys", metavar="NAME", help="what a halted token shows to the others, such as last")
+    _setting(add, "--cache-steps", metavar="K", help="keep K cache slots for each layer, reused in turn")
     add("--device", help="such as cpu or cuda:1 (default: the accelerator, if there is one)")
-    if batches:
-        add("--max-source-length", type=positive, metavar="N", help="cut inputs to this many tokens")
-        add("--batch-size", type=positive, metavar="N", help="inputs at a time (default: 32)")
+    add("--max-source-length", type=positive, metavar="N", help="cut inputs to this many tokens")
+    add("--batch-size", type=positive, metavar="N", help="inputs at a time (default: 32)")
 
 
 def _reading(parser: ArgumentParser, pairs: bool = True, split: str = "train") -> None:

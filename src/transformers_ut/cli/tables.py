@@ -1,5 +1,6 @@
 """Scores as text for a terminal."""
 
+from itertools import takewhile
 from typing import Any
 
 
@@ -13,7 +14,8 @@ def score_table(results: dict[str, Any]) -> list[str]:
 
 
 def sweep_table(sweep: list[dict[str, Any]], scores: list[str]) -> list[str]:
-    names = [next(iter(sweep[0])), "mean_steps", *scores]
+    settings = takewhile(lambda name: name != "rows", sweep[0])
+    names = [*settings, "mean_steps", *scores, *(name for name in ("ms_per_row", "chosen") if name in sweep[0])]
     lines = _aligned([names, *([_cell(name, results[name]) for name in names] for results in sweep)])
     signatures = [f"{name}: {sweep[0][key]}" for name in scores if (key := f"{name}_signature") in sweep[0]]
     return [*lines, "", *signatures] if signatures else lines
@@ -38,10 +40,16 @@ def result_table(results: list[dict[str, Any]]) -> list[str]:
 
 def _aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
 
 
-def _cell(name: str, value: float) -> str:
-    if name in ("rows", "steps", "halting_threshold"):
+def _cell(name: str, value: Any) -> str:
+    if value is None or name == "chosen":
+        return "*" if value else ""
+    if name == "halting_threshold" or not isinstance(value, float):
         return str(value)
-    return f"{value:.2f}" if name in ("bleu", "chrf", "perplexity") or name.endswith("steps") else f"{value:.4f}"
+    return (
+        f"{value:.2f}"
+        if name in ("bleu", "chrf", "perplexity", "ms_per_row") or name.endswith("steps")
+        else f"{value:.4f}"
+    )

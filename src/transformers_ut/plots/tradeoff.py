@@ -11,42 +11,77 @@ from matplotlib.figure import Figure
 
 from .labels import readable
 from .picture import Picture
-from .style import BLUE, styled
+from .style import BLUE, INK, MUTED, ORANGE, styled
 
 _LABEL_ROOM = (0.065, 0.06)  # As shares of the axes' width and height.
+_COSTS = {
+    "steps": "most steps for each token",
+    "mean_steps": "mean steps for each token",
+    "ms_per_row": "ms for each row",
+}
 
 
 def plot_tradeoff(results: Iterable[Mapping[str, Any]], metric: str = "exact_match") -> Picture:
-    """Draws a metric against the mean steps, with a point for each halting threshold, or against the depth.
+    """Draws a metric against the mean steps, and against the time if that was measured, or against the depth.
 
     Args:
-        results: A dict for each threshold, with the keys `halting_threshold`, `mean_steps` and `metric`; or for each
-            depth, with `steps` and `metric`.
+        results: What `calibrate` or a sweep returns. That is a dict for each threshold, with the keys
+            `halting_threshold`, `mean_steps` and `metric`; or for each depth, with `steps` and `metric`.
         metric: The key of the quality to draw.
     """
     if isinstance(results, str | Mapping) or not isinstance(results, Iterable):
         raise ValueError(f"`results` must be a list with a dict for each threshold, got {type(results).__name__}.")
     if not (results := list(results)):
         raise ValueError("`results` is empty. Evaluate at one halting threshold or more.")
-    by_depth = isinstance(results[0], Mapping) and "steps" in results[0] and "halting_threshold" not in results[0]
-    keys = ("steps", "steps", metric) if by_depth else ("halting_threshold", "mean_steps", metric)
-    rows = sorted([_number(result, key, at) for key in keys] for at, result in enumerate(results))
-    swept, points = [row[0] for row in rows], np.array(rows)[:, 1:]
+    scores = [_number(result, metric, at) for at, result in enumerate(results)]
+    by_depth = "steps" in results[0] and "halting_threshold" not in results[0]
+    costs = ["steps"] if by_depth else ["mean_steps", "ms_per_row"] if "ms_per_row" in results[0] else ["mean_steps"]
     title = f"Quality against {'depth' if by_depth else 'compute'}"
     with styled():
-        figure = Figure((6.4, 4), layout="constrained")
-        axes = figure.add_subplot(title=title, ylabel=readable(metric.replace("_", " "), 40))
-        axes.plot(*points.T, color=BLUE, marker="o", markersize=5)
-        axes.margins(0.12)
-        if by_depth:
-            axes.set(xlabel="most steps for each token", xscale="log")
-            axes.set_xticks(swept, [f"{steps:g}" for steps in swept])
-            axes.minorticks_off()
-        else:
-            axes.set_xlabel("mean steps for each token")
-            axes.set_title("labels: halting threshold", loc="right", size=9, weight="normal", color=BLUE)
-            _label(axes, swept, points)
+        figure = Figure((2.4 + 4 * len(costs), 4), layout="constrained")
+        panels = figure.subplots(1, len(costs), sharey=True, squeeze=False)[0]
+        panels[0].set(title=title, ylabel=readable(metric.replace("_", " "), 40))
+        for axes, cost in zip(panels, costs, strict=True):
+            points = np.array([[_number(result, cost, at) for at, result in enumerate(results)], scores]).T
+            axes.set_xlabel(_COSTS[cost])
+            axes.margins(0.12)
+            if by_depth:
+                points = points[points[:, 0].argsort()]
+                axes.plot(*points.T, color=BLUE, marker="o", markersize=5)
+                axes.set_xscale("log")
+                axes.set_xticks(points[:, 0], [f"{steps:g}" for steps in points[:, 0]])
+                axes.minorticks_off()
+            else:
+                _draw_settings(axes, results, points)
+        if not by_depth:
+            panels[-1].legend(title="labels: threshold" + " or steps" * ("halting" in results[0]))
     return Picture(figure, title)
+
+
+def _draw_settings(axes: Axes, results: list[Mapping[str, Any]], points: np.ndarray) -> None:
+    """A line through each rule's thresholds, squares for fewer steps, and a ring around the chosen setting."""
+    caps = ["+".join(str(value) for name, value in each.items() if name.endswith("coder_steps")) for each in results]
+    series: dict[tuple[str, bool], list[int]] = {}
+    for at, result in enumerate(results):
+        rule = str(result.get("halting", "halting"))
+        first = series.get((rule, False), [at])[0]
+        series.setdefault((rule, rule == "none" or caps[at] != caps[first]), []).append(at)
+    for (rule, by_cap), places in series.items():
+        name, colour = ("fixed depth", ORANGE) if rule == "none" else (readable(rule, 40), BLUE)
+        if by_cap:
+            name += "" if rule == "none" else ", lower cap"
+            axes.plot(*points[places].T, "s", color=colour, markersize=5, label=name)
+            for at in places if rule == "none" else ():
+                axes.annotate(readable(caps[at]), tuple(points[at]), (6, -12), textcoords="offset points", color=colour)
+        elif len(places) == 1 and "halting" in results[0]:
+            axes.plot(*points[places].T, "D", color=MUTED, markersize=5, label=name)
+        else:
+            thresholds = {at: _number(results[at], "halting_threshold", at) for at in places}
+            places.sort(key=thresholds.__getitem__)
+            axes.plot(*points[places].T, color=colour, marker="o", markersize=5, label=name)
+            _label(axes, sorted(thresholds.values()), points[places])
+    if chosen := [at for at, result in enumerate(results) if result.get("chosen")]:
+        axes.plot(*points[chosen].T, "o", color=INK, fillstyle="none", markersize=13, label="chosen")
 
 
 def _number(result: Any, key: str, at: int) -> float:

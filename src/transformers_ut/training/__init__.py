@@ -1,5 +1,6 @@
 """Training, generating and scoring with the stock Trainer and pipeline."""
 
+from .calibration import calibrate, compare_settings
 from .evaluation import evaluate, generate, sweep_steps, sweep_threshold
 from .loading import load_model
 from .metrics import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
@@ -13,6 +14,8 @@ __all__ = [
     "MeanSteps",
     "PonderCallback",
     "TokenAccuracy",
+    "calibrate",
+    "compare_settings",
     "evaluate",
     "generate",
     "load_model",

@@ -1,13 +1,20 @@
 """Runs a model of any head on texts: its outputs, their scores, and what they cost in steps."""
 
+import math
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration_universal_transformer import check_count, check_threshold
 from .heads import Head, head_of
+
+Result = dict[str, Any]
+_THRESHOLDS = [0.001, *(hundredths / 100 for hundredths in range(1, 100))]
+_THRESHOLDS += [*(round(1 - digit / 10**places, places) for places in range(3, 7) for digit in (5, 2, 1)), 1.0]
 
 
 def generate(
@@ -26,7 +33,7 @@ def generate(
     """
     if isinstance(texts, str):
         raise TypeError("Pass a list of texts, not one text.")
-    return _texts(head_of(model)(model, tokenizer, batch_size, **generate_kwargs), texts)
+    return _texts(new_head(model, tokenizer, batch_size, **generate_kwargs), texts)
 
 
 def _texts(head: Head, texts: Iterable[str]) -> Iterator[str]:
@@ -41,14 +48,14 @@ def evaluate(
     *,
     batch_size: int = 32,
     **generate_kwargs: Any,
-) -> dict[str, Any]:
+) -> Result:
     """Score a model on data of the kind that its head is trained on. Keywords are as for `generate`.
 
     Returns:
         `rows`, the head's scores, and `mean_steps`, the mean steps of a token. A text-to-text model adds sacreBLEU's
         signatures, `encoder_ponder_steps` and `decoder_ponder_steps`.
     """
-    head = head_of(model)(model, tokenizer, batch_size, **generate_kwargs)
+    head = new_head(model, tokenizer, batch_size, **generate_kwargs)
     head.check(pairs)
     results = {"rows": len(pairs), **head.evaluate(pairs)}
     head.warn()
@@ -59,24 +66,26 @@ def sweep_threshold(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     pairs: Dataset,
-    thresholds: Iterable[float] = (0.1, 0.3, 0.5, 0.7, 0.9, 0.99),
+    thresholds: Iterable[float] | None = None,
     **options: Any,
-) -> list[dict[str, Any]]:
-    """Quality against compute: the result of `evaluate` at each `halting_threshold`, with that key added."""
+) -> list[Result]:
+    """Quality against compute: the result of `evaluate` at each `halting_threshold`, with that key added.
+
+    By default the thresholds are the model's own and some others, each of which gives another number of steps.
+    """
     if not model.config.learns_to_halt:
         raise ValueError(f"This model has no threshold to sweep, as its halting is {model.config.halting!r}.")
-    thresholds = list(thresholds)
+    thresholds = distinct_thresholds(model, tokenizer, pairs, **options) if thresholds is None else list(thresholds)
     for threshold in thresholds:
         check_threshold(threshold)
-    return [
-        {"halting_threshold": threshold, **evaluate(model, tokenizer, pairs, halting_threshold=threshold, **options)}
-        for threshold in thresholds
-    ]
+    settings = [{"halting_threshold": threshold} for threshold in thresholds]
+    results = score([new_head(model, tokenizer, **options | setting) for setting in settings], pairs)
+    return [setting | result for setting, result in zip(settings, results, strict=True)]
 
 
 def sweep_steps(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, pairs: Dataset, steps: Iterable[int], **options: Any
-) -> list[dict[str, Any]]:
+) -> list[Result]:
     """Quality against depth: the result of `evaluate` with each number of `steps` as the cap, with that key added.
 
     Both stacks of a text-to-text model get that cap, except one whose own is among the options.
@@ -86,6 +95,69 @@ def sweep_steps(
         raise ValueError(f"A sweep sets the steps itself. Leave out `{depths[-1]}`.")
     for cap in steps:
         check_count("steps", cap)
-    return [
-        {"steps": cap, **evaluate(model, tokenizer, pairs, **dict.fromkeys(swept, cap), **options)} for cap in steps
-    ]
+    results = score([new_head(model, tokenizer, **dict.fromkeys(swept, cap), **options) for cap in steps], pairs)
+    return [{"steps": cap, **result} for cap, result in zip(steps, results, strict=True)]
+
+
+def new_head(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int = 32, **options: Any) -> Head:
+    return head_of(model)(model, tokenizer, batch_size, **options)
+
+
+def score(heads: list[Head], rows: Dataset) -> list[Result]:
+    """Each head's scores on the same rows. What all of them lose on the way is told once."""
+    results = []
+    for head in heads:
+        head.check(rows)
+        results.append({"rows": len(rows), **_with_same_draws(head, rows)})
+        heads[0].notes &= head.notes
+    if heads:
+        heads[0].warn()
+    return results
+
+
+def _with_same_draws(head: Head, rows: Dataset) -> Result:
+    """Each setting gets the same random first states and samples, and the caller's random state stays."""
+    device = head.model.device
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        return head.evaluate(rows)
+
+
+def spread(rows: Dataset, number: int) -> Dataset:
+    """At most so many rows, from all over the data."""
+    return rows.select(range(0, len(rows), math.ceil(len(rows) / number)))
+
+
+def call_setting(model: PreTrainedModel, name: str, options: dict[str, Any]) -> Any:
+    """The value that `generate` would use."""
+    saved = getattr(getattr(model, "generation_config", None), name, None)
+    return options.get(name) or saved or getattr(model.config, name)
+
+
+def distinct_thresholds(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, rows: Dataset, **options: Any
+) -> list[float]:
+    """Up to a dozen or so thresholds that divide the range of mean steps, as a few rows show it.
+
+    Rules differ too much for one list: with two classes, `confidence` is the same up to 0.5, while `kl` may begin to
+    differ at 0.99. All that they share is that a higher threshold gives more steps, and bisection needs no more.
+    """
+    head_of(model).check(rows)
+    sample = spread(rows, 32)
+
+    @cache
+    def depth(threshold: float) -> float:
+        head = new_head(model, tokenizer, **options | {"halting_threshold": threshold})
+        return math.sqrt(_with_same_draws(head, sample)["mean_steps"])  # a step matters more where there are few
+
+    gap = max((depth(_THRESHOLDS[-1]) - depth(_THRESHOLDS[0])) / 7, 0.02)
+
+    def bisect(span: list[float]) -> list[float]:
+        if len(span) == 2 or depth(span[-1]) - depth(span[0]) <= gap:
+            return [span[0], span[-1]]
+        return bisect(span[: len(span) // 2 + 1]) + bisect(span[len(span) // 2 :])
+
+    kept = [call_setting(model, "halting_threshold", options)]
+    for threshold in reversed(bisect(_THRESHOLDS)):  # of two that cost the same, the higher is the safer
+        if all(abs(depth(threshold) - depth(other)) > gap / 2 for other in kept):
+            kept.append(threshold)
+    return sorted(kept)

@@ -1,0 +1,267 @@
+"""Scores and times a model's thresholds beside fixed depths, and saves the quickest setting that is good enough."""
+
+import copy
+import json
+import logging
+import math
+import re
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from tqdm.auto import tqdm
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+
+from .. import UniversalTransformerConfig, publishing
+from ..card import CARD
+from ..configuration_universal_transformer import CALL_SETTINGS
+from ..errors import count
+from ..integrations.model_card import code_span
+from ..integrations.remote_code import PART_FILES, part_code
+from ..model.parts.registry import is_built_in
+from .batches import by_length
+from .evaluation import Result, call_setting, distinct_thresholds, new_head, score, spread
+from .heads import Head, head_of
+from .loading import head_in, load_model
+from .metrics import LOWER_IS_BETTER
+from .settings import check_parts, sort_settings
+
+Settings = dict[str, Any]  # config fields
+_EARLIER = "calibrated_from"  # in the config: the values that calibration has replaced
+_CAPS = ("num_encoder_steps", "num_decoder_steps")
+_ROUNDS, _TIMED_ROWS, _TIMED_TOKENS = 3, 128, 32
+_TIE = 1.05  # times that are closer than this count as equal
+
+logger = logging.getLogger(__name__)
+
+
+def calibrate(
+    folder: str | PathLike[str],
+    rows: Dataset,
+    max_drop: float,
+    *,
+    metric: str | None = None,
+    batch_size: int = 32,
+    device: Any = None,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> list[Result]:
+    """Save in a model's folder the quickest setting whose score on `rows` is within `max_drop` of the best.
+
+    Args:
+        max_drop: In the metric's own units.
+        metric: One of the scores that `evaluate` gives; by default the first.
+        options: Config fields, such as `halting="kl"`, which are saved too; or keywords for `generate`, which are not.
+
+    Returns:
+        What `compare_settings` does, with `chosen` true in one result.
+    """
+    if not 0 <= max_drop < math.inf:
+        raise ValueError(f"`max_drop` must be a number of at least 0, got {max_drop}.")
+    if not (folder := Path(folder).expanduser()).is_dir():
+        raise ValueError(f"{folder} is no folder. Calibration changes a model's files, so download it first.")
+    if metric not in (None, *(head := head_in(folder)).scores):
+        raise ValueError(f"`metric` must be one of {', '.join(head.scores)}, got {metric!r}.")
+    calls = {name: options.pop(name) for name in list(options) if hasattr(GenerationConfig(), name)}
+    options, arguments = sort_settings(options)
+    if unused := [*arguments, *options.keys() & head.unused]:
+        raise ValueError(f"`{unused[0]}` does not apply to calibrating a {head.title}.")
+
+    with publishing.claim(folder):
+        saved, held = _read(folder / CONFIG_NAME), _held_for_generate(folder)
+        trained = _changed({name: saved[name] for name in saved if name != _EARLIER} | saved.get(_EARLIER, {}), held)
+        rule = options.pop("halting", None)
+        start = _changed(trained, options)
+        changes = {name: value for name, value in start.items() if value != saved.get(name)}
+        opening = {"device": device, "trust_remote_code": trust_remote_code, "new_parts": False}
+        model, tokenizer = load_model(folder, **opening, **changes)
+        other = _with_rule(model, rule or model.config.halting)
+        check_parts(other.config, options)
+        if "halting_threshold" in options and not other.config.learns_to_halt:
+            raise ValueError(f"`halting_threshold` has no effect, as this model's halting is {other.config.halting!r}.")
+        calls |= {name: getattr(model.config, name) for name in (*head.depths(), "halting_threshold")}
+
+        results = compare_settings(model, tokenizer, rows, halting=rule, batch_size=batch_size, **calls)
+        given = [name for name in head.scores if name in results[0]]
+        if (metric := metric or given[0]) not in given:
+            raise ValueError(f"This data gives no {metric}, so `metric` must be one of {', '.join(given)}.")
+        chosen, best = choose(results, metric, max_drop)
+        setting = {name: chosen[name] for name in ("halting", *CALL_SETTINGS) if chosen.get(name) is not None}
+        note = (
+            f"Calibrated to {code_span(json.dumps(setting))}, where {metric} was {chosen[metric]:.4g} on "
+            f"{count(len(rows), 'row')}, and the best setting's {best:.4g}."
+        )
+        publishing.rewrite(folder, _files(folder, trained, _changed(start, setting), note))
+    logger.info(note.replace("`", ""))
+    return [result | {"chosen": result is chosen} for result in results]
+
+
+def compare_settings(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: Dataset,
+    *,
+    halting: str | None = None,
+    **options: Any,
+) -> list[Result]:
+    """Score and time thresholds and lower caps of the model's rule, or of the `halting` given, beside fixed depths.
+
+    Returns:
+        For each setting: `halting`, `halting_threshold` and the caps; what `evaluate` gives, whose keywords `options`
+        are; and `ms_per_row`, the model's time, with its `ms_noise`.
+    """
+    own, halting = model.config.halting, halting or model.config.halting
+    start = {name: call_setting(model, name, options) for name in ("halting_threshold", *head_of(model).depths())}
+    options = {name: value for name, value in options.items() if name not in start}
+    models = {rule: _with_rule(model, rule) for rule in (own, halting, "none")}
+    cuts, settings = _depths(model.config, start), []
+    for rule, each in models.items():
+        threshold = start["halting_threshold"] if each.config.learns_to_halt else None
+        setting = {"halting": rule} | start | {"halting_threshold": threshold}
+        if each.config.part("halting").sets_depth:
+            setting["num_encoder_steps"] = None
+        if rule == "none":
+            settings += [setting | caps for caps in cuts]
+        elif rule == halting and threshold:
+            thresholds = distinct_thresholds(each, tokenizer, rows, **options, **_keywords(setting))
+            settings += [setting | {"halting_threshold": threshold} for threshold in thresholds]
+            # A lower cap also stops the last few tokens of a batch. And under ACT it keeps the weighted mean of the
+            # steps, which the model was trained on, and so may score well above the same fixed depth.
+            settings += [setting | caps for caps in cuts if max(caps.values()) > 1 and setting | caps != setting]
+        else:  # the budget counts from the model as it was trained, too
+            settings.append(setting)
+
+    def heads() -> list[Head]:
+        return [new_head(models[each["halting"]], tokenizer, **options, **_keywords(each)) for each in settings]
+
+    logger.info(f"Scoring and timing {count(len(settings), 'setting')}.")
+    parts = zip(settings, score(heads(), rows), _time(heads(), rows), strict=True)
+    return [setting | scores | times for setting, scores, times in parts]
+
+
+def choose(results: list[Result], metric: str, max_drop: float) -> tuple[Result, float]:
+    """The quickest result within the budget, and the best score. Where the clock cannot tell, the score decides."""
+    sign = -1 if metric in LOWER_IS_BETTER else 1
+    best = max(sign * result[metric] for result in results)
+    if 0 < best <= max_drop:
+        logger.warning(f"`max_drop` counts in units of {metric}, whose best is {best:.4g}, so it allows any score.")
+    allowed = [result for result in results if best - sign * result[metric] <= max_drop + 1e-12]
+    limit = _TIE * min(result["ms_per_row"] + result["ms_noise"] for result in allowed)
+    quickest = [result for result in allowed if result["ms_per_row"] <= limit]
+    return max(quickest, key=lambda result: (sign * result[metric], -result["mean_steps"])), sign * best
+
+
+def _keywords(setting: Settings) -> Settings:
+    return {name: value for name, value in setting.items() if name != "halting" and value is not None}
+
+
+def _with_rule(model: PreTrainedModel, rule: str) -> PreTrainedModel:
+    """A model that shares these weights. Under "none" it does no work for halting, as the saved one would not."""
+    if rule == model.config.halting:
+        return model
+    config = UniversalTransformerConfig.from_dict(model.config.to_dict(), halting=rule)
+    config.check_fields()
+    weights = model.state_dict()
+    needed = config.part("halting")(config).state_dict()
+    of_rule = {key: key.partition("recurrence.halting.")[2] for key in weights}
+    if needed.keys() - of_rule.values():
+        raise ValueError(f"`halting={rule}` needs weights that this model was not trained with.")
+    weights = {key: weights[key] for key, name in of_rule.items() if not name or name in needed}
+    other = type(model).from_pretrained(
+        None, config=config, state_dict=weights, dtype=model.dtype, device_map=model.device
+    )
+    if model.can_generate():
+        other.generation_config = copy.copy(model.generation_config)
+        vars(other.generation_config).pop("halting_threshold", None)
+    return other
+
+
+def _depths(config: UniversalTransformerConfig, start: Settings) -> list[Settings]:
+    """Depths that grow by about a quarter, up to the cap. A decoder is also cut alone, since it takes most time."""
+    caps = {name: start[name] for name in _CAPS if name in start}
+    top, last, depths = max(caps.values()), list(caps)[-1], [1]
+    while depths[-1] < top:
+        depths.append(min(max(depths[-1] + 1, round(depths[-1] * 1.25)), top))
+    if config.step_embedding == "learned":  # see `_changed`
+        cuts = [{name: cap - top + depth for name, cap in caps.items()} for depth in depths]
+        return [cut for cut in cuts if min(cut.values()) > 0]
+    together = [{name: min(cap, depth) for name, cap in caps.items()} for depth in depths]
+    alone = [caps | {last: cut[last]} for cut in together]
+    return together + [cut for cut in alone if cut not in together]
+
+
+def _time(heads: list[Head], rows: Dataset) -> list[Result]:
+    """The settings take turns on the same batches, so that a slow spell of the machine meets them all.
+
+    A batch counts with its quickest round, which leaves out warming up. Its second quickest shows the noise.
+    """
+    first = heads[0]
+    inputs = list(filter(None, first.read(spread(rows, 1024)[first.columns[0]][:])))
+    if first.model.config.is_decoder:  # it is timed writing, and every setting must write as much
+        length = max(min(_TIMED_TOKENS, first.tokenizer.model_max_length // 2), 1)
+        inputs = [row | {"input_ids": row["input_ids"][:length]} for row in inputs]
+        for head in heads:
+            head.options |= {"min_new_tokens": length, "max_new_tokens": length}
+    batches = list(by_length([len(row["input_ids"]) for row in inputs], first.batch_size))
+    stride = max(len(batches) // max(_TIMED_ROWS // first.batch_size, 2), 1)
+    batches = batches[stride // 2 :: stride]
+
+    seconds = np.empty((_ROUNDS, len(batches), len(heads)))
+    order = np.random.default_rng(0)
+    for turn, number in tqdm(list(np.ndindex(_ROUNDS, len(batches))), "Timing", leave=False, disable=None):
+        for at in order.permutation(len(heads)):
+            start = perf_counter()
+            heads[at].run([inputs[row] for row in batches[number]])  # its outputs are lists, so the device has finished
+            seconds[turn, number, at] = perf_counter() - start
+    quickest, second = np.sort(seconds, 0)[:2].sum(1) * 1000 / max(sum(map(len, batches)), 1)
+    return [{"ms_per_row": float(a), "ms_noise": float(b - a)} for a, b in zip(quickest, second, strict=True)]
+
+
+def _changed(config: Settings, changes: Settings) -> Settings:
+    """A learned step table has a row for each step and extra step, so the steps that a cap loses become extra ones."""
+    if config.get("step_embedding") != "learned" or not changes.keys() & _CAPS:
+        return config | changes
+    caps = _CAPS if config["is_encoder_decoder"] else _CAPS[1:] if config["is_decoder"] else _CAPS[:1]
+    cut, *others = {config[name] - changes.get(name, config[name]) for name in caps}
+    if others or (extra := config.get("max_extra_steps", 0) + cut) < 0:
+        raise ValueError("With a learned step table, caps must fit the table, and both stacks' must change by as much.")
+    return config | changes | {"max_extra_steps": extra}
+
+
+def _held_for_generate(folder: Path) -> Settings:
+    """The call settings in the generation config, where they would overrule the model's."""
+    held = GenerationConfig.from_pretrained(folder) if (folder / GENERATION_CONFIG_NAME).exists() else None
+    return {name: value for name in CALL_SETTINGS if (value := getattr(held, name, None)) is not None}
+
+
+def _files(folder: Path, trained: Settings, new: Settings, note: str) -> Iterator[tuple[str, str]]:
+    """What to write, in an order that leaves the model generating as before until the last config takes its place."""
+    if held := _held_for_generate(folder):
+        generation = _read(folder / GENERATION_CONFIG_NAME)
+        yield CONFIG_NAME, _json(_changed(_read(folder / CONFIG_NAME), held))
+        yield GENERATION_CONFIG_NAME, _json({name: generation[name] for name in generation if name not in held})
+    earlier, rule = UniversalTransformerConfig.from_dict(trained), new["halting"]
+    part = UniversalTransformerConfig.from_dict(new).part("halting")
+    if is_built_in(earlier.part("halting")) and not is_built_in(part) and (code := part_code("halting", rule, part)):
+        yield PART_FILES["halting"], code
+    replaced = {
+        name: getattr(earlier, name) for name in new if new[name] != trained.get(name) and hasattr(earlier, name)
+    }
+    yield CONFIG_NAME, _json(new | ({_EARLIER: replaced} if replaced else {}))
+    if publishing.card_files(folder):
+        card = re.sub(r"\nCalibrated to .*\n", "", (folder / CARD).read_text(encoding="utf-8"))
+        above, heading, below = card.partition("\n## Results\n")
+        yield CARD, f"{above}{heading}\n{note} This card's other scores are from before that.\n{below}"
+
+
+def _read(path: Path) -> Settings:
+    return json.loads(path.read_bytes())
+
+
+def _json(settings: Settings) -> str:
+    return json.dumps(settings, indent=2) + "\n"
