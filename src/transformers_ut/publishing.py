@@ -23,6 +23,7 @@ from transformers.utils import CONFIG_NAME
 from . import UniversalTransformerConfig
 from .card import CARD, TAG
 from .errors import gist
+from .integrations.remote_code import CODE_FILES, PART_FILES
 
 _STAGE, _LOCK = ".publishing", ".transformers-ut.lock"
 DRAFT, _OLD, _JOURNAL = f"{_STAGE}/new", f"{_STAGE}/old", f"{_STAGE}/renames.json"
@@ -32,7 +33,6 @@ _LOADED = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(config|generation_config|tokenizer|tokenizer_config|added_tokens|special_tokens_map)\.json"
 )
-_CODE = ("modeling_universal_transformer.py", "configuration_universal_transformer.py")
 # These too, but people write them by hand, and nothing marks one as ours.
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates")
 
@@ -157,7 +157,7 @@ def check_empty(folder: Path) -> None:
 def check_free(folder: Path, needed: Iterable[str] = ()) -> None:
     """Raises if a file of the user's has one of these names, or one that every model needs."""
     for name in sorted({*os.listdir(folder)} - {*model_files(folder)}):
-        if name in (*needed, *_CODE, CARD) or _LOADED.fullmatch(name):
+        if name in (*needed, *CODE_FILES, CARD) or _LOADED.fullmatch(name):
             raise ValueError(
                 f"The model needs the name of {folder / name}, which transformers-ut did not write. "
                 "Move it away, and run again."
@@ -166,7 +166,8 @@ def check_free(folder: Path, needed: Iterable[str] = ()) -> None:
 
 def model_files(folder: Path) -> list[str]:
     """The names of what a model of ours in the folder brought along."""
-    names = [name for name in _CODE if _text(folder / name).startswith("# Part of transformers-ut")]
+    marks = ("# Part of transformers-ut", "# A user's part, saved by transformers-ut")
+    names = [name for name in (*CODE_FILES, *PART_FILES.values()) if _text(folder / name).startswith(marks)]
     if f'"model_type": "{UniversalTransformerConfig.model_type}"' in _text(folder / CONFIG_NAME):
         names += filter(_LOADED.fullmatch, os.listdir(folder))
     return names + card_files(folder)

@@ -244,6 +244,10 @@ def test_an_imported_part_and_its_settings_are_flags(command, model, data, tmp_p
     assert command(*training, 0).err.endswith("error: --stop-after must be at least 1.\n")
     assert command(*training, 1).status == 0
     assert json.loads((tmp_path / "model/config.json").read_text())["stop_after"] == 1
+    file.write_text(RULE.replace(">= self.after", "> self.after - 1"))
+    assert command(*training, 1, "--overwrite").status == 0
+    assert [path.name for path in (tmp_path / "model").glob("custom_*")] == ["custom_halting.py"]
+    assert "> self.after - 1" in (tmp_path / "model/custom_halting.py").read_text()
 
 
 def test_inputs_can_be_cut_elsewhere_than_in_training(command, model):

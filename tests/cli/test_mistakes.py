@@ -36,7 +36,7 @@ def cause(result):
         ("train --train DATA --output MODEL", "already holds a model. Choose another folder, or set --overwrite."),
         ("train --train DATA --output empty.csv", "is a file"),
         ("train --train DATA", "required: --output"),
-        ("train --config none.yaml", "none.yaml: No such file"),
+        ("train --config none.yaml", "No such file or directory: 'none.yaml'"),
         ("train --config empty.csv", "must hold lines such as"),
         ("preview wide.csv", "Set --source-column and --target-column."),
         ("preview DATA DATA DATA", "Got 3 files"),

@@ -7,6 +7,7 @@ import torch
 from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from transformers import pipeline
 
 import transformers_ut as ut
@@ -14,9 +15,12 @@ from tests import tiny
 from transformers_ut import publishing
 from transformers_ut.card import write_card
 from transformers_ut.configuration_universal_transformer import PARTS
+from transformers_ut.data.symbols import symbol_tokenizer
 from transformers_ut.training import calibrate, calibration, evaluate, load_model, sweep_threshold
 from transformers_ut.training.calibration import choose
 from transformers_ut.training.evaluation import new_head
+from transformers_ut.training.heads import Classifier
+from transformers_ut.training.transfer import trained_model
 
 TEXTS = ["a b c d", "e f", "g h i", "j k l m n", "o p", "q r s"]
 LABELS = {"id2label": {0: "O", 1: "B-X"}}
@@ -31,6 +35,11 @@ HEADS = {
         CLASSIFIER,
         LABELS | {"problem_type": "multi_label_classification"},
         {"source": TEXTS, "label": [["O"], ["O", "B-X"]] * 3},
+    ),
+    "symbols": (
+        ut.UniversalTransformerForTokenClassification,
+        {"id2label": {0: "a", 1: "b"}, "finetuning_task": "symbols"},
+        {"source": ["abc", "cca"], "solution": ["aba", "bba"]},
     ),
     "tagger": (ut.UniversalTransformerForTokenClassification, LABELS, {"words": [["a", "b"]], "tags": [["O", "B-X"]]}),
 }
@@ -68,8 +77,9 @@ def save(folder, head="classifier", **config):
     if model.can_generate():
         model.generation_config.max_new_tokens = 2
     model.save_pretrained(folder)
-    tiny.tokenizer(model_max_length=8).save_pretrained(folder)
-    return Dataset.from_dict(columns)
+    rows = Dataset.from_dict(columns)
+    (symbol_tokenizer(rows) if head == "symbols" else tiny.tokenizer(model_max_length=8)).save_pretrained(folder)
+    return rows
 
 
 def files(folder):
@@ -168,6 +178,16 @@ def test_a_second_calibration_starts_from_the_trained_model(tmp_path, pick):
     assert card.count("Calibrated to") == 1 and '## Results\n\nCalibrated to `{"halting": "act"' in card
 
 
+def test_fine_tuning_starts_from_the_trained_settings(tmp_path, pick):
+    rows = save(tmp_path, step_embedding="learned")
+    pick(halting="none", num_encoder_steps=1)
+    calibrate(tmp_path, rows, 0)
+    model, _ = trained_model(Classifier, [rows], tmp_path, {})
+    assert (model.config.halting, model.config.num_encoder_steps, model.config.max_extra_steps) == ("act", 3, 0)
+    saved = load_file(tmp_path / "model.safetensors")
+    assert all(torch.equal(weight, saved[name]) for name, weight in model.state_dict().items() if "halting" in name)
+
+
 def steps_of_pipeline(folder):
     (made,) = pipeline("text2text-generation", model=str(folder))("a b", return_ponder_steps=True)
     return max(made["encoder_ponder_steps"]), max(made["decoder_ponder_steps"])
@@ -208,6 +228,14 @@ def test_a_users_rule_travels_with_the_model(tmp_path, pick):
     calibrate(tmp_path, rows, 0, halting="late")
     del PARTS["halting"]["late"]
     assert evaluate(*load_model(tmp_path, trust_remote_code=True), rows)["mean_steps"] == 1
+
+
+def test_a_file_of_the_users_is_not_replaced(tmp_path, pick):
+    rows = save(tmp_path, halting="none")
+    (tmp_path / "custom_halting.py").write_text("mine")
+    pick(halting="late")
+    calibrate(tmp_path, rows, 0, halting="late")
+    assert (tmp_path / "custom_halting.py").read_text() == "mine"
 
 
 def test_fixed_depths_share_the_weights():

@@ -19,13 +19,7 @@ _READING += ("header", "delimiter", "encoding", "subset", "split")
 _TRAINING = ("start_from", "tokenizer", "max_source_length", "max_target_length", "ponder_warmup_steps")
 _SAMPLING = ("temperature", "top_k", "top_p")
 _GENERATING = ("num_beams", "max_new_tokens", "num_encoder_steps", "num_decoder_steps", "halting_threshold")
-KINDS_OF_DATA = {
-    "seq2seq": "pairs",
-    "classifier": "labelled",
-    "tagger": "tagged",
-    "symbols": "symbols",
-    "causal": "texts",
-}  # by head
+KINDS_OF_DATA = dict(seq2seq="pairs", classifier="labelled", tagger="tagged", symbols="symbols", causal="texts")
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
@@ -77,7 +71,7 @@ def generate(args: Namespace) -> None:
 
     model, tokenizer = _load(args)
     samples = sampling or (model.can_generate() and model.generation_config.do_sample)
-    if args.seed is not None and not samples and getattr(model.config, "state_init", None) != "random":
+    if args.seed is not None and not samples and model.config.state_init != "random":
         raise ValueError("--seed applies to sampling. Set --temperature, --top-k or --top-p.")
     import torch
 

@@ -8,9 +8,6 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-
-from .values import imported
 
 logger = logging.getLogger("transformers_ut")
 
@@ -21,11 +18,9 @@ def mistake(error: BaseException) -> str | None:
 
     frame, number = list(traceback.walk_tb(error.__traceback__))[-1]
     # A refusal is raised on purpose, by us or by a user's part. The same type from a library or a built-in is a bug.
-    source = Path(frame.f_code.co_filename)
-    on_purpose = linecache.getline(str(source), number).lstrip().startswith("raise ")
-    ours = (
-        frame.f_globals.get("__name__", "").startswith(("transformers_ut", "transformers_modules"))
-        or source in imported
+    on_purpose = linecache.getline(frame.f_code.co_filename, number).lstrip().startswith("raise ")
+    ours = frame.f_globals.get("__name__", "").startswith(
+        ("transformers_ut", "transformers_modules", "checkpoint_parts")
     )
     if isinstance(error, StrictDataclassError):
         error = error.__cause__ or error

@@ -17,7 +17,7 @@ such as --length 20, --hidden-size 128 or --max-steps 10. The same command resum
 _TASKS = """copy, reverse, addition, algorithmic (those three), parity, links, neural-gpu, babi, agreement,
 lambada, translation or learning-to-execute"""
 _DATA = "CSV, TSV, JSON Lines, JSON, Parquet, CoNLL or text, two aligned text files, or a data set's folder or Hub name"
-_HEAD = "text to text, a label for each text, a tag for each word, or a language model"
+_HEAD = "text to text, a label for each text, a tag for each word, a symbol for each character, or a language model"
 
 _TRUST = "run the file of parts that the model carries"
 _SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}  # YAML gives it a value
@@ -130,13 +130,6 @@ def _setting(add: Callable[..., Any], flag: str, **options: Any) -> None:
     add(flag, dest=_SETTING + flag[2:].replace("-", "_"), default=SUPPRESS, **options)
 
 
-def _settings(add: Callable[..., Any], flags: dict[str, str]) -> None:
-    for usage, about in flags.items():
-        flag, value = usage.split()
-        optional = {"nargs": "?", "const": "true"} if value.startswith("[") else {}
-        _setting(add, flag, metavar=value.strip("[]"), help=about, **optional)
-
-
 def _train(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--train", nargs="+", metavar="FILE", help=f"required: {_DATA}")
@@ -151,7 +144,11 @@ def _train(parser: ArgumentParser) -> None:
     add("--max-target-length", type=positive, metavar="N", help="cut targets to this many tokens (default: 512)")
     add("--overwrite", **_SWITCH, help="replace the folder's model")
     add("--config", metavar="FILE", help="a YAML file of any of these flags; those given here win")
-    _settings(add := parser.add_argument_group("the loop").add_argument, _LOOP)
+    add = parser.add_argument_group("the loop").add_argument
+    for usage, about in _LOOP.items():
+        flag, value = usage.split()
+        optional = {"nargs": "?", "const": "true"} if value.startswith("[") else {}
+        _setting(add, flag, metavar=value.strip("[]"), help=about, **optional)
     add("--ponder-warmup-steps", type=natural, metavar="N", help="raise the ponder weight from 0 over N updates")
     add("--untied", **_SWITCH, help="give each step layers of its own, as a baseline")
     _reading(parser)
@@ -205,7 +202,7 @@ def _plot(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("text", type=text, metavar="TEXT", help="the input")
     add("--output", required=True, type=picture, metavar="FILE", help="the picture: .png, .svg or .html")
-    add("--kind", choices=("ponder", "attention"), help="what to draw (default: by the type of file)")
+    add("--kind", choices=("ponder", "attention"), help="what to draw (default: the steps, or a grid model's board)")
 
 
 def _reproduce(parser: ArgumentParser) -> None:

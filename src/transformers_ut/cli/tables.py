@@ -16,9 +16,8 @@ def score_table(results: dict[str, Any]) -> list[str]:
 def sweep_table(sweep: list[dict[str, Any]], scores: list[str]) -> list[str]:
     settings = takewhile(lambda name: name != "rows", sweep[0])
     names = [*settings, "mean_steps", *scores, *(name for name in ("ms_per_row", "chosen") if name in sweep[0])]
-    lines = _aligned([names, *([_cell(name, results[name]) for name in names] for results in sweep)])
     signatures = [f"{name}: {sweep[0][key]}" for name in scores if (key := f"{name}_signature") in sweep[0]]
-    return [*lines, "", *signatures] if signatures else lines
+    return _aligned(names, sweep) + (["", *signatures] if signatures else [])
 
 
 def result_table(results: list[dict[str, Any]]) -> list[str]:
@@ -28,25 +27,19 @@ def result_table(results: list[dict[str, Any]]) -> list[str]:
     names = dict.fromkeys(
         name for row in rows for name, value in row.items() if name in shared or isinstance(value, int | float)
     )
-    cells = [
-        [
-            f"{value:.4f}" if isinstance(value := row.get(name, ""), float) and name != "seconds" else str(value)
-            for name in names
-        ]
-        for row in rows
-    ]
-    return _aligned([list(names), *cells]) if rows else []
+    return _aligned(list(names), rows) if rows else []
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in rows]
+def _aligned(names: list[str], rows: list[dict[str, Any]]) -> list[str]:
+    cells = [names, *([_cell(name, row.get(name)) for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)).rstrip() for row in cells]
 
 
 def _cell(name: str, value: Any) -> str:
     if value is None or name == "chosen":
         return "*" if value else ""
-    if name == "halting_threshold" or not isinstance(value, float):
+    if name in ("halting_threshold", "seconds") or not isinstance(value, float):
         return str(value)
     return (
         f"{value:.2f}"

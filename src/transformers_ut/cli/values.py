@@ -1,45 +1,35 @@
 """The values of flags, the flags in a YAML file, and the files of `--import`."""
 
-import importlib.util
 import json
-import re
+import math
 import sys
 import unicodedata
 from argparse import ArgumentTypeError
-from importlib.machinery import SourceFileLoader
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
-imported: set[Path] = set()
+
+def _number(kind: type, accepted: str, holds: Callable[[float], bool]) -> Callable[[str], float]:
+    def number(value: str) -> float:
+        if not holds(parsed := kind(value)):
+            raise ArgumentTypeError(f"must be {accepted}, got {value}")
+        return parsed
+
+    number.__name__ = kind.__name__  # for argparse's "invalid int value"
+    return number
+
+
+positive = _number(int, "an integer of at least 1", lambda value: value >= 1)
+natural = _number(int, "an integer of at least 0", lambda value: value >= 0)
+threshold = _number(float, "above 0 and at most 1", lambda value: 0 < value <= 1)
+temperature = _number(float, "a number above 0", lambda value: 0 < value < math.inf)
 
 
 def boolean(value: str) -> bool:
     if value.lower() not in ("true", "yes", "false", "no"):
         raise ArgumentTypeError(f"must be true or false, got {value!r}")
     return value.lower() in ("true", "yes")
-
-
-def positive(value: str) -> int:
-    if not value.isdecimal() or int(value) < 1:
-        raise ArgumentTypeError(f"must be an integer of at least 1, got {value!r}")
-    return int(value)
-
-
-def natural(value: str) -> int:
-    if not value.isdecimal():
-        raise ArgumentTypeError(f"must be an integer of at least 0, got {value!r}")
-    return int(value)
-
-
-def threshold(value: str) -> float:
-    if not 0 < float(value) <= 1:
-        raise ArgumentTypeError(f"must be above 0 and at most 1, got {value}")
-    return float(value)
-
-
-def temperature(value: str) -> float:
-    if not 0 < float(value) < float("inf"):
-        raise ArgumentTypeError(f"must be a number above 0, got {value}")
-    return float(value)
 
 
 def picture(value: str) -> Path:
@@ -66,8 +56,6 @@ def flags_in_file(path: str) -> list[str]:
         content = Path(path).expanduser().read_bytes()
         # YAML would read `no` as false and `007` as 7, so plain values stay text, as flags are.
         plain, typed = yaml.load(content, yaml.BaseLoader), yaml.safe_load(content)
-    except OSError as error:
-        raise ValueError(f"{path}: {error.strerror}. Check the path.") from error
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(plain, dict):
@@ -85,18 +73,9 @@ def flags_in_file(path: str) -> list[str]:
 
 
 def import_file(file: str) -> None:
-    """Runs a file as a module, in which saving can find the source of its parts. It hides no other module."""
+    """Runs a file as a module. By its name it hides no other, and its refusals are shown as ours are."""
     if not (path := Path(file).expanduser().resolve()).is_file():
         raise ValueError(f"{file}: no such file to import. Check the path.")
-    name = re.sub(r"\W", "_", path.stem)
-    while (taken := sys.modules.get(name)) or importlib.util.find_spec(name):
-        origin = getattr(taken, "__file__", None) if taken else getattr(importlib.util.find_spec(name), "origin", None)
-        if origin and Path(origin).resolve() == path:
-            break
-        name += "_"
-    loader = SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert spec
-    imported.add(path)
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(sys.modules[name])
+    module = ModuleType(f"transformers_ut_import_{len(sys.modules)}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))

@@ -19,7 +19,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from .. import UniversalTransformerConfig, publishing
 from ..card import CARD
-from ..configuration_universal_transformer import CALL_SETTINGS
+from ..configuration_universal_transformer import CALL_SETTINGS, PARTS
 from ..errors import count
 from ..integrations.model_card import code_span
 from ..integrations.remote_code import PART_FILES, part_code
@@ -245,10 +245,13 @@ def _files(folder: Path, trained: Settings, new: Settings, note: str) -> Iterato
         generation = _read(folder / GENERATION_CONFIG_NAME)
         yield CONFIG_NAME, _json(_changed(_read(folder / CONFIG_NAME), held))
         yield GENERATION_CONFIG_NAME, _json({name: generation[name] for name in generation if name not in held})
-    earlier, rule = UniversalTransformerConfig.from_dict(trained), new["halting"]
-    part = UniversalTransformerConfig.from_dict(new).part("halting")
-    if is_built_in(earlier.part("halting")) and not is_built_in(part) and (code := part_code("halting", rule, part)):
-        yield PART_FILES["halting"], code
+    earlier, rule, file = UniversalTransformerConfig.from_dict(trained), new["halting"], PART_FILES["halting"]
+    # A user's rule travels with the model, unless its file's name is taken by the trained rule or by the user.
+    free = is_built_in(earlier.part("halting")) and (
+        file in publishing.model_files(folder) or not (folder / file).exists()
+    )
+    if free and (code := part_code("halting", rule, PARTS["halting"][rule])):
+        yield file, code
     replaced = {
         name: getattr(earlier, name) for name in new if new[name] != trained.get(name) and hasattr(earlier, name)
     }
