@@ -58,8 +58,10 @@ def peak_of_an_update(steps: int, backprop_steps: int | None) -> float:
     optimizer = torch.optim.AdamW(model.parameters())
     setup = worker.Setup(256, "cpu", "float32", 1, Path())
     before = worker.mebibytes(setup, "VmRSS")
-    model(ids, labels=ids, num_decoder_steps=steps).loss.backward()
-    optimizer.step()
+    for _ in range(3):  # From the second on, the optimizer's state is there, and the allocator reuses what was freed.
+        model(ids, labels=ids, num_decoder_steps=steps).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
     return worker.mebibytes(setup, "VmHWM") - before
 
 
