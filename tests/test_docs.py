@@ -17,7 +17,7 @@ from transformers_ut import UniversalTransformerConfig, training
 from transformers_ut.cli.parser import parse
 from transformers_ut.configuration_universal_transformer import PARTS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
