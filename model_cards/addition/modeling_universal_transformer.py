@@ -58,6 +58,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from collections.abc import Callable, Sequence
 from collections.abc import Callable, Iterator
 from collections.abc import Callable
+from collections import defaultdict
 from collections import OrderedDict
 from collections import Counter
 
@@ -778,8 +779,8 @@ def _bias(queries: dict[str, Tensor], keys: dict[str, Tensor], bias: Any, sink: 
 # What the parts that a user can swap have in common, and how they are registered.
 
 
-# The text of the file that defined each of a user's parts, as it was then. Empty where there is no such file.
-PART_SOURCES: dict[type, str] = {}
+# For each of a user's parts: the text of its file when it was registered, and that file's globals.
+PART_SOURCES: dict[type, tuple[str, dict[str, Any]]] = {}
 
 
 class Part(nn.Module):
@@ -804,15 +805,16 @@ def is_from_checkpoint(cls: type) -> bool:
     return cls.__module__.startswith("checkpoint_parts_")
 
 
-def _source_file(cls: type) -> str:
-    files = [value.__code__.co_filename for value in vars(cls).values() if inspect.isfunction(value)]
-    files.append(getattr(inspect.getmodule(cls), "__file__", None) or "")
-    for file in files:
-        linecache.checkcache(file)
-        text = "".join(linecache.getlines(file)) if os.path.isfile(file) else ""  # A notebook's cell is not whole.
-        if re.search(rf"^class {re.escape(cls.__qualname__)}\b", text, re.MULTILINE):
-            return text
-    return ""
+def _note_source(cls: type) -> None:
+    """A script that `runpy` has run is no module, but its functions know its globals."""
+    spaces = [value.__globals__ for value in vars(cls).values() if inspect.isfunction(value)]
+    for space in [*spaces, getattr(inspect.getmodule(cls), "__dict__", {})]:
+        if os.path.isfile(file := space.get("__file__") or ""):
+            linecache.checkcache(file)
+            text = "".join(linecache.getlines(file))
+            if re.search(rf"^class {re.escape(cls.__qualname__)}\b", text, re.MULTILINE):
+                PART_SOURCES[cls] = text, space
+                return
 
 
 def is_same_part(one: type, other: type) -> bool:
@@ -850,7 +852,7 @@ def register_part(field: str, interface: type[Part], name: str, cls: type[Part])
         raise ValueError(f"`{field}={name!r}` is {taken.__name__} already. Choose another name.")
     PARTS[field][name] = cls
     if not is_built_in(cls):
-        PART_SOURCES[cls] = _source_file(cls)
+        _note_source(cls)
 
 
 # ============================================ halting.py ============================================
@@ -936,6 +938,7 @@ class HaltingRule(Part):
     sets_depth = False  # Whether the encoder's cap is its input's length, in place of `num_encoder_steps`.
     reads_head: bool | None = None  # Whether it needs `Step.logits`, which some heads cannot give. None is perhaps.
     cost_by_token = False  # Whether a label brings its own token's cost, and not the mean of its row.
+    decides_in_training = True  # If not, training can spare the coda at each step.
     fills_cache = False  # Whether cached tokens always run to the cap.
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
@@ -1049,19 +1052,21 @@ class Confidence(HaltingRule):
     """Trains every step to give the answer. A token halts once the head has been sure for a while.
 
     In training it halts only with `halting_in_training`, from which the others learn to attend to halted tokens.
+    With `halting_whole_rows` a row's tokens halt together, so that each can change its answer until all are sure.
     """
 
     reads_head = True
-    settings = {"halting_in_training": False}
+    settings = {"halting_in_training": False, "halting_whole_rows": False}
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
-        self.config = config
+        self.config, self.decides_in_training = config, config.halting_in_training
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
-        if not isinstance(value := config.part_settings()["halting_in_training"], bool):
-            raise ValueError(f"`halting_in_training` must be True or False, got {value!r}.")
+        for name in Confidence.settings:
+            if not isinstance(value := config.part_settings().get(name, False), bool):
+                raise ValueError(f"`{name}` must be True or False, got {value!r}.")
 
     def start(self, state: Tensor) -> Memory:
         return {"streak": state.new_zeros(state.shape[0], 1, dtype=torch.int64)}
@@ -1079,7 +1084,14 @@ class Confidence(HaltingRule):
             return Verdict(False, memory)
         sure = logits.softmax(-1, dtype=_wide(logits)).amax(-1, keepdim=True) > step.threshold
         streak = (memory["streak"] + 1) * sure
-        return Verdict(streak >= self.config.halting_patience, {"streak": streak})
+        halts = streak >= self.config.halting_patience
+        if getattr(self.config, "halting_whole_rows", False):
+            if step.causal:
+                raise ValueError(
+                    "`halting_whole_rows` is for an encoder. A decoder's token cannot wait for later ones."
+                )
+            halts = step.whole_rows(halts)
+        return Verdict(halts, {"streak": streak})
 
 
 class ExitGate(AdaptiveComputationTime):
@@ -1094,6 +1106,11 @@ class ExitGate(AdaptiveComputationTime):
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
         self.has_two_stacks = config.is_encoder_decoder
+
+    @classmethod
+    def check(cls, config: UniversalTransformerConfig) -> None:
+        if config.loss_at_every_step:
+            raise ValueError("`halting='gate'` weighs each step's loss itself, so `loss_at_every_step` must be False.")
 
     def start(self, state: Tensor) -> Memory:
         zeros = super().start(state)["total"]
@@ -1131,6 +1148,7 @@ class KLDivergence(HaltingRule):
     """A token halts once a step moves the head's distribution by less than 1 - threshold. Training runs every step."""
 
     reads_head = True
+    decides_in_training = False
 
     def forward(self, step: Step, memory: Memory) -> Verdict:
         if self.training or step.last is True or (logits := step.logits()) is None:
@@ -1936,6 +1954,8 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             start = 0 if inputs.get(CACHE) is None else int(inputs[CACHE].get_seq_length())
             new = inputs.get("decoder_input_ids" if self.config.is_encoder_decoder else "input_ids")
             length = (inputs["inputs_embeds"] if new is None else new).shape[1]
+            if first.dim() != 3 or first.shape[1] < start + length:
+                raise ValueError(f"`initial_state` must cover the prompt and all new tokens, got {tuple(first.shape)}.")
             inputs["initial_state"] = first[:, start : start + length]
         if state := _generation_state.get():
             state.offered = input_ids.shape[1]
@@ -1978,6 +1998,8 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any
     ) -> Any:
         """A draft runs with its own step settings. Under `assistant_early_exit` it is this model, with fewer steps."""
+        if self.config.cache_steps is not None:
+            raise ValueError("With `cache_steps`, checking several drafted tokens at once would change the text.")
         settings = copy.copy(generation_config)
         for name in CALL_SETTINGS:
             vars(settings).pop(name, None)
@@ -1986,7 +2008,9 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             settings.assistant_early_exit, kwargs["assistant_model"] = None, self
             model_kwargs = {**model_kwargs, "num_decoder_steps": steps}
         elif (draft := kwargs.get("assistant_model")) is not None:
-            others = {name: value for name, value in model_kwargs.items() if name not in CALL_SETTINGS}
+            others = {
+                name: value for name, value in model_kwargs.items() if name not in (*CALL_SETTINGS, "initial_state")
+            }
             model_kwargs = {**others, **_call_settings(draft.generation_config)}
         generator = super()._get_candidate_generator(generation_config=settings, model_kwargs=model_kwargs, **kwargs)
         if steps is not None and self.generation_config.assistant_early_exit is not None:
@@ -2159,7 +2183,9 @@ class Injection(Part):
     def start(self, inputs: Tensor) -> Tensor:
         """The first state, as `state_init` says, unless the caller gives an `initial_state`."""
         if self.config.state_init == "random":
-            noise = nn.init.trunc_normal_(torch.empty_like(inputs, dtype=torch.float32), a=-3, b=3)
+            # Normal noise within three deviations. `trunc_normal_` would branch on its values, which no graph can.
+            uniform = 2 * torch.rand_like(inputs, dtype=torch.float32) - 1
+            noise = (uniform * math.erf(3 / math.sqrt(2))).erfinv() * math.sqrt(2)
             return (noise * self.config.state_init_std).to(inputs.dtype)
         return torch.zeros_like(inputs) if self.config.state_init == "zeros" else inputs
 
@@ -2446,7 +2472,8 @@ class Grid(PositionEmbedding):
             raise ValueError(f"`grid_shape` must be 1 to 12 sizes, such as [3, 3, 3, 3] for Sudoku, got {shape!r}.")
 
     def check_positions(self, positions: Tensor) -> None:
-        inspect_inputs(Ids("position_ids", positions, "the size of grid_shape", math.prod(self.shape)))
+        if can_read(positions) and (last := int(positions.max())) >= (cells := math.prod(self.shape)):
+            raise ValueError(f"A row reaches position {last}, but `grid_shape` {list(self.shape)} has {cells} cells.")
 
     def bias(self, queries: Tensor, keys: Tensor) -> Tensor:
         shared: Any = 0  # a bit for each axis
@@ -3116,6 +3143,7 @@ class Recurrence(nn.Module):
         self.coda = nn.ModuleList(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
         self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
+        self.has_learned = False  # Whether any token has yet reached the steps that carry gradients.
         self.norm_between_steps = config.norm_between_steps
         normed = config.norm_position != "post" or config.norm_between_steps or config.norm_before_coda
         self.final_norm = new_norm(config) if normed else nn.Identity()
@@ -3159,6 +3187,13 @@ class Recurrence(nn.Module):
             with torch.no_grad():
                 while loop.running is not None and loop.number < detached:
                     loop = self.step(loop, context)
+            self.has_learned = self.has_learned or loop.running is not None
+            if self.training and not self.has_learned:
+                raise ValueError(
+                    f"All tokens halted by step {loop.number}, but with `backprop_steps={self.config.backprop_steps}` "
+                    f"gradients begin at step {detached + 1}, so the loop would learn nothing. Raise `backprop_steps`, "
+                    "lower the cap or `halting_bias`, or set `halting='none'`."
+                )
             # A learned bias in the masks, and weights that autocast has converted, must be made again with gradients.
             loop = loop._replace(metadata=context.metadata)
             if not torch.compiler.is_compiling():
@@ -3288,7 +3323,8 @@ class Recurrence(nn.Module):
         else:
             state = self.injection.start(tokens.pack(inputs))
 
-        read_coda = coda_at_each_step if self.is_last and reads_coda(config) else None
+        decides = cache is not None or not self.training or self.halting.decides_in_training
+        read_coda = coda_at_each_step if self.is_last and decides and reads_coda(config) else None
         context = Context(
             cap,
             options.halting_threshold or config.halting_threshold,
@@ -3453,26 +3489,8 @@ def shipped_code() -> dict[str, bytes]:
     return {configuration.name: configuration.read_bytes(), modeling.name: code.encode()}
 
 
-def _names(node: ast.AST, context: type) -> set[str]:
-    return {found.id for found in ast.walk(node) if isinstance(found, ast.Name) and isinstance(found.ctx, context)}
-
-
-def _defines(statement: ast.AST) -> set[str]:
-    """The global names that a statement binds or assigns into."""
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
-    if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        return {name for target in targets for name in _names(target, ast.expr_context)}
-    if isinstance(statement, ast.If) and "__name__" in _names(statement.test, ast.Load):
-        return set()
-    return {name for child in ast.iter_child_nodes(statement) for name in _defines(child)}
-
-
-def _reads(code: str) -> set[str]:
-    """The global names that some code reads. A method's own variables are not among them."""
+def _globals_read(code: str) -> set[str]:
+    """A method's own variables are not among them."""
     tables, names = [symtable.symtable(code, "part", "exec")], set()
     for table in tables:
         tables += table.get_children()
@@ -3480,26 +3498,52 @@ def _reads(code: str) -> set[str]:
     return names
 
 
-def part_code(field: str, name: str, cls: type) -> str | None:
-    """A part's file, without the statements that its class does not need.
+def _extract(name: str, source: str, values: dict[str, Any]) -> list[str]:
+    """A class of a file, after the imports, functions and classes that it uses, and its constants as they are now.
 
     The rest may be a training script, which must not run on loading, and whose secrets must not be published.
     """
-    if not (source := PART_SOURCES.get(cls)):
+    tree, lines = ast.parse(source), source.split("\n")
+    definitions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    imports = defaultdict(list)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = f"from {'.' * node.level}{node.module or ''} " if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                imports[alias.asname or alias.name.partition(".")[0]].append(f"{origin}import {ast.unparse(alias)}")
+    heading, defined, needed = [line for line in imports["annotations"] if "__future__" in line], {}, [name]
+    for each in needed:
+        if (definition := definitions.get(each)) is not None:
+            first = min(node.lineno for node in (definition, *definition.decorator_list))
+            defined[first] = "\n".join(lines[first - 1 : definition.end_lineno])
+            needed += sorted(_globals_read(defined[first]) - {*needed})
+        elif imports[each] and not any(line.startswith("from .") for line in imports[each]):
+            heading += dict.fromkeys(imports[each])
+        elif each in values and not each.startswith("__"):
+            try:
+                heading.append(f"{each} = {ast.literal_eval(repr(values[each]))!r}")
+            except (ValueError, SyntaxError):
+                raise LookupError(f"it reads the global `{each}`, which is not a plain constant") from None
+    return ["\n".join(heading), *(defined[first] for first in sorted(defined))]
+
+
+def part_code(field: str, name: str, cls: type) -> str | None:
+    """The file that a checkpoint carries for a part. None for one of ours, or with a warning if there can be none."""
+    if is_built_in(cls):
         return None
-    statements, lines = ast.parse(source).body, source.split("\n")
-    imported = {name for each in statements if isinstance(each, ast.Import) for name in _defines(each)}
-    needed, kept = {cls.__name__, "*", "annotations"}, dict[ast.stmt, str]()
-    while found := [each for each in statements if each not in kept and _defines(each) & needed]:
-        for each in found:
-            first = min([each.lineno, *(decorator.lineno for decorator in getattr(each, "decorator_list", []))])
-            # Assigning into a module, as into `os.environ`, is the script's business.
-            wanted = isinstance(each, ast.Import) or _defines(each) & needed - imported
-            kept[each] = "\n".join(lines[first - 1 : each.end_lineno]) if wanted else ""
-            needed |= _reads(kept[each])
-    code = [f"{_PART_MARK}. It runs only under `trust_remote_code=True`.", *filter(None, map(kept.get, statements))]
-    code.append(f"from transformers_ut import {REGISTER[field]}\n\n{REGISTER[field]}({name!r}, {cls.__name__})\n")
-    return "\n\n".join(code)
+    try:
+        if cls not in PART_SOURCES:
+            raise LookupError("its source cannot be found at the top level of a file")
+        code = _extract(cls.__name__, *PART_SOURCES[cls])
+    except LookupError as reason:
+        warnings.warn(
+            f"The checkpoint cannot carry {cls.__name__}: {reason}. It opens only where `{REGISTER[field]}` has been "
+            "called.",
+            stacklevel=4,
+        )
+        return None
+    registering = f"from transformers_ut import {REGISTER[field]}\n\n{REGISTER[field]}({name!r}, {cls.__name__})\n"
+    return "\n\n\n".join((f"{_PART_MARK}. It runs only under `trust_remote_code=True`.", *code, registering))
 
 
 def _run_part_file(path: str) -> None:
@@ -3519,7 +3563,9 @@ def _run_part_file(path: str) -> None:
 def load_parts(checkpoint: Any, kwargs: dict[str, Any]) -> None:
     """Registers the parts that a checkpoint carries, if it is trusted. A part that the caller has registered stays."""
     trusted = kwargs.get("trust_remote_code") is True
-    if checkpoint is None or not (trusted or any(map(is_from_checkpoint, PART_SOURCES))):
+    if checkpoint is None or not (
+        trusted or any(is_from_checkpoint(part) for parts in PARTS.values() for part in parts.values())
+    ):
         return
     hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if name in kwargs}
     config: Any = kwargs.get("config")
@@ -3552,19 +3598,12 @@ def _write_code(folder: Path, files: dict[str, bytes | None]) -> None:
                 path.write_bytes(code)
 
 
-def save_code(folder: Path, config: UniversalTransformerConfig) -> None:
-    files: dict[str, bytes | None] = {**shipped_code(), **dict.fromkeys(PART_FILES.values())}
+def save_code(folder: Path, config: UniversalTransformerConfig, parts: dict[str, type]) -> None:
+    """`parts` are the classes that the model holds, whose names another checkpoint may have taken over since."""
+    files: dict[str, bytes | None] = dict(shipped_code())
     for field, file in PART_FILES.items():
-        if is_built_in(part := config.part(field)):
-            continue
-        if code := part_code(field, getattr(config, field), part):
-            files[file] = code.encode()
-        else:
-            warnings.warn(
-                f"The source of {part.__name__} cannot be found, so the checkpoint does not carry it, and opens only "
-                f"where `{REGISTER[field]}` has been called. Define the class at the top level of a file.",
-                stacklevel=3,
-            )
+        code = part_code(field, getattr(config, field), parts[field])
+        files[file] = None if code is None else code.encode()
     folder.mkdir(parents=True, exist_ok=True)
     _write_code(folder, files)
     # In mid-training, Trainer pushes the folder above its checkpoints, and copies only config and weights there.
@@ -3680,7 +3719,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
             saved_as = (self.config.architectures or ["UniversalTransformerEncoderModel"])[0]
             holds = _HOLDS[self._given_stacks].format(saved_as=saved_as)
             raise ValueError(f"{type(self).__name__} cannot open this checkpoint, which holds {holds}.")
-        if self.config.halting == "none" or hasattr(self.config, "calibrated_from"):  # Another rule was asked for.
+        if not any("recurrence.halting." in name for name, _ in self.named_parameters()):  # This rule has no weights.
             loading_info.unexpected_keys = {k for k in loading_info.unexpected_keys if "recurrence.halting." not in k}
         super()._adjust_missing_and_unexpected_keys(loading_info)
 
@@ -3701,7 +3740,9 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
                     steps = "num_decoder_steps" if module.causal else "num_encoder_steps"
                     require_as_built(steps, getattr(config, steps), table.num_embeddings - config.max_extra_steps)
             for name, interface in _INTERFACES.items():
-                if isinstance(module, interface) and not is_same_part(type(module), config.part(name)):
+                if not isinstance(module, interface) or is_from_checkpoint(type(module)):
+                    continue
+                if not is_same_part(type(module), config.part(name)):
                     raise ValueError(
                         f"The model holds a {type(module).__name__}, but `{name}={getattr(config, name)!r}` "
                         f"would reload as {config.part(name).__name__}. Register the class, and name it in the config."
@@ -3715,7 +3756,10 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         vars(self.config).pop("calibrated_from", None)  # It describes the weights that were loaded, not these.
         if self.should_save_on_this_rank(is_main_process):
             self.config.auto_map = {**getattr(self.config, "auto_map", {}), **AUTO_MAP}
-            save_code(Path(save_directory), self.config)
+            parts = {
+                name: next(type(m) for m in self.modules() if isinstance(m, kind)) for name, kind in _INTERFACES.items()
+            }
+            save_code(Path(save_directory), self.config, parts)
         if isinstance(self, UniversalTransformerGenerationMixin):
             self._follow_token_ids()
             self._keep_call_settings()
@@ -3755,7 +3799,7 @@ def labels_to_smooth() -> tuple[Tensor, float] | None:
     """
     stock = sys.modules.get("transformers.trainer")
     frame: FrameType | None = sys._getframe()
-    while stock is not None and frame is not None and torch.is_grad_enabled():
+    while stock is not None and frame is not None:
         if frame.f_code is stock.Trainer.compute_loss.__code__:
             trainer, labels = frame.f_locals["self"], frame.f_locals.get("labels")
             if labels is None or trainer.compute_loss_func is not None:
@@ -4137,6 +4181,8 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         if stepwise and not (options.has_labels or options.output_steps):
             setting = "`loss_at_every_step`" if config.loss_at_every_step else f"`halting={config.halting!r}`"
             report_missing_labels(setting, in_trainer)
+        elif self._first_stack().recurrence.halting.cost_by_token and not (options.has_labels or options.output_steps):
+            report_missing_labels(f"`halting={config.halting!r}`", in_trainer=False)  # The last step still trains.
         if config.ponder_weight and output.ponder_cost.requires_grad:
             notice_missing_cost(self, output)
 
@@ -4431,7 +4477,8 @@ class _ModelWithHead(UniversalTransformerPreTrainedModel):
 
     def _labels(self, labels: Tensor | None, kwargs: dict[str, Any]) -> tuple[Tensor | None, float]:
         """The labels, and by how much to smooth them."""
-        withheld = labels is None and self.training and "num_items_in_batch" in kwargs
+        # A subclass may go on to change the logits, and then Trainer's own loss is the one that is meant.
+        withheld = labels is None and "num_items_in_batch" in kwargs and type(self).forward.__module__ == __name__
         return (withheld and labels_to_smooth()) or (labels, self.config.label_smoothing)
 
     def _run(

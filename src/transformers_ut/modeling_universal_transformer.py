@@ -256,6 +256,8 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         if stepwise and not (options.has_labels or options.output_steps):
             setting = "`loss_at_every_step`" if config.loss_at_every_step else f"`halting={config.halting!r}`"
             report_missing_labels(setting, in_trainer)
+        elif self._first_stack().recurrence.halting.cost_by_token and not (options.has_labels or options.output_steps):
+            report_missing_labels(f"`halting={config.halting!r}`", in_trainer=False)  # The last step still trains.
         if config.ponder_weight and output.ponder_cost.requires_grad:
             notice_missing_cost(self, output)
 
@@ -550,7 +552,8 @@ class _ModelWithHead(UniversalTransformerPreTrainedModel):
 
     def _labels(self, labels: Tensor | None, kwargs: dict[str, Any]) -> tuple[Tensor | None, float]:
         """The labels, and by how much to smooth them."""
-        withheld = labels is None and self.training and "num_items_in_batch" in kwargs
+        # A subclass may go on to change the logits, and then Trainer's own loss is the one that is meant.
+        withheld = labels is None and "num_items_in_batch" in kwargs and type(self).forward.__module__ == __name__
         return (withheld and labels_to_smooth()) or (labels, self.config.label_smoothing)
 
     def _run(

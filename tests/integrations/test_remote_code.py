@@ -148,12 +148,14 @@ import transformers_ut as ut
 from tests import tiny
 
 os.environ["SOME_TOKEN"] = state = "secret"
-LIMITS = {}
-LIMITS["alike"] = 0.9
+LIMITS, KEY, annotations = {"alike": 0.1}, "alike", "secret"
+LIMITS.update(alike=0.9)
+scores = {}
+scores[KEY] = print("secret")
 
 
 def alike(one, other):
-    return torch.cosine_similarity(one, other, dim=-1)[:, None] > LIMITS["alike"]
+    return torch.cosine_similarity(one, other, dim=-1)[:, None] > LIMITS[KEY]
 
 
 class Settled(ut.HaltingRule):
@@ -192,7 +194,7 @@ def test_a_users_part_opens_without_the_package_and_travels_on(with_own_rule, hu
 def test_a_checkpoint_carries_a_part_but_not_the_script_around_it(with_own_rule, tmp_path):
     with_own_rule.save_pretrained(tmp_path / "saved")
     code = (tmp_path / "saved" / "custom_halting.py").read_text()
-    assert "class Settled" in code and "secret" not in code and "tiny" not in code
+    assert "LIMITS = {'alike': 0.9}" in code and "secret" not in code and "tiny" not in code
 
     del PARTS["halting"]["settled"]
     plain = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved", halting="none")
@@ -201,8 +203,27 @@ def test_a_checkpoint_carries_a_part_but_not_the_script_around_it(with_own_rule,
     assert {path.name for path in (tmp_path / "saved").glob("*.py")} == CODE
 
 
+def test_a_part_that_reads_an_object_of_its_script_is_not_carried(with_own_rule, tmp_path):
+    type(with_own_rule.model.encoder.recurrence.halting).forward.__globals__["LIMITS"] = collections.Counter(alike=1)
+    with pytest.warns(UserWarning, match="cannot carry Settled: it reads the global `LIMITS`"):
+        with_own_rule.save_pretrained(tmp_path / "saved")
+    assert {path.name for path in (tmp_path / "saved").glob("*.py")} == CODE
+
+
+def test_a_model_saves_its_own_part_after_another_has_taken_the_name(with_own_rule, tmp_path):
+    limits = type(with_own_rule.model.encoder.recurrence.halting).forward.__globals__["LIMITS"]
+    for limits["alike"] in (0.9, 0.5):
+        with_own_rule.save_pretrained(tmp_path / str(limits["alike"]))
+    del PARTS["halting"]["settled"]
+    first, _ = (
+        AutoModelForSeq2SeqLM.from_pretrained(tmp_path / name, trust_remote_code=True) for name in ("0.9", "0.5")
+    )
+    first.save_pretrained(tmp_path / "again")
+    assert "{'alike': 0.9}" in (tmp_path / "again" / "custom_halting.py").read_text()
+
+
 def test_saving_says_when_it_cannot_find_a_parts_source(monkeypatch, tmp_path):
     monkeypatch.setitem(PARTS, "halting", dict(PARTS["halting"]))
     register_halting_rule("typed", type("Typed", (PARTS["halting"]["none"],), {}))
-    with pytest.warns(UserWarning, match="The source of Typed cannot be found"):
+    with pytest.warns(UserWarning, match="cannot carry Typed: its source cannot be found"):
         tiny.model(halting="typed").save_pretrained(tmp_path)

@@ -85,6 +85,18 @@ def test_trainers_label_smoothing_makes_the_models_own_update(kind, parts, tmp_p
     assert max((weights[name] - free[name]).abs().max() for name in free) > 1e-3
 
 
+def test_a_subclass_that_changes_the_logits_is_trained_on_those(tmp_path):
+    class Cooled(ut.UniversalTransformerForCausalLM):
+        def forward(self, input_ids, attention_mask, labels=None, **kwargs):
+            output = super().forward(input_ids, attention_mask, labels=labels, **kwargs)
+            output.logits = output.logits / 100
+            return output
+
+    trainer = head_trainer("causal", tmp_path, {"ponder_weight": 0}, label_smoothing_factor=0.1, learning_rate=0)
+    trainer.model.__class__ = Cooled
+    assert trainer.train().training_loss == pytest.approx(trainer.evaluate()["eval_loss"], abs=1e-5)
+
+
 def test_seq2seq_trainer_smooths_and_evaluates(tmp_path):
     split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "predict_with_generate": True}
     trainer = trainers.trainer(tiny.model(), tmp_path, generation_max_length=4, label_smoothing_factor=0.1, **split)

@@ -164,3 +164,17 @@ def test_rules_without_weights_are_switched_on_at_loading(rule, trained_with, tm
     steps = [model(**tiny.inputs([6]), halting_threshold=each).ponder_steps.float().mean() for each in (0.9, 0.97, 1)]
     assert 2 <= steps[0] < steps[1] < steps[2] == 60
     assert model.train()(**tiny.inputs([6]), halting_threshold=0.9).ponder_steps.min() == 60
+
+
+def test_a_gate_says_that_it_learns_only_from_the_models_own_loss():
+    with pytest.warns(UserWarning, match="`halting='gate'` trains on every step's logits"):
+        tiny.model(UniversalTransformerForCausalLM, halting="gate").train()(**tiny.inputs())
+    with pytest.raises(ValueError, match="`loss_at_every_step` must be False"):
+        tiny.config(halting="gate", loss_at_every_step=True)
+
+
+def test_training_spares_the_coda_that_a_rule_would_not_read():
+    model, calls = tiny.model(UniversalTransformerForCausalLM, halting="kl", num_coda_layers=1), []
+    model.model.decoder.recurrence.coda[0].register_forward_hook(lambda *_: calls.append(None))
+    model.train()(**tiny.inputs())
+    assert len(calls) == 1

@@ -109,15 +109,36 @@ def test_truncated_gradients_hold_under_checkpointing_and_autocast(positions):
 @pytest.mark.parametrize(
     ("options", "inputs"),
     [
-        ({"backprop_steps": 1, "halting_threshold": 0.01, "tie_word_embeddings": False}, {}),
+        ({"backprop_steps": 3, "tie_word_embeddings": False}, {"halting_threshold": 0.01}),
         ({"num_prelude_layers": 1}, {"initial_state": torch.ones(3, 6, 16)}),
         ({"halting": "gate"}, {}),
     ],
 )
 def test_every_weight_gets_a_gradient_for_ddp_even_if_it_is_idle(options, inputs):
     model = tiny.model(**options).train()
+    model(**tiny.batch())
     model(**tiny.batch(), **inputs).loss.backward()
     assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
+
+
+def test_truncation_that_no_token_reaches_is_refused():
+    model = CAUSAL(tiny.config(num_decoder_steps=32, backprop_steps=8)).train()
+    with pytest.raises(ValueError, match="gradients begin at step 25, so the loop would learn nothing"):
+        model(**tiny.inputs(), labels=tiny.inputs()["input_ids"])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot trace this")
+def test_a_random_first_state_is_drawn_inside_a_graph():
+    model = tiny.model(CAUSAL, halting="none", num_decoder_steps=1, **RANDOM)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert not torch.equal(*(compiled(**tiny.inputs(), use_cache=False).logits for _ in range(2)))
+
+
+def test_generate_names_what_it_cannot_do_with_a_state_or_with_slots():
+    with pytest.raises(ValueError, match="`initial_state` must cover the prompt and all new tokens"):
+        tiny.model(CAUSAL).generate(**prompts(), **VARIED, initial_state=torch.zeros(3, 8, 16))
+    with pytest.raises(ValueError, match="With `cache_steps`, checking several drafted tokens"):
+        tiny.model(CAUSAL, cache_steps=2).generate(**tiny.inputs([4]), **VARIED, assistant_early_exit=1)
 
 
 def test_huginns_depth_has_its_mean_and_spread():

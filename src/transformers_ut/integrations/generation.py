@@ -247,6 +247,8 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             start = 0 if inputs.get(CACHE) is None else int(inputs[CACHE].get_seq_length())
             new = inputs.get("decoder_input_ids" if self.config.is_encoder_decoder else "input_ids")
             length = (inputs["inputs_embeds"] if new is None else new).shape[1]
+            if first.dim() != 3 or first.shape[1] < start + length:
+                raise ValueError(f"`initial_state` must cover the prompt and all new tokens, got {tuple(first.shape)}.")
             inputs["initial_state"] = first[:, start : start + length]
         if state := _generation_state.get():
             state.offered = input_ids.shape[1]
@@ -289,6 +291,8 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], **kwargs: Any
     ) -> Any:
         """A draft runs with its own step settings. Under `assistant_early_exit` it is this model, with fewer steps."""
+        if self.config.cache_steps is not None:
+            raise ValueError("With `cache_steps`, checking several drafted tokens at once would change the text.")
         settings = copy.copy(generation_config)
         for name in CALL_SETTINGS:
             vars(settings).pop(name, None)
@@ -297,7 +301,9 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             settings.assistant_early_exit, kwargs["assistant_model"] = None, self
             model_kwargs = {**model_kwargs, "num_decoder_steps": steps}
         elif (draft := kwargs.get("assistant_model")) is not None:
-            others = {name: value for name, value in model_kwargs.items() if name not in CALL_SETTINGS}
+            others = {
+                name: value for name, value in model_kwargs.items() if name not in (*CALL_SETTINGS, "initial_state")
+            }
             model_kwargs = {**others, **_call_settings(draft.generation_config)}
         generator = super()._get_candidate_generator(generation_config=settings, model_kwargs=model_kwargs, **kwargs)
         if steps is not None and self.generation_config.assistant_early_exit is not None:

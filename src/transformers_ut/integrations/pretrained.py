@@ -17,7 +17,7 @@ from ..model.modules import ScaledEmbedding
 from ..model.parts.halting import HaltingRule
 from ..model.parts.injection import Injection
 from ..model.parts.positions import PositionEmbedding
-from ..model.parts.registry import Part, fill_as_written, is_built_in, is_same_part
+from ..model.parts.registry import Part, fill_as_written, is_built_in, is_from_checkpoint, is_same_part
 from ..model.parts.transitions import Transition
 from ..model.recurrence import Recurrence
 from ..model.validation import check_same_config, require_as_built
@@ -129,7 +129,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
             saved_as = (self.config.architectures or ["UniversalTransformerEncoderModel"])[0]
             holds = _HOLDS[self._given_stacks].format(saved_as=saved_as)
             raise ValueError(f"{type(self).__name__} cannot open this checkpoint, which holds {holds}.")
-        if self.config.halting == "none" or hasattr(self.config, "calibrated_from"):  # Another rule was asked for.
+        if not any("recurrence.halting." in name for name, _ in self.named_parameters()):  # This rule has no weights.
             loading_info.unexpected_keys = {k for k in loading_info.unexpected_keys if "recurrence.halting." not in k}
         super()._adjust_missing_and_unexpected_keys(loading_info)
 
@@ -150,7 +150,9 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
                     steps = "num_decoder_steps" if module.causal else "num_encoder_steps"
                     require_as_built(steps, getattr(config, steps), table.num_embeddings - config.max_extra_steps)
             for name, interface in _INTERFACES.items():
-                if isinstance(module, interface) and not is_same_part(type(module), config.part(name)):
+                if not isinstance(module, interface) or is_from_checkpoint(type(module)):
+                    continue
+                if not is_same_part(type(module), config.part(name)):
                     raise ValueError(
                         f"The model holds a {type(module).__name__}, but `{name}={getattr(config, name)!r}` "
                         f"would reload as {config.part(name).__name__}. Register the class, and name it in the config."
@@ -164,7 +166,10 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         vars(self.config).pop("calibrated_from", None)  # It describes the weights that were loaded, not these.
         if self.should_save_on_this_rank(is_main_process):
             self.config.auto_map = {**getattr(self.config, "auto_map", {}), **AUTO_MAP}
-            save_code(Path(save_directory), self.config)
+            parts = {
+                name: next(type(m) for m in self.modules() if isinstance(m, kind)) for name, kind in _INTERFACES.items()
+            }
+            save_code(Path(save_directory), self.config, parts)
         if isinstance(self, UniversalTransformerGenerationMixin):
             self._follow_token_ids()
             self._keep_call_settings()

@@ -8,6 +8,7 @@ import re
 import symtable
 import sys
 import warnings
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -91,26 +92,8 @@ def shipped_code() -> dict[str, bytes]:
     return {configuration.name: configuration.read_bytes(), modeling.name: code.encode()}
 
 
-def _names(node: ast.AST, context: type) -> set[str]:
-    return {found.id for found in ast.walk(node) if isinstance(found, ast.Name) and isinstance(found.ctx, context)}
-
-
-def _defines(statement: ast.AST) -> set[str]:
-    """The global names that a statement binds or assigns into."""
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
-    if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        return {name for target in targets for name in _names(target, ast.expr_context)}
-    if isinstance(statement, ast.If) and "__name__" in _names(statement.test, ast.Load):
-        return set()
-    return {name for child in ast.iter_child_nodes(statement) for name in _defines(child)}
-
-
-def _reads(code: str) -> set[str]:
-    """The global names that some code reads. A method's own variables are not among them."""
+def _globals_read(code: str) -> set[str]:
+    """A method's own variables are not among them."""
     tables, names = [symtable.symtable(code, "part", "exec")], set()
     for table in tables:
         tables += table.get_children()
@@ -118,26 +101,52 @@ def _reads(code: str) -> set[str]:
     return names
 
 
-def part_code(field: str, name: str, cls: type) -> str | None:
-    """A part's file, without the statements that its class does not need.
+def _extract(name: str, source: str, values: dict[str, Any]) -> list[str]:
+    """A class of a file, after the imports, functions and classes that it uses, and its constants as they are now.
 
     The rest may be a training script, which must not run on loading, and whose secrets must not be published.
     """
-    if not (source := PART_SOURCES.get(cls)):
+    tree, lines = ast.parse(source), source.split("\n")
+    definitions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    imports = defaultdict(list)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            origin = f"from {'.' * node.level}{node.module or ''} " if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                imports[alias.asname or alias.name.partition(".")[0]].append(f"{origin}import {ast.unparse(alias)}")
+    heading, defined, needed = [line for line in imports["annotations"] if "__future__" in line], {}, [name]
+    for each in needed:
+        if (definition := definitions.get(each)) is not None:
+            first = min(node.lineno for node in (definition, *definition.decorator_list))
+            defined[first] = "\n".join(lines[first - 1 : definition.end_lineno])
+            needed += sorted(_globals_read(defined[first]) - {*needed})
+        elif imports[each] and not any(line.startswith("from .") for line in imports[each]):
+            heading += dict.fromkeys(imports[each])
+        elif each in values and not each.startswith("__"):
+            try:
+                heading.append(f"{each} = {ast.literal_eval(repr(values[each]))!r}")
+            except (ValueError, SyntaxError):
+                raise LookupError(f"it reads the global `{each}`, which is not a plain constant") from None
+    return ["\n".join(heading), *(defined[first] for first in sorted(defined))]
+
+
+def part_code(field: str, name: str, cls: type) -> str | None:
+    """The file that a checkpoint carries for a part. None for one of ours, or with a warning if there can be none."""
+    if is_built_in(cls):
         return None
-    statements, lines = ast.parse(source).body, source.split("\n")
-    imported = {name for each in statements if isinstance(each, ast.Import) for name in _defines(each)}
-    needed, kept = {cls.__name__, "*", "annotations"}, dict[ast.stmt, str]()
-    while found := [each for each in statements if each not in kept and _defines(each) & needed]:
-        for each in found:
-            first = min([each.lineno, *(decorator.lineno for decorator in getattr(each, "decorator_list", []))])
-            # Assigning into a module, as into `os.environ`, is the script's business.
-            wanted = isinstance(each, ast.Import) or _defines(each) & needed - imported
-            kept[each] = "\n".join(lines[first - 1 : each.end_lineno]) if wanted else ""
-            needed |= _reads(kept[each])
-    code = [f"{_PART_MARK}. It runs only under `trust_remote_code=True`.", *filter(None, map(kept.get, statements))]
-    code.append(f"from transformers_ut import {REGISTER[field]}\n\n{REGISTER[field]}({name!r}, {cls.__name__})\n")
-    return "\n\n".join(code)
+    try:
+        if cls not in PART_SOURCES:
+            raise LookupError("its source cannot be found at the top level of a file")
+        code = _extract(cls.__name__, *PART_SOURCES[cls])
+    except LookupError as reason:
+        warnings.warn(
+            f"The checkpoint cannot carry {cls.__name__}: {reason}. It opens only where `{REGISTER[field]}` has been "
+            "called.",
+            stacklevel=4,
+        )
+        return None
+    registering = f"from transformers_ut import {REGISTER[field]}\n\n{REGISTER[field]}({name!r}, {cls.__name__})\n"
+    return "\n\n\n".join((f"{_PART_MARK}. It runs only under `trust_remote_code=True`.", *code, registering))
 
 
 def _run_part_file(path: str) -> None:
@@ -157,7 +166,9 @@ def _run_part_file(path: str) -> None:
 def load_parts(checkpoint: Any, kwargs: dict[str, Any]) -> None:
     """Registers the parts that a checkpoint carries, if it is trusted. A part that the caller has registered stays."""
     trusted = kwargs.get("trust_remote_code") is True
-    if checkpoint is None or not (trusted or any(map(is_from_checkpoint, PART_SOURCES))):
+    if checkpoint is None or not (
+        trusted or any(is_from_checkpoint(part) for parts in PARTS.values() for part in parts.values())
+    ):
         return
     hub = {name: kwargs[name] for name in _HUB_ARGUMENTS if name in kwargs}
     config: Any = kwargs.get("config")
@@ -190,19 +201,12 @@ def _write_code(folder: Path, files: dict[str, bytes | None]) -> None:
                 path.write_bytes(code)
 
 
-def save_code(folder: Path, config: UniversalTransformerConfig) -> None:
-    files: dict[str, bytes | None] = {**shipped_code(), **dict.fromkeys(PART_FILES.values())}
+def save_code(folder: Path, config: UniversalTransformerConfig, parts: dict[str, type]) -> None:
+    """`parts` are the classes that the model holds, whose names another checkpoint may have taken over since."""
+    files: dict[str, bytes | None] = dict(shipped_code())
     for field, file in PART_FILES.items():
-        if is_built_in(part := config.part(field)):
-            continue
-        if code := part_code(field, getattr(config, field), part):
-            files[file] = code.encode()
-        else:
-            warnings.warn(
-                f"The source of {part.__name__} cannot be found, so the checkpoint does not carry it, and opens only "
-                f"where `{REGISTER[field]}` has been called. Define the class at the top level of a file.",
-                stacklevel=3,
-            )
+        code = part_code(field, getattr(config, field), parts[field])
+        files[file] = None if code is None else code.encode()
     folder.mkdir(parents=True, exist_ok=True)
     _write_code(folder, files)
     # In mid-training, Trainer pushes the folder above its checkpoints, and copies only config and weights there.

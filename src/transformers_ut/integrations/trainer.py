@@ -34,7 +34,7 @@ def labels_to_smooth() -> tuple[Tensor, float] | None:
     """
     stock = sys.modules.get("transformers.trainer")
     frame: FrameType | None = sys._getframe()
-    while stock is not None and frame is not None and torch.is_grad_enabled():
+    while stock is not None and frame is not None:
         if frame.f_code is stock.Trainer.compute_loss.__code__:
             trainer, labels = frame.f_locals["self"], frame.f_locals.get("labels")
             if labels is None or trainer.compute_loss_func is not None:

@@ -108,6 +108,7 @@ class Recurrence(nn.Module):
         self.coda = nn.ModuleList(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
         self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
+        self.has_learned = False  # Whether any token has yet reached the steps that carry gradients.
         self.norm_between_steps = config.norm_between_steps
         normed = config.norm_position != "post" or config.norm_between_steps or config.norm_before_coda
         self.final_norm = new_norm(config) if normed else nn.Identity()
@@ -151,6 +152,13 @@ class Recurrence(nn.Module):
             with torch.no_grad():
                 while loop.running is not None and loop.number < detached:
                     loop = self.step(loop, context)
+            self.has_learned = self.has_learned or loop.running is not None
+            if self.training and not self.has_learned:
+                raise ValueError(
+                    f"All tokens halted by step {loop.number}, but with `backprop_steps={self.config.backprop_steps}` "
+                    f"gradients begin at step {detached + 1}, so the loop would learn nothing. Raise `backprop_steps`, "
+                    "lower the cap or `halting_bias`, or set `halting='none'`."
+                )
             # A learned bias in the masks, and weights that autocast has converted, must be made again with gradients.
             loop = loop._replace(metadata=context.metadata)
             if not torch.compiler.is_compiling():
@@ -280,7 +288,8 @@ class Recurrence(nn.Module):
         else:
             state = self.injection.start(tokens.pack(inputs))
 
-        read_coda = coda_at_each_step if self.is_last and reads_coda(config) else None
+        decides = cache is not None or not self.training or self.halting.decides_in_training
+        read_coda = coda_at_each_step if self.is_last and decides and reads_coda(config) else None
         context = Context(
             cap,
             options.halting_threshold or config.halting_threshold,

@@ -90,6 +90,7 @@ class HaltingRule(Part):
     sets_depth = False  # Whether the encoder's cap is its input's length, in place of `num_encoder_steps`.
     reads_head: bool | None = None  # Whether it needs `Step.logits`, which some heads cannot give. None is perhaps.
     cost_by_token = False  # Whether a label brings its own token's cost, and not the mean of its row.
+    decides_in_training = True  # If not, training can spare the coda at each step.
     fills_cache = False  # Whether cached tokens always run to the cap.
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
@@ -211,7 +212,7 @@ class Confidence(HaltingRule):
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
-        self.config = config
+        self.config, self.decides_in_training = config, config.halting_in_training
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
@@ -258,6 +259,11 @@ class ExitGate(AdaptiveComputationTime):
         super().__init__(config)
         self.has_two_stacks = config.is_encoder_decoder
 
+    @classmethod
+    def check(cls, config: UniversalTransformerConfig) -> None:
+        if config.loss_at_every_step:
+            raise ValueError("`halting='gate'` weighs each step's loss itself, so `loss_at_every_step` must be False.")
+
     def start(self, state: Tensor) -> Memory:
         zeros = super().start(state)["total"]
         return {"left": zeros + 1, "cost": zeros}
@@ -294,6 +300,7 @@ class KLDivergence(HaltingRule):
     """A token halts once a step moves the head's distribution by less than 1 - threshold. Training runs every step."""
 
     reads_head = True
+    decides_in_training = False
 
     def forward(self, step: Step, memory: Memory) -> Verdict:
         if self.training or step.last is True or (logits := step.logits()) is None:

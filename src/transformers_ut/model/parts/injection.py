@@ -1,5 +1,6 @@
 """The ways to start the loop, and to show it the token's input again at each step."""
 
+import math
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ class Injection(Part):
     def start(self, inputs: Tensor) -> Tensor:
         """The first state, as `state_init` says, unless the caller gives an `initial_state`."""
         if self.config.state_init == "random":
-            noise = nn.init.trunc_normal_(torch.empty_like(inputs, dtype=torch.float32), a=-3, b=3)
+            # Normal noise within three deviations. `trunc_normal_` would branch on its values, which no graph can.
+            uniform = 2 * torch.rand_like(inputs, dtype=torch.float32) - 1
+            noise = (uniform * math.erf(3 / math.sqrt(2))).erfinv() * math.sqrt(2)
             return (noise * self.config.state_init_std).to(inputs.dtype)
         return torch.zeros_like(inputs) if self.config.state_init == "zeros" else inputs
 

@@ -246,7 +246,8 @@ class Grid(PositionEmbedding):
             raise ValueError(f"`grid_shape` must be 1 to 12 sizes, such as [3, 3, 3, 3] for Sudoku, got {shape!r}.")
 
     def check_positions(self, positions: Tensor) -> None:
-        inspect_inputs(Ids("position_ids", positions, "the size of grid_shape", math.prod(self.shape)))
+        if can_read(positions) and (last := int(positions.max())) >= (cells := math.prod(self.shape)):
+            raise ValueError(f"A row reaches position {last}, but `grid_shape` {list(self.shape)} has {cells} cells.")
 
     def bias(self, queries: Tensor, keys: Tensor) -> Tensor:
         shared: Any = 0  # a bit for each axis

@@ -12,8 +12,8 @@ from transformers import initialization as init
 
 from ...configuration_universal_transformer import PARTS, UniversalTransformerConfig
 
-# The text of the file that defined each of a user's parts, as it was then. Empty where there is no such file.
-PART_SOURCES: dict[type, str] = {}
+# For each of a user's parts: the text of its file when it was registered, and that file's globals.
+PART_SOURCES: dict[type, tuple[str, dict[str, Any]]] = {}
 
 
 class Part(nn.Module):
@@ -38,15 +38,16 @@ def is_from_checkpoint(cls: type) -> bool:
     return cls.__module__.startswith("checkpoint_parts_")
 
 
-def _source_file(cls: type) -> str:
-    files = [value.__code__.co_filename for value in vars(cls).values() if inspect.isfunction(value)]
-    files.append(getattr(inspect.getmodule(cls), "__file__", None) or "")
-    for file in files:
-        linecache.checkcache(file)
-        text = "".join(linecache.getlines(file)) if os.path.isfile(file) else ""  # A notebook's cell is not whole.
-        if re.search(rf"^class {re.escape(cls.__qualname__)}\b", text, re.MULTILINE):
-            return text
-    return ""
+def _note_source(cls: type) -> None:
+    """A script that `runpy` has run is no module, but its functions know its globals."""
+    spaces = [value.__globals__ for value in vars(cls).values() if inspect.isfunction(value)]
+    for space in [*spaces, getattr(inspect.getmodule(cls), "__dict__", {})]:
+        if os.path.isfile(file := space.get("__file__") or ""):
+            linecache.checkcache(file)
+            text = "".join(linecache.getlines(file))
+            if re.search(rf"^class {re.escape(cls.__qualname__)}\b", text, re.MULTILINE):
+                PART_SOURCES[cls] = text, space
+                return
 
 
 def is_same_part(one: type, other: type) -> bool:
@@ -84,4 +85,4 @@ def register_part(field: str, interface: type[Part], name: str, cls: type[Part])
         raise ValueError(f"`{field}={name!r}` is {taken.__name__} already. Choose another name.")
     PARTS[field][name] = cls
     if not is_built_in(cls):
-        PART_SOURCES[cls] = _source_file(cls)
+        _note_source(cls)
