@@ -102,16 +102,17 @@ def test_evaluate_sweeps_and_draws(command, model, data, tmp_path):
     assert "<svg" in (tmp_path / "sweep.svg").read_text()
 
 
-def test_calibrate_shows_the_sweep_and_saves_its_choice(command, model, data, tmp_path):
+def test_calibrate_shows_the_sweep_and_saves_its_choice(command, model, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers_ut.training.calibration._ENOUGH_SECONDS", 0)
     folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("checkpoints"))
     sweep = json.loads(command("evaluate", folder, "--data", data, "--sweep", "--json").out)
     status, out, err = command("calibrate", folder, "--data", data, "--max-drop", 0, "--plot", tmp_path / "a.svg")
     head, *rows = (line.split() for line in out.splitlines())
     assert status == 0 and "exact_match was 1 on 4 rows" in err
-    assert head[-4:] == ["mean_steps", "exact_match", "ms_per_row", "chosen"]
+    assert head[-5:] == ["mean_steps", "exact_match", "ms_per_row", "ms_noise", "chosen"]
     assert [row[0] for row in rows] == [result["halting"] for result in sweep]
     (chosen,) = (row for row in rows if row[-1] == "*")
-    assert f"{json.loads(command('evaluate', folder, '--data', data, '--json').out)['mean_steps']:.2f}" == chosen[-4]
+    assert f"{json.loads(command('evaluate', folder, '--data', data, '--json').out)['mean_steps']:.2f}" == chosen[-5]
     assert "fixed depth" in (tmp_path / "a.svg").read_text()
 
 

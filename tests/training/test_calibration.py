@@ -58,6 +58,11 @@ def own_rule(monkeypatch):
     ut.register_halting_rule("late", Late)
 
 
+@pytest.fixture(autouse=True)
+def few_rounds(monkeypatch):
+    monkeypatch.setattr(calibration, "_ENOUGH_SECONDS", 0)
+
+
 @pytest.fixture
 def pick(monkeypatch):
     """Makes the choice in place of the clock: the first result with the given values."""
@@ -150,17 +155,19 @@ def test_the_choice_keeps_the_budget_and_nothing_beats_it_twice(results, budget)
 
 
 def test_warming_up_and_a_slow_spell_do_not_count(monkeypatch):
-    """On a made-up clock, where a batch takes a second for each step, and the first five take ten more."""
+    """On a made-up clock, where a batch takes a second for each step, and the first 14 take up to three more."""
     model, clock, calls = tiny.model(CLASSIFIER, **LABELS), [0.0], count()
     heads = [new_head(model, tiny.tokenizer(), 3, num_encoder_steps=steps) for steps in (1, 2, 3)]
 
     def run(self, batch):
-        clock[0] += self.options["num_encoder_steps"] + 10 * (next(calls) < 5)
+        clock[0] += self.options["num_encoder_steps"] + max(14 - next(calls), 0) / 5
 
     monkeypatch.setattr(type(heads[0]), "run", run)
+    monkeypatch.setattr(calibration, "_ENOUGH_SECONDS", 1000)
     monkeypatch.setattr(calibration, "perf_counter", lambda: clock[0])
     times = calibration._time(heads, Dataset.from_dict(LABELLED))
-    assert times == [{"ms_per_row": pytest.approx(1000 * steps / 3), "ms_noise": 0} for steps in (1, 2, 3)]
+    assert [each["ms_per_row"] for each in times] == pytest.approx([1000 / 3, 2000 / 3, 1000], rel=0.05)
+    assert all(each["ms_noise"] <= 0.05 * each["ms_per_row"] for each in times)
 
 
 def test_a_second_calibration_starts_from_the_trained_model(tmp_path, pick):

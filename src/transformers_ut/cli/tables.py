@@ -15,7 +15,12 @@ def score_table(results: dict[str, Any]) -> list[str]:
 
 def sweep_table(sweep: list[dict[str, Any]], scores: list[str]) -> list[str]:
     settings = takewhile(lambda name: name != "rows", sweep[0])
-    names = [*settings, "mean_steps", *scores, *(name for name in ("ms_per_row", "chosen") if name in sweep[0])]
+    names = [
+        *settings,
+        "mean_steps",
+        *scores,
+        *(name for name in ("ms_per_row", "ms_noise", "chosen") if name in sweep[0]),
+    ]
     signatures = [f"{name}: {sweep[0][key]}" for name in scores if (key := f"{name}_signature") in sweep[0]]
     return _aligned(names, sweep) + (["", *signatures] if signatures else [])
 
@@ -43,6 +48,6 @@ def _cell(name: str, value: Any) -> str:
         return str(value)
     return (
         f"{value:.2f}"
-        if name in ("bleu", "chrf", "perplexity", "ms_per_row") or name.endswith("steps")
+        if name in ("bleu", "chrf", "perplexity") or name.endswith("steps") or name.startswith("ms_")
         else f"{value:.4f}"
     )

@@ -54,7 +54,7 @@ def plot_tradeoff(results: Iterable[Mapping[str, Any]], metric: str = "exact_mat
             else:
                 _draw_settings(axes, results, points)
         if not by_depth:
-            panels[-1].legend(title="labels: threshold" + " or steps" * ("halting" in results[0]))
+            panels[0].legend(title="labels: threshold" + " or steps" * ("halting" in results[0]))
     return Picture(figure, title)
 
 

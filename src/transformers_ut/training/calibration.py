@@ -34,7 +34,8 @@ from .settings import check_parts, sort_settings
 Settings = dict[str, Any]  # config fields
 _EARLIER = "calibrated_from"  # in the config: the values that calibration has replaced
 _CAPS = ("num_encoder_steps", "num_decoder_steps")
-_ROUNDS, _TIMED_ROWS, _TIMED_TOKENS = 3, 128, 32
+_TIMED_ROWS, _TIMED_TOKENS = 128, 32
+_LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 20, 60
 _TIE = 1.05  # times that are closer than this count as equal
 
 logger = logging.getLogger(__name__)
@@ -198,7 +199,8 @@ def _depths(config: UniversalTransformerConfig, start: Settings) -> list[Setting
 def _time(heads: list[Head], rows: Dataset) -> list[Result]:
     """The settings take turns on the same batches, so that a slow spell of the machine meets them all.
 
-    A batch counts with its quickest round, which leaves out warming up. Its second quickest shows the noise.
+    A batch counts with its quickest round, which leaves out warming up. Its second quickest shows the noise, and
+    rounds are added while that is large.
     """
     first = heads[0]
     inputs = list(filter(None, first.read(spread(rows, 1024)[first.columns[0]][:])))
@@ -211,14 +213,18 @@ def _time(heads: list[Head], rows: Dataset) -> list[Result]:
     stride = max(len(batches) // max(_TIMED_ROWS // first.batch_size, 2), 1)
     batches = batches[stride // 2 :: stride]
 
-    seconds = np.empty((_ROUNDS, len(batches), len(heads)))
-    order = np.random.default_rng(0)
-    for turn, number in tqdm(list(np.ndindex(_ROUNDS, len(batches))), "Timing", leave=False, disable=None):
-        for at in order.permutation(len(heads)):
-            start = perf_counter()
-            heads[at].run([inputs[row] for row in batches[number]])  # its outputs are lists, so the device has finished
-            seconds[turn, number, at] = perf_counter() - start
-    quickest, second = np.sort(seconds, 0)[:2].sum(1) * 1000 / max(sum(map(len, batches)), 1)
+    rounds, order = [], np.random.default_rng(0)
+    for _ in tqdm(range(_MOST_ROUNDS), "Timing", leave=False, disable=None):
+        rounds.append(seconds := np.empty((len(batches), len(heads))))
+        for number, batch in enumerate(batches):
+            for at in order.permutation(len(heads)):
+                start = perf_counter()
+                heads[at].run([inputs[row] for row in batch])  # its outputs are lists, so the device has finished
+                seconds[number, at] = perf_counter() - start
+        if len(rounds) >= _LEAST_ROUNDS:
+            quickest, second = np.sort(rounds, 0)[:2].sum(1) * 1000 / max(sum(map(len, batches)), 1)
+            if (second <= _TIE * quickest).all() or np.sum(rounds) > _ENOUGH_SECONDS:
+                break
     return [{"ms_per_row": float(a), "ms_noise": float(b - a)} for a, b in zip(quickest, second, strict=True)]
 
 
