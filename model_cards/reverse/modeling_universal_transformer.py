@@ -2260,9 +2260,8 @@ def _angles(positions: Tensor, frequencies: tuple[float, ...]) -> Tensor:
     return positions[..., None] * (_kept_tensor if kept else _tensor)(frequencies, positions.device)
 
 
-def sinusoid(positions: Tensor, frequencies: tuple[float, ...], width: int) -> Tensor:
+def sinusoid(angles: Tensor, width: int) -> Tensor:
     """The paper's signal: sines in the even channels, cosines in the odd ones."""
-    angles = _angles(positions, frequencies)
     return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(-2)[..., :width]
 
 
@@ -2313,7 +2312,7 @@ class Sinusoidal(PositionEmbedding):
         self.width, self.frequencies = config.hidden_size, _frequencies(config.hidden_size, config.sinusoid_base)
 
     def signal(self, positions: Tensor) -> Tensor:
-        return sinusoid(positions, self.frequencies, self.width)
+        return sinusoid(_angles(positions, self.frequencies), self.width)
 
 
 class RelativeBias(PositionEmbedding):
@@ -2487,7 +2486,7 @@ class Grid(PositionEmbedding):
 def _step_sinusoid(number: int, width: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Kept between calls, as decoding asks again for every token."""
     with torch.inference_mode(False):
-        return sinusoid(torch.full((), number, device=device), _frequencies(width, base), width).to(dtype)
+        return sinusoid(_angles(torch.full((), number, device=device), _frequencies(width, base)), width).to(dtype)
 
 
 class Coordinates(nn.Module):
@@ -2518,8 +2517,9 @@ class Coordinates(nn.Module):
         number = x.new_zeros(1, dtype=torch.int64) + number
         if self.steps is not None:  # A graph's loop also projects keys for a step past the cap, which no token reads.
             return x + self.steps(number.clamp(max=self.steps.num_embeddings) - 1)
-        assert self.base is not None
-        return x + sinusoid(number, _frequencies(x.shape[-1], self.base), x.shape[-1]).to(x.dtype)
+        # Computed, because the compiler cannot take a constant tensor into a loop.
+        frequencies = self.base ** (torch.arange(0, x.shape[-1], 2, device=x.device) / -x.shape[-1])
+        return x + sinusoid(number[:, None] * frequencies, x.shape[-1]).to(x.dtype)
 
 
 def register_position_embedding(name: str, cls: type[PositionEmbedding]) -> None:

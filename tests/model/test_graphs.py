@@ -102,6 +102,19 @@ def test_a_graph_holds_a_real_loop(settings, graphs):
     assert [sum("while_loop" in str(node.target) for node in graph.graph.nodes) for graph in made] == [1]
 
 
+@pytest.mark.exhaustive
+@TRACED_WHOLE
+@HEADS
+@pytest.mark.parametrize("lengths", [(7,), (7, 3, 5)])
+def test_the_real_compiler_generates_the_same(head, lengths):
+    """It takes a minute, and finds faults that the front end alone does not."""
+    torch.compiler.reset()
+    model, inputs = tiny.model(head, seed=3), tiny.inputs(lengths, side="left")
+    expected = model.generate(**inputs, **VARIED)
+    model.forward = torch.compile(model.forward, fullgraph=True)
+    assert torch.equal(model.generate(**inputs, **VARIED, cache_implementation="static"), expected)
+
+
 @pytest.mark.parametrize("settings", [{"num_key_value_heads": 2}, {"position_embedding": "aligned"}])
 @torch.no_grad()
 def test_one_querys_attention_written_out_is_the_same(settings, monkeypatch):
