@@ -78,9 +78,8 @@ def sweep_threshold(
     thresholds = distinct_thresholds(model, tokenizer, pairs, **options) if thresholds is None else list(thresholds)
     for threshold in thresholds:
         check_threshold(threshold)
-    settings = [{"halting_threshold": threshold} for threshold in thresholds]
-    results = score([new_head(model, tokenizer, **options | setting) for setting in settings], pairs)
-    return [setting | result for setting, result in zip(settings, results, strict=True)]
+    results = score([new_head(model, tokenizer, halting_threshold=each, **options) for each in thresholds], pairs)
+    return [{"halting_threshold": each, **result} for each, result in zip(thresholds, results, strict=True)]
 
 
 def sweep_steps(
@@ -142,11 +141,12 @@ def distinct_thresholds(
     differ at 0.99. All that they share is that a higher threshold gives more steps, and bisection needs no more.
     """
     head_of(model).check(rows)
-    sample = spread(rows, 32)
+    sample, own = spread(rows, 32), call_setting(model, "halting_threshold", options)
+    options.pop("halting_threshold", None)
 
     @cache
     def depth(threshold: float) -> float:
-        head = new_head(model, tokenizer, **options | {"halting_threshold": threshold})
+        head = new_head(model, tokenizer, halting_threshold=threshold, **options)
         return math.sqrt(_with_same_draws(head, sample)["mean_steps"])  # a step matters more where there are few
 
     gap = max((depth(_THRESHOLDS[-1]) - depth(_THRESHOLDS[0])) / 7, 0.02)
@@ -156,7 +156,7 @@ def distinct_thresholds(
             return [span[0], span[-1]]
         return bisect(span[: len(span) // 2 + 1]) + bisect(span[len(span) // 2 :])
 
-    kept = [call_setting(model, "halting_threshold", options)]
+    kept = [own]
     for threshold in reversed(bisect(_THRESHOLDS)):  # of two that cost the same, the higher is the safer
         if all(abs(depth(threshold) - depth(other)) > gap / 2 for other in kept):
             kept.append(threshold)
