@@ -307,7 +307,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
                 raise ValueError(
                     f"`{name}` must be one of {', '.join(map(repr, parts))}, or a name given to `{REGISTER[name]}` "
                     f"beforehand, got {getattr(self, name)!r}. If a checkpoint carries this part's code, and you trust "
-                    "it, pass `trust_remote_code=True` to `from_pretrained`."
+                    "it, pass `trust_remote_code=True` when you load it."
                 )
 
 

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from typing import Any
 from types import ModuleType
 from types import FrameType
+from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils import cached_file
 from transformers.utils import ModelOutput, can_return_tuple, logging
 from transformers.tokenization_utils_base import LARGE_INTEGER
@@ -63,8 +64,124 @@ from collections import OrderedDict
 from collections import Counter
 
 
+# ============================================ outputs.py ============================================
+# Transformers' output classes, with the loop's fields added at the end so that tuples keep their usual order.
+#
+# `ponder_steps` is (batch, length) and 0 at padding. `ponder_cost` is each row's mean of N + R, summed over the stacks.
+# `ponder_loss` is the weighted mean of the rows' costs, before `ponder_weight`.
+
+
+# Transformers 5.24.1 renamed `past_key_values`. Our arguments and outputs answer to both names on every release.
+CACHE = "cache" if "cache" in stock.BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+def new_output(kind: Any, values: dict[str, Any]) -> Any:
+    """`kind(**values)`. The stock constructor lists all fields for each of them, which slows decoding."""
+    if torch.compiler.is_compiling():
+        return kind(**values)
+    output = kind.__new__(kind)
+    for name in sorted(values, key=list(kind.__dataclass_fields__).index):
+        if values[name] is not None:
+            OrderedDict.__setitem__(output, name, values[name])
+    vars(output).update(values)
+    return output
+
+
+class _HasCache:
+    if CACHE != "cache":
+        cache = property(lambda self: self.past_key_values)
+
+
+def with_ponder_loss(output: Any, ponder_loss: Tensor, listed: bool) -> Any:
+    """Sets `ponder_loss`, as an attribute only unless `listed`: pipelines split every listed field by row."""
+    (setattr if listed else object.__setattr__)(output, "ponder_loss", ponder_loss)
+    return output
+
+
+@dataclass
+class StackOutput(stock.BaseModelOutputWithPastAndCrossAttentions, _HasCache):
+    ponder_steps: Tensor | None = None
+    ponder_cost: Tensor | None = None
+    ponder_loss: Tensor | None = None  # None from a bare encoder: beam search repeats every field along the batch.
+    step_states: tuple[Tensor, ...] | None = None
+    halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
+    # For a loss:
+    loss_weights: Tensor | None = None
+    label_cost: Tensor | None = None  # (batch, length): what each token's label brings, if not its row's cost
+    router_logits: tuple[Tensor, ...] | None = None
+    # What a decoder needs to know of its source, where the attention mask does not tell it:
+    positions: Tensor | None = None
+    segment_ids: Tensor | None = None
+
+
+@dataclass
+class Seq2SeqModelOutput(stock.Seq2SeqModelOutput, _HasCache):
+    encoder_ponder_steps: Tensor | None = None
+    decoder_ponder_steps: Tensor | None = None
+    ponder_cost: Tensor | None = None
+    ponder_loss: Tensor | None = None
+    step_states: tuple[Tensor, ...] | None = None
+    encoder_halting_weights: Tensor | None = None
+    decoder_halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
+    loss_weights: Tensor | None = None
+    label_cost: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None
+
+
+@dataclass
+class Seq2SeqLMOutput(stock.Seq2SeqLMOutput, _HasCache):
+    encoder_ponder_steps: Tensor | None = None
+    decoder_ponder_steps: Tensor | None = None
+    ponder_loss: Tensor | None = None
+    step_logits: tuple[Tensor, ...] | None = None
+    encoder_halting_weights: Tensor | None = None
+    decoder_halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
+
+
+@dataclass
+class CausalLMOutput(stock.CausalLMOutputWithPast, _HasCache):
+    ponder_steps: Tensor | None = None
+    ponder_loss: Tensor | None = None
+    step_logits: tuple[Tensor, ...] | None = None
+    halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
+    aux_loss: Tensor | None = None
+
+
+@dataclass
+class ClassifierOutput(stock.SequenceClassifierOutput):
+    ponder_steps: Tensor | None = None
+    ponder_loss: Tensor | None = None
+    step_logits: tuple[Tensor, ...] | None = None
+    halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
+
+
+@dataclass
+class AnswerOutput(stock.QuestionAnsweringModelOutput):
+    ponder_steps: Tensor | None = None
+    ponder_loss: Tensor | None = None
+    step_logits: tuple[Tensor, ...] | None = None  # Each is (batch, length, 2): the start's, then the end's.
+    halting_weights: Tensor | None = None
+    final_state: Tensor | None = None
+    exit_probabilities: Tensor | None = None
+
+
 # ============================================ compat.py =============================================
 # What differs between the releases of Transformers and torch that we support.
+
+
+def warns_of_old_cache_name(forward: Any) -> Any:
+    """As Transformers' own models do, on the releases that have renamed `past_key_values`."""
+    return deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")(forward) if CACHE == "cache" else forward
 
 
 def generation_arguments(pipeline: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -1455,116 +1572,6 @@ def all_positions(metadata: Any, given: Tensor | None, first: Any, batch: int) -
     return counted + remember(latest.expand(-1, metadata.length))
 
 
-# ============================================ outputs.py ============================================
-# Transformers' output classes, with the loop's fields added at the end so that tuples keep their usual order.
-#
-# `ponder_steps` is (batch, length) and 0 at padding. `ponder_cost` is each row's mean of N + R, summed over the stacks.
-# `ponder_loss` is the weighted mean of the rows' costs, before `ponder_weight`.
-
-
-# Transformers 5.24.1 renamed `past_key_values`. Our arguments and outputs answer to both names on every release.
-CACHE = "cache" if "cache" in stock.BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
-
-
-def new_output(kind: Any, values: dict[str, Any]) -> Any:
-    """`kind(**values)`. The stock constructor lists all fields for each of them, which slows decoding."""
-    if torch.compiler.is_compiling():
-        return kind(**values)
-    output = kind.__new__(kind)
-    for name in sorted(values, key=list(kind.__dataclass_fields__).index):
-        if values[name] is not None:
-            OrderedDict.__setitem__(output, name, values[name])
-    vars(output).update(values)
-    return output
-
-
-class _HasCache:
-    if CACHE != "cache":
-        cache = property(lambda self: self.past_key_values)
-
-
-def with_ponder_loss(output: Any, ponder_loss: Tensor, listed: bool) -> Any:
-    """Sets `ponder_loss`, as an attribute only unless `listed`: pipelines split every listed field by row."""
-    (setattr if listed else object.__setattr__)(output, "ponder_loss", ponder_loss)
-    return output
-
-
-@dataclass
-class StackOutput(stock.BaseModelOutputWithPastAndCrossAttentions, _HasCache):
-    ponder_steps: Tensor | None = None
-    ponder_cost: Tensor | None = None
-    ponder_loss: Tensor | None = None  # None from a bare encoder: beam search repeats every field along the batch.
-    step_states: tuple[Tensor, ...] | None = None
-    halting_weights: Tensor | None = None
-    final_state: Tensor | None = None
-    exit_probabilities: Tensor | None = None
-    # For a loss:
-    loss_weights: Tensor | None = None
-    label_cost: Tensor | None = None  # (batch, length): what each token's label brings, if not its row's cost
-    router_logits: tuple[Tensor, ...] | None = None
-    # What a decoder needs to know of its source, where the attention mask does not tell it:
-    positions: Tensor | None = None
-    segment_ids: Tensor | None = None
-
-
-@dataclass
-class Seq2SeqModelOutput(stock.Seq2SeqModelOutput, _HasCache):
-    encoder_ponder_steps: Tensor | None = None
-    decoder_ponder_steps: Tensor | None = None
-    ponder_cost: Tensor | None = None
-    ponder_loss: Tensor | None = None
-    step_states: tuple[Tensor, ...] | None = None
-    encoder_halting_weights: Tensor | None = None
-    decoder_halting_weights: Tensor | None = None
-    final_state: Tensor | None = None
-    exit_probabilities: Tensor | None = None
-    loss_weights: Tensor | None = None
-    label_cost: Tensor | None = None
-
-
-@dataclass
-class Seq2SeqLMOutput(stock.Seq2SeqLMOutput, _HasCache):
-    encoder_ponder_steps: Tensor | None = None
-    decoder_ponder_steps: Tensor | None = None
-    ponder_loss: Tensor | None = None
-    step_logits: tuple[Tensor, ...] | None = None
-    encoder_halting_weights: Tensor | None = None
-    decoder_halting_weights: Tensor | None = None
-    final_state: Tensor | None = None
-    exit_probabilities: Tensor | None = None
-
-
-@dataclass
-class CausalLMOutput(stock.CausalLMOutputWithPast, _HasCache):
-    ponder_steps: Tensor | None = None
-    ponder_loss: Tensor | None = None
-    step_logits: tuple[Tensor, ...] | None = None
-    halting_weights: Tensor | None = None
-    final_state: Tensor | None = None
-    exit_probabilities: Tensor | None = None
-    aux_loss: Tensor | None = None
-
-
-@dataclass
-class ClassifierOutput(stock.SequenceClassifierOutput):
-    ponder_steps: Tensor | None = None
-    ponder_loss: Tensor | None = None
-    step_logits: tuple[Tensor, ...] | None = None
-    halting_weights: Tensor | None = None
-    final_state: Tensor | None = None
-    exit_probabilities: Tensor | None = None
-
-
-@dataclass
-class AnswerOutput(stock.QuestionAnsweringModelOutput):
-    ponder_steps: Tensor | None = None
-    ponder_loss: Tensor | None = None
-    step_logits: tuple[Tensor, ...] | None = None  # Each is (batch, length, 2): the start's, then the end's.
-    halting_weights: Tensor | None = None
-    final_state: Tensor | None = None
-    exit_probabilities: Tensor | None = None
-
-
 # ============================================ onednn.py =============================================
 # Faster matrix products on a CPU, for any model's stock `nn.Linear` layers. `cpu_kernels` is the one way in.
 #
@@ -2517,6 +2524,7 @@ class Coordinates(nn.Module):
         number = x.new_zeros(1, dtype=torch.int64) + number
         if self.steps is not None:  # A graph's loop also projects keys for a step past the cap, which no token reads.
             return x + self.steps(number.clamp(max=self.steps.num_embeddings) - 1)
+        assert self.base is not None
         # Computed, because the compiler cannot take a constant tensor into a loop.
         frequencies = self.base ** (torch.arange(0, x.shape[-1], 2, device=x.device) / -x.shape[-1])
         return x + sinusoid(number[:, None] * frequencies, x.shape[-1]).to(x.dtype)
@@ -3143,7 +3151,7 @@ class Recurrence(nn.Module):
         self.coda = nn.ModuleList(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
         self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
-        self.has_learned = False  # Whether any token has yet reached the steps that carry gradients.
+        self.idle_passes: int | None = 0  # Counts until a token first reaches the steps that carry gradients.
         self.norm_between_steps = config.norm_between_steps
         normed = config.norm_position != "post" or config.norm_between_steps or config.norm_before_coda
         self.final_norm = new_norm(config) if normed else nn.Identity()
@@ -3187,13 +3195,8 @@ class Recurrence(nn.Module):
             with torch.no_grad():
                 while loop.running is not None and loop.number < detached:
                     loop = self.step(loop, context)
-            self.has_learned = self.has_learned or loop.running is not None
-            if self.training and not self.has_learned:
-                raise ValueError(
-                    f"All tokens halted by step {loop.number}, but with `backprop_steps={self.config.backprop_steps}` "
-                    f"gradients begin at step {detached + 1}, so the loop would learn nothing. Raise `backprop_steps`, "
-                    "lower the cap or `halting_bias`, or set `halting='none'`."
-                )
+            if self.training and self.idle_passes is not None:
+                self._check_that_it_learns(loop, detached)
             # A learned bias in the masks, and weights that autocast has converted, must be made again with gradients.
             loop = loop._replace(metadata=context.metadata)
             if not torch.compiler.is_compiling():
@@ -3201,6 +3204,15 @@ class Recurrence(nn.Module):
         while loop.running is not None:
             loop = self.step(loop, context)
         return loop
+
+    def _check_that_it_learns(self, loop: LoopState, detached: int) -> None:
+        self.idle_passes = (self.idle_passes or 0) + 1 if loop.running is None else None
+        if self.idle_passes == 16:
+            raise ValueError(
+                f"With `backprop_steps={self.config.backprop_steps}` gradients begin at step {detached + 1}, but in 16 "
+                "passes all tokens halted before that, so the loop learns nothing. Raise `backprop_steps`, lower the "
+                "cap or `halting_bias`, or set `halting='none'`."
+            )
 
     def _step_input(self, state: Tensor, tokens: Tokens, number: Any, context: Context) -> Tensor:
         """The injection's result, plus coordinate(position, step)."""
@@ -3753,7 +3765,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
     ) -> None:
         """Saves as every model does, and adds the code."""
         self._check_reloads_alike()
-        vars(self.config).pop("calibrated_from", None)  # It describes the weights that were loaded, not these.
+        self.config.__dict__.pop("calibrated_from", None)  # It describes the weights that were loaded, not these.
         if self.should_save_on_this_rank(is_main_process):
             self.config.auto_map = {**getattr(self.config, "auto_map", {}), **AUTO_MAP}
             parts = {
@@ -4054,6 +4066,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         return self.config.ponder_weight * (self.ponder_share if self.training else 1)
 
     @can_return_tuple
+    @warns_of_old_cache_name
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -4080,7 +4093,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
             kwargs.update(num_encoder_steps=num_encoder_steps, num_decoder_steps=num_decoder_steps)
             kwargs.update(halting_threshold=halting_threshold, initial_state=initial_state)
             options = _options(config, kwargs)
-        for_trl = kwargs.pop("output_router_logits", False)
+        for_trl = kwargs.pop("output_router_logits", config.output_router_logits)
         refuse_unknown(kwargs, position_ids)
         check_same_config(config, self._first_stack().config)
         if self.training and (
@@ -4106,7 +4119,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         # With no labels to count, each row is weighted by its tokens.
         steps = output.decoder_ponder_steps if config.is_encoder_decoder else output.ponder_steps
         ponder_loss = weighted_mean(output.ponder_cost, (steps > 0).sum(1))
-        if for_trl and not config.is_encoder_decoder:
+        if for_trl:
             output.router_logits = router_logits(ponder_loss * self.ponder_share, steps.numel())
         return with_ponder_loss(output, ponder_loss, self.training)
 
@@ -4572,6 +4585,7 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
         return shift_right(self.config, labels)
 
     @can_return_tuple
+    @warns_of_old_cache_name
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -4651,6 +4665,7 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
     _tied_weights_keys = {"lm_head.weight": "model.decoder.embed_tokens.weight"}
 
     @can_return_tuple
+    @warns_of_old_cache_name
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -4689,7 +4704,7 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
             initial_state=initial_state,
             **kwargs,
         )
-        if kwargs.get("output_router_logits"):
+        if kwargs.get("output_router_logits", self.config.output_router_logits):
             fields["aux_loss"] = ponder_loss * self.model.ponder_share
         return self._output(CausalLMOutput, fields, ponder_loss)
 

@@ -15,7 +15,7 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 from transformers.utils import ModelOutput, can_return_tuple, logging
 
 from .configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig, check_field
-from .integrations.compat import outside_graphs, slice_logits_to_keep
+from .integrations.compat import outside_graphs, slice_logits_to_keep, warns_of_old_cache_name
 from .integrations.generation import UniversalTransformerGenerationMixin
 from .integrations.onednn import cpu_kernels
 from .integrations.pipeline import register_pipeline
@@ -129,6 +129,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         return self.config.ponder_weight * (self.ponder_share if self.training else 1)
 
     @can_return_tuple
+    @warns_of_old_cache_name
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -155,7 +156,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
             kwargs.update(num_encoder_steps=num_encoder_steps, num_decoder_steps=num_decoder_steps)
             kwargs.update(halting_threshold=halting_threshold, initial_state=initial_state)
             options = _options(config, kwargs)
-        for_trl = kwargs.pop("output_router_logits", False)
+        for_trl = kwargs.pop("output_router_logits", config.output_router_logits)
         refuse_unknown(kwargs, position_ids)
         check_same_config(config, self._first_stack().config)
         if self.training and (
@@ -181,7 +182,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         # With no labels to count, each row is weighted by its tokens.
         steps = output.decoder_ponder_steps if config.is_encoder_decoder else output.ponder_steps
         ponder_loss = weighted_mean(output.ponder_cost, (steps > 0).sum(1))
-        if for_trl and not config.is_encoder_decoder:
+        if for_trl:
             output.router_logits = router_logits(ponder_loss * self.ponder_share, steps.numel())
         return with_ponder_loss(output, ponder_loss, self.training)
 
@@ -647,6 +648,7 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
         return shift_right(self.config, labels)
 
     @can_return_tuple
+    @warns_of_old_cache_name
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -726,6 +728,7 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
     _tied_weights_keys = {"lm_head.weight": "model.decoder.embed_tokens.weight"}
 
     @can_return_tuple
+    @warns_of_old_cache_name
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -764,7 +767,7 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
             initial_state=initial_state,
             **kwargs,
         )
-        if kwargs.get("output_router_logits"):
+        if kwargs.get("output_router_logits", self.config.output_router_logits):
             fields["aux_loss"] = ponder_loss * self.model.ponder_share
         return self._output(CausalLMOutput, fields, ponder_loss)
 

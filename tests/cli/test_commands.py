@@ -266,7 +266,7 @@ def test_a_model_that_carries_a_part_opens_only_with_trust(command, data, tmp_pa
     file.unlink()
     PARTS["halting"] = dict(built_in)
     scoring = ["evaluate", tmp_path / "model", "--data", data, "--json"]
-    assert "pass --trust-remote-code." in command(*scoring).err and "after" not in PARTS["halting"]
+    assert "pass --trust-remote-code when you load it." in command(*scoring).err and "after" not in PARTS["halting"]
     assert json.loads(command(*scoring, "--halting", "none").out)["mean_steps"] == 2
     assert json.loads(command(*scoring, "--trust-remote-code").out)["mean_steps"] == 1
     PARTS["halting"] = dict(built_in)

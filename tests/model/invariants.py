@@ -29,7 +29,7 @@ class Case:
         self.states = (
             torch.randn(tiny.VOCABULARY, 16, generator=torch.Generator().manual_seed(seed)) if given_state else None
         )
-        self.usable = any(self.try_weights(seed + attempt) for attempt in range(40))
+        self.usable = any(self.try_weights(seed + attempt) for attempt in range(150))
 
     def first_state(self, ids):
         return None if self.states is None else self.states[ids]

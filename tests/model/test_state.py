@@ -116,15 +116,15 @@ def test_truncated_gradients_hold_under_checkpointing_and_autocast(positions):
 )
 def test_every_weight_gets_a_gradient_for_ddp_even_if_it_is_idle(options, inputs):
     model = tiny.model(**options).train()
-    model(**tiny.batch())
     model(**tiny.batch(), **inputs).loss.backward()
     assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
 
 
 def test_truncation_that_no_token_reaches_is_refused():
     model = CAUSAL(tiny.config(num_decoder_steps=32, backprop_steps=8)).train()
-    with pytest.raises(ValueError, match="gradients begin at step 25, so the loop would learn nothing"):
-        model(**tiny.inputs(), labels=tiny.inputs()["input_ids"])
+    with pytest.raises(ValueError, match=r"gradients begin at step 25.*so the loop learns nothing"):
+        for _ in range(16):
+            model(**tiny.inputs(), labels=tiny.inputs()["input_ids"])
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot trace this")

@@ -8,6 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import modeling_utils, pipelines
+from transformers.utils.deprecation import deprecate_kwarg
+
+from ..model.outputs import CACHE
+
+
+def warns_of_old_cache_name(forward: Any) -> Any:
+    """As Transformers' own models do, on the releases that have renamed `past_key_values`."""
+    return deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")(forward) if CACHE == "cache" else forward
 
 
 def generation_arguments(pipeline: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -163,7 +163,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
     ) -> None:
         """Saves as every model does, and adds the code."""
         self._check_reloads_alike()
-        vars(self.config).pop("calibrated_from", None)  # It describes the weights that were loaded, not these.
+        self.config.__dict__.pop("calibrated_from", None)  # It describes the weights that were loaded, not these.
         if self.should_save_on_this_rank(is_main_process):
             self.config.auto_map = {**getattr(self.config, "auto_map", {}), **AUTO_MAP}
             parts = {

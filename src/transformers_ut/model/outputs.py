@@ -70,6 +70,7 @@ class Seq2SeqModelOutput(stock.Seq2SeqModelOutput, _HasCache):
     exit_probabilities: Tensor | None = None
     loss_weights: Tensor | None = None
     label_cost: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None
 
 
 @dataclass

@@ -108,7 +108,7 @@ class Recurrence(nn.Module):
         self.coda = nn.ModuleList(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
         self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
-        self.has_learned = False  # Whether any token has yet reached the steps that carry gradients.
+        self.idle_passes: int | None = 0  # Counts until a token first reaches the steps that carry gradients.
         self.norm_between_steps = config.norm_between_steps
         normed = config.norm_position != "post" or config.norm_between_steps or config.norm_before_coda
         self.final_norm = new_norm(config) if normed else nn.Identity()
@@ -152,13 +152,8 @@ class Recurrence(nn.Module):
             with torch.no_grad():
                 while loop.running is not None and loop.number < detached:
                     loop = self.step(loop, context)
-            self.has_learned = self.has_learned or loop.running is not None
-            if self.training and not self.has_learned:
-                raise ValueError(
-                    f"All tokens halted by step {loop.number}, but with `backprop_steps={self.config.backprop_steps}` "
-                    f"gradients begin at step {detached + 1}, so the loop would learn nothing. Raise `backprop_steps`, "
-                    "lower the cap or `halting_bias`, or set `halting='none'`."
-                )
+            if self.training and self.idle_passes is not None:
+                self._check_that_it_learns(loop, detached)
             # A learned bias in the masks, and weights that autocast has converted, must be made again with gradients.
             loop = loop._replace(metadata=context.metadata)
             if not torch.compiler.is_compiling():
@@ -166,6 +161,15 @@ class Recurrence(nn.Module):
         while loop.running is not None:
             loop = self.step(loop, context)
         return loop
+
+    def _check_that_it_learns(self, loop: LoopState, detached: int) -> None:
+        self.idle_passes = (self.idle_passes or 0) + 1 if loop.running is None else None
+        if self.idle_passes == 16:
+            raise ValueError(
+                f"With `backprop_steps={self.config.backprop_steps}` gradients begin at step {detached + 1}, but in 16 "
+                "passes all tokens halted before that, so the loop learns nothing. Raise `backprop_steps`, lower the "
+                "cap or `halting_bias`, or set `halting='none'`."
+            )
 
     def _step_input(self, state: Tensor, tokens: Tokens, number: Any, context: Context) -> Tensor:
         """The injection's result, plus coordinate(position, step)."""

@@ -78,7 +78,7 @@ def sweep_threshold(
     thresholds = distinct_thresholds(model, tokenizer, pairs, **options) if thresholds is None else list(thresholds)
     for threshold in thresholds:
         check_threshold(threshold)
-    results = score([new_head(model, tokenizer, halting_threshold=each, **options) for each in thresholds], pairs)
+    results = score([new_head(model, tokenizer, **options | {"halting_threshold": each}) for each in thresholds], pairs)
     return [{"halting_threshold": each, **result} for each, result in zip(thresholds, results, strict=True)]
 
 
@@ -146,7 +146,7 @@ def distinct_thresholds(
 
     @cache
     def depth(threshold: float) -> float:
-        head = new_head(model, tokenizer, halting_threshold=threshold, **options)
+        head = new_head(model, tokenizer, **options | {"halting_threshold": threshold})
         return math.sqrt(_with_same_draws(head, sample)["mean_steps"])  # a step matters more where there are few
 
     gap = max((depth(_THRESHOLDS[-1]) - depth(_THRESHOLDS[0])) / 7, 0.02)

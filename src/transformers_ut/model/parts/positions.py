@@ -291,6 +291,7 @@ class Coordinates(nn.Module):
         number = x.new_zeros(1, dtype=torch.int64) + number
         if self.steps is not None:  # A graph's loop also projects keys for a step past the cap, which no token reads.
             return x + self.steps(number.clamp(max=self.steps.num_embeddings) - 1)
+        assert self.base is not None
         # Computed, because the compiler cannot take a constant tensor into a loop.
         frequencies = self.base ** (torch.arange(0, x.shape[-1], 2, device=x.device) / -x.shape[-1])
         return x + sinusoid(number[:, None] * frequencies, x.shape[-1]).to(x.dtype)
