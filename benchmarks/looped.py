@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from transformers_ut.convert import from_looped
+from transformers_ut.integrations.onednn import cpu_kernels
 
 from .commands import command
 
@@ -165,7 +166,8 @@ def main() -> None:
             return conversion(args.what, OURO if args.what == "ouro" else HUGINN, Path(work))
         write_checkpoint(Path(work), "ouro", OURO)
         model = from_looped(work).to(args.device, getattr(torch, args.dtype))
-    exits(model, args.batch_sizes, args.rounds)
+    with cpu_kernels(model, constant_weights=True):  # as in `generate`
+        exits(model, args.batch_sizes, args.rounds)
 
 
 if __name__ == "__main__":

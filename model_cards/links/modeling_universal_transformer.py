@@ -57,7 +57,7 @@ from dataclasses import dataclass
 from contextvars import ContextVar
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from collections.abc import Callable, Sequence
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from collections.abc import Callable
 from collections import defaultdict
 from collections import OrderedDict
@@ -1572,8 +1572,248 @@ def all_positions(metadata: Any, given: Tensor | None, first: Any, batch: int) -
     return counted + remember(latest.expand(-1, metadata.length))
 
 
+# ============================================ modules.py ============================================
+# The small modules that layers and heads are built from: norms, dropout and the token embedding.
+
+
+def new_norm(config: UniversalTransformerConfig, width: int | None = None) -> nn.Module:
+    if config.norm_type == "rms":
+        return nn.RMSNorm(width or config.hidden_size, config.norm_eps)
+    return nn.LayerNorm(width or config.hidden_size, config.norm_eps, bias=config.use_bias)
+
+
+class Dropout(nn.Dropout):
+    """Follows a field of the config, until someone sets `p`, as TRL's `disable_dropout` does."""
+
+    def __init__(self, config: UniversalTransformerConfig, field: str = "dropout") -> None:
+        super().__init__()
+        self.config, self.field = config, field
+        self.given: float | None = None
+
+    @property
+    def p(self) -> float:
+        rate = getattr(self.config, self.field) if self.given is None else self.given
+        return self.config.dropout if rate is None else rate
+
+    @p.setter
+    def p(self, value: float) -> None:
+        self.given = value
+
+
+class ScaledEmbedding(nn.Embedding):
+    """Stored at the scale of an output layer, and read out √width times larger, as loud as the coordinates."""
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        # No padding row: the pad id is also the usual start token, which has to learn.
+        super().__init__(config.vocab_size, config.embedding_size or config.hidden_size)
+        self.embed_scale = self.embedding_dim**0.5 if config.scale_embedding else 1.0
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return super().forward(ids) * self.embed_scale
+
+
+# =========================================== attention.py ===========================================
+# How a running token sees other tokens: self-attention, cross-attention, and its neighbours in the row.
+
+
+class Neighbours:
+    """The other tokens of a row, in one layer at one step: running, halted and cached."""
+
+    def __init__(
+        self,
+        metadata: AttentionMetadata,
+        earlier: Sequence[Tensor],
+        update_cache: Callable[[int, Tensor], Tensor] | None,
+    ) -> None:
+        self._metadata, self._earlier, self._update_cache = metadata, earlier, update_cache
+        self.key_values: list[Tensor] = []
+
+    def update(self, x: Tensor) -> Tensor:
+        """(count, groups, size) of the running tokens -> (batch, groups, keys, size) of all tokens.
+
+        Each call opens the next channel: one for keys and values, one for the input of each convolution. Running tokens
+        overwrite their places in it, so a halted token goes on showing what it wrote last. Padding shows zeros.
+        """
+        channel = len(self.key_values)
+        self.key_values.append(self._metadata.tokens.overwrite(self._earlier[channel] if self._earlier else None, x))
+        grid = self.key_values[channel].transpose(1, 2)
+        return grid if self._update_cache is None else self._update_cache(channel, grid)
+
+    def slide(self, x: Tensor, function: Callable[[Tensor], Tensor], before: int, after: int = 0) -> Tensor:
+        """Mixes each token's row of `x`, (count, size), with the rows of its `before` and `after` neighbours.
+
+        `function` maps (rows, before + n + after, size) to (rows, n, any size), as a convolution without padding does.
+        It skips padding, and beyond a document's ends it reads zeros.
+        """
+        metadata, tokens = self._metadata, self._metadata.tokens
+        if after and metadata.causal:
+            raise ValueError(f"A causal transition cannot see the future, so `after` must be 0, got {after}.")
+        row = self.update(x[:, None])[:, 0]  # (batch, keys, size)
+        if metadata.segment_ids is None and isinstance(metadata.past, int) and not metadata.padding.holes:
+            reach = before + metadata.length
+            row = row[:, -reach:]
+            return tokens.pack(function(F.pad(row, (0, 0, reach - row.shape[1], after))))
+        places, inside = metadata.windows(before, after)  # Each token gets a window of its own.
+        return function(row.flatten(0, 1)[tokens.pack(places)] * tokens.pack(inside)[..., None])[:, 0]
+
+
+def eager_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **settings: Any
+) -> tuple[Tensor, Tensor]:
+    if (groups := module.num_key_value_groups) > 1:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    scores = (query * settings["scaling"]) @ key.transpose(2, 3)
+    scores = scores if mask is None else scores + mask
+    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
+    weights = weights * settings["running"] if "running" in settings else weights
+    return (F.dropout(weights, settings["dropout"]) @ value).transpose(1, 2), weights
+
+
+def _compiles_one_query(query: Tensor) -> bool:
+    if not torch.compiler.is_compiling() or is_exporting() or torch.is_grad_enabled():
+        return False
+    return query.is_cpu and query.shape[0] == 1 and query.shape[2] == 1 and query.dtype == torch.float32
+
+
+def _one_query_attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+    """SDPA written out for a scaled query of (1, heads, 1, head size), so that the compiler can fuse it."""
+    grouped = (keys.shape[1], -1)
+    scores = (query.unflatten(1, grouped) * keys[:, :, None]).sum(-1).flatten(1, 2)
+    weights = (scores if bias is None else scores + bias[:, :, 0]).softmax(-1)
+    return (weights.unflatten(1, grouped)[..., None] * values[:, :, None]).sum(-2).flatten(1, 2)[:, None]
+
+
+class Attention(nn.Module):
+    """Multi-head attention of the running tokens' queries over keys and values in the batch's grid."""
+
+    is_causal = False  # Attention functions fall back on this. Ours says so in each call, or gives a mask.
+
+    def __init__(self, config: UniversalTransformerConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.heads, self.head_size = config.num_attention_heads, config.attention_head_size
+        self.key_heads = config.num_key_value_heads or self.heads
+        self.num_key_value_groups = self.heads // self.key_heads
+        self.scaling = self.head_size**-0.5
+        self.dropout = Dropout(config, "attention_dropout")
+        width, queries, keys = config.hidden_size, self.heads * self.head_size, self.key_heads * self.head_size
+        self.q_proj = nn.Linear(width, queries, config.use_bias or config.qk_bias)
+        self.k_proj = nn.Linear(width, keys, config.use_bias or config.qk_bias)
+        self.v_proj = nn.Linear(width, keys, config.use_bias)
+        self.out_proj = nn.Linear(queries, width, config.use_bias)
+        self.q_norm = self.k_norm = None
+        if config.qk_norm is not None:
+            sizes = (self.head_size, self.head_size) if config.qk_norm == "head" else (queries, keys)
+            self.q_norm, self.k_norm = (new_norm(config, size) for size in sizes)
+
+    def split_heads(self, x: Tensor, projection: nn.Module, norm: Any = None) -> Tensor:
+        """(count, width) -> (count, heads, head size)"""
+        projected = projection(x)
+        if norm is not None:
+            groups = projected.unflatten(1, (-1, norm.normalized_shape[0]))
+            projected = norm(groups.to(x.dtype)).to(projected.dtype).flatten(1)
+        return projected.view(x.shape[0], projected.shape[1] // self.head_size, self.head_size)
+
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, mask: Mask, metadata: AttentionMetadata
+    ) -> tuple[Tensor, Tensor | None]:
+        running = None
+        if metadata.output_attentions:
+            running = metadata.tokens.padding_mask(query.device).view(mask.grid.batch, 1, -1, 1)
+        query = mask.grid.unpack(query).transpose(1, 2)  # (rows, heads, grid length, head size)
+        if mask.rows is not None:
+            keys, values = take(keys, mask.rows), take(values, mask.rows)
+        if mask.attention_sink:
+            keys, values = F.pad(keys, (0, 0, 1, 0)), F.pad(values, (0, 0, 1, 0))
+        if mask.of_block is None:
+            mixed, weights = self._mix(query, keys, values, mask.bias, metadata, mask.is_causal, running)
+        else:
+            mixed, weights = self._in_blocks(query, keys, values, mask, metadata), None
+        if mask.attention_sink and weights is not None:
+            weights = weights[..., 1:]
+        return self.out_proj(mask.grid.pack_heads(mixed)), weights
+
+    def _mix(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        bias: Tensor | None,
+        metadata: AttentionMetadata,
+        is_causal: bool = False,
+        running: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Given which queries are `running`, it also returns their weights."""
+        name = metadata.implementation
+        settings = {
+            "dropout": self.dropout.p if self.training else 0.0,
+            "scaling": self.scaling,
+            "is_causal": is_causal,
+        }
+        if running is not None and name in ("sdpa", "eager"):
+            return eager_attention(self, query, keys, values, bias, running=running, **settings)
+        if name == "sdpa" and not settings["dropout"] and _compiles_one_query(query):
+            return _one_query_attention(query * self.scaling, keys, values, bias), None
+        mixed, weights = (metadata.attention_function or eager_attention)(self, query, keys, values, bias, **settings)
+        if running is not None and weights is None:
+            raise ValueError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")
+        return mixed, None if running is None else weights * running
+
+    def _in_blocks(self, query: Tensor, keys: Tensor, values: Tensor, mask: Any, metadata: AttentionMetadata) -> Tensor:
+        """Long rows, a block of queries at a time. The backward pass makes each block's mask again."""
+
+        def block(query: Tensor, keys: Tensor, values: Tensor, start: int) -> Tensor:
+            bias = mask.of_block(start, start + query.shape[2])
+            seen = bias.shape[-1]  # It leaves out keys that lie in the future of the whole block.
+            return self._mix(query, keys[:, :, :seen], values[:, :, :seen], bias, metadata)[0]
+
+        mixed = []
+        for index, part in enumerate(query.split(mask.block_size, dim=2)):
+            arguments = part, keys, values, index * mask.block_size
+            again = torch.is_grad_enabled()
+            mixed.append(checkpoint(block, *arguments, use_reentrant=False) if again else block(*arguments))
+        return torch.cat(mixed, dim=1)
+
+
+def _rotate(heads: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
+    if rotary is None:
+        return heads
+    cos, sin = rotary  # The sine's first half is negated.
+    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin).to(heads.dtype)
+
+
+class SelfAttention(Attention):
+    def forward(self, x: Tensor, metadata: AttentionMetadata, neighbours: Neighbours) -> tuple[Tensor, Tensor | None]:
+        assert metadata.self_mask is not None
+        query, key_values = self.project(x, metadata.rotary)
+        keys, values = neighbours.update(key_values).chunk(2, dim=1)
+        return self.attend(query, keys, values, metadata.self_mask, metadata)
+
+    def project(self, x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Sequence[Tensor]:
+        return _rotate(self.split_heads(x, self.q_proj, self.q_norm), rotary), self.key_values(x, rotary)
+
+    def key_values(self, x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
+        """(count, width) -> (count, key heads + value heads, head size)"""
+        keys = _rotate(self.split_heads(x, self.k_proj, self.k_norm), rotary)
+        return torch.cat((keys, self.split_heads(x, self.v_proj)), dim=1)
+
+
+class CrossAttention(Attention):
+    def forward(
+        self, x: Tensor, metadata: AttentionMetadata, keys: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        assert metadata.cross_mask is not None
+        return self.attend(self.split_heads(x, self.q_proj, self.q_norm), keys, values, metadata.cross_mask, metadata)
+
+    def key_values(self, source: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        """The encoder's output, (batch, length, width) -> twice (batch, heads, length, head size)"""
+        x = tokens.pack(source)
+        keys, values = self.split_heads(x, self.k_proj, self.k_norm), self.split_heads(x, self.v_proj)
+        return tokens.unpack(keys).transpose(1, 2), tokens.unpack(values).transpose(1, 2)
+
+
 # ============================================ onednn.py =============================================
-# Faster matrix products on a CPU, for any model's stock `nn.Linear` layers. `cpu_kernels` is the one way in.
+# Faster matrix products on a CPU, for a model's stock `nn.Linear` layers. `cpu_kernels` is the one way in.
 #
 # torch sends float32 products to MKL, which on AMD CPUs is slow for few rows and leaves AVX-512 units half idle. The
 # oneDNN kernel inside torch is neither, but is a private op.
@@ -1642,7 +1882,9 @@ class _Products:
 
     def __init__(self, constant: bool, size: int) -> None:
         self.constant, self.prepacks = constant, size <= _MAX_PREPACKED_BYTES
+        self.dtypes = _ONEDNN_DTYPES if torch.backends.mkldnn.enabled else ()
         self.calls: Counter[nn.Module] = Counter()
+        self.fused: dict[nn.Module, nn.Module] = {}
         self.prepacked: dict[nn.Module, Tensor] = {}
 
     def __call__(self, layer: Any, x: Tensor) -> Tensor:
@@ -1650,7 +1892,7 @@ class _Products:
         rows, size = x.shape[0], weight.numel()
         decoding = self.constant and not torch.is_grad_enabled()
         pays = size >= _LARGE_WEIGHT or rows * size >= _MIN_WORK_PREPACKED if decoding else rows * size >= _MIN_WORK
-        if not pays or x.dtype != weight.dtype or x.dtype not in _ONEDNN_DTYPES or torch.is_autocast_enabled("cpu"):
+        if not pays or x.dtype != weight.dtype or x.dtype not in self.dtypes or torch.is_autocast_enabled("cpu"):
             return F.linear(x, weight, bias)
         if not decoding:  # In bfloat16, F.linear is oneDNN already.
             return _in_few_shapes(_OneDnnProduct.apply if x.dtype == torch.float32 else F.linear, x, weight, bias)
@@ -1674,6 +1916,22 @@ class _OneDnnLinear(nn.Linear):
         return products(self, x) if x.dim() == 2 else products(self, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
+class _FusedSelfAttention(SelfAttention):
+    """Makes queries, keys and values in one product, while the weights are constant."""
+
+    def project(self, x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Sequence[Tensor]:
+        products = None if torch.compiler.is_compiling() else _products.get()
+        if products is None or not products.constant or rotary is not None or torch.is_grad_enabled():
+            return super().project(x, rotary)
+        if (fused := products.fused.get(self)) is None:
+            fused = products.fused[self] = nn.Module()
+            for name in ("weight", "bias"):
+                parts = [getattr(layer, name) for layer in (self.q_proj, self.k_proj, self.v_proj)]
+                fused.register_parameter(name, None if parts[0] is None else nn.Parameter(torch.cat(parts), False))
+        heads = products(fused, x).view(x.shape[0], self.heads + 2 * self.key_heads, self.head_size)
+        return heads.split_with_sizes((self.heads, 2 * self.key_heads), dim=1)
+
+
 class _OneRowLinear(nn.Linear):
     """Writes out the product of a single token. The compiler then fuses it, as it cannot a call to MKL."""
 
@@ -1695,20 +1953,27 @@ def is_hooked(module: nn.Module) -> bool:
 @contextmanager
 def _with_kernels(model: nn.Module, kind: type[nn.Linear], constant: bool) -> Iterator[None]:
     """The layers' class changes only for the block, since quantisers take nothing but `nn.Linear` itself."""
-    modules = list(model.modules())
+    modules: list[Any] = list(model.modules())
     layers = [m for m in modules if type(m) is nn.Linear and type(m.weight) is nn.Parameter and m.weight.is_cpu]
     layers = [layer for layer in layers if not is_hooked(layer) and list(layer._parameters) == ["weight", "bias"]]
     # Checkpointing runs layers again after the block has ended, and must then get the same kernel.
     if not constant and any(getattr(m, "gradient_checkpointing", 0) or hasattr(m, "checkpoint_fn") for m in modules):
         layers = []
-    token = _products.set(_Products(constant, sum(layer.weight.nbytes for layer in layers)))
+    products = _Products(constant, sum(layer.weight.nbytes for layer in layers))
+    kinds: dict[nn.Module, tuple[type, type]] = dict.fromkeys(layers, (nn.Linear, kind))
+    if constant and products.prepacks:
+        for each in modules:
+            plain = type(each) is SelfAttention and each.q_norm is None and not each.config.qk_bias
+            if plain and all(layer in kinds for layer in (each.q_proj, each.k_proj, each.v_proj)):
+                kinds[each] = SelfAttention, _FusedSelfAttention
+    token = _products.set(products)
     try:
-        for layer in layers:
-            layer.__class__ = kind
+        for module, (_, fast) in kinds.items():
+            module.__class__ = fast
         yield
     finally:
-        for layer in layers:
-            layer.__class__ = nn.Linear
+        for module, (stock, _) in kinds.items():
+            module.__class__ = stock
         _products.reset(token)
 
 
@@ -1721,7 +1986,7 @@ def cpu_kernels(model: nn.Module, constant_weights: bool = False) -> AbstractCon
         return nullcontext()
     if constant_weights and (model._compiled_call_impl or hasattr(model.forward, "_torchdynamo_orig_callable")):
         return _with_kernels(model, _OneRowLinear, True)
-    pays = _ONEDNN_DTYPES and (constant_weights or math.isfinite(_MIN_WORK)) and torch.backends.mkldnn.enabled
+    pays = constant_weights or (_ONEDNN_DTYPES and math.isfinite(_MIN_WORK))
     if not pays or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return nullcontext()
     return _with_kernels(model, _OneDnnLinear, constant_weights)
@@ -2136,46 +2401,6 @@ def register_pipeline() -> None:
     REMOVED_TASKS.pop(_STOCK_NAME, None)
 
 
-# ============================================ modules.py ============================================
-# The small modules that layers and heads are built from: norms, dropout and the token embedding.
-
-
-def new_norm(config: UniversalTransformerConfig, width: int | None = None) -> nn.Module:
-    if config.norm_type == "rms":
-        return nn.RMSNorm(width or config.hidden_size, config.norm_eps)
-    return nn.LayerNorm(width or config.hidden_size, config.norm_eps, bias=config.use_bias)
-
-
-class Dropout(nn.Dropout):
-    """Follows a field of the config, until someone sets `p`, as TRL's `disable_dropout` does."""
-
-    def __init__(self, config: UniversalTransformerConfig, field: str = "dropout") -> None:
-        super().__init__()
-        self.config, self.field = config, field
-        self.given: float | None = None
-
-    @property
-    def p(self) -> float:
-        rate = getattr(self.config, self.field) if self.given is None else self.given
-        return self.config.dropout if rate is None else rate
-
-    @p.setter
-    def p(self, value: float) -> None:
-        self.given = value
-
-
-class ScaledEmbedding(nn.Embedding):
-    """Stored at the scale of an output layer, and read out √width times larger, as loud as the coordinates."""
-
-    def __init__(self, config: UniversalTransformerConfig) -> None:
-        # No padding row: the pad id is also the usual start token, which has to learn.
-        super().__init__(config.vocab_size, config.embedding_size or config.hidden_size)
-        self.embed_scale = self.embedding_dim**0.5 if config.scale_embedding else 1.0
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return super().forward(ids) * self.embed_scale
-
-
 # =========================================== injection.py ===========================================
 # The ways to start the loop, and to show it the token's input again at each step.
 
@@ -2541,203 +2766,6 @@ register_position_embedding("rotary", Rotary)
 register_position_embedding("aligned", Aligned)
 register_position_embedding("learned", Learned)
 register_position_embedding("grid", Grid)
-
-
-# =========================================== attention.py ===========================================
-# How a running token sees other tokens: self-attention, cross-attention, and its neighbours in the row.
-
-
-class Neighbours:
-    """The other tokens of a row, in one layer at one step: running, halted and cached."""
-
-    def __init__(
-        self,
-        metadata: AttentionMetadata,
-        earlier: Sequence[Tensor],
-        update_cache: Callable[[int, Tensor], Tensor] | None,
-    ) -> None:
-        self._metadata, self._earlier, self._update_cache = metadata, earlier, update_cache
-        self.key_values: list[Tensor] = []
-
-    def update(self, x: Tensor) -> Tensor:
-        """(count, groups, size) of the running tokens -> (batch, groups, keys, size) of all tokens.
-
-        Each call opens the next channel: one for keys and values, one for the input of each convolution. Running tokens
-        overwrite their places in it, so a halted token goes on showing what it wrote last. Padding shows zeros.
-        """
-        channel = len(self.key_values)
-        self.key_values.append(self._metadata.tokens.overwrite(self._earlier[channel] if self._earlier else None, x))
-        grid = self.key_values[channel].transpose(1, 2)
-        return grid if self._update_cache is None else self._update_cache(channel, grid)
-
-    def slide(self, x: Tensor, function: Callable[[Tensor], Tensor], before: int, after: int = 0) -> Tensor:
-        """Mixes each token's row of `x`, (count, size), with the rows of its `before` and `after` neighbours.
-
-        `function` maps (rows, before + n + after, size) to (rows, n, any size), as a convolution without padding does.
-        It skips padding, and beyond a document's ends it reads zeros.
-        """
-        metadata, tokens = self._metadata, self._metadata.tokens
-        if after and metadata.causal:
-            raise ValueError(f"A causal transition cannot see the future, so `after` must be 0, got {after}.")
-        row = self.update(x[:, None])[:, 0]  # (batch, keys, size)
-        if metadata.segment_ids is None and isinstance(metadata.past, int) and not metadata.padding.holes:
-            reach = before + metadata.length
-            row = row[:, -reach:]
-            return tokens.pack(function(F.pad(row, (0, 0, reach - row.shape[1], after))))
-        places, inside = metadata.windows(before, after)  # Each token gets a window of its own.
-        return function(row.flatten(0, 1)[tokens.pack(places)] * tokens.pack(inside)[..., None])[:, 0]
-
-
-def eager_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **settings: Any
-) -> tuple[Tensor, Tensor]:
-    if (groups := module.num_key_value_groups) > 1:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    scores = (query * settings["scaling"]) @ key.transpose(2, 3)
-    scores = scores if mask is None else scores + mask
-    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
-    weights = weights * settings["running"] if "running" in settings else weights
-    return (F.dropout(weights, settings["dropout"]) @ value).transpose(1, 2), weights
-
-
-def _compiles_one_query(query: Tensor) -> bool:
-    if not torch.compiler.is_compiling() or is_exporting() or torch.is_grad_enabled():
-        return False
-    return query.is_cpu and query.shape[0] == 1 and query.shape[2] == 1 and query.dtype == torch.float32
-
-
-def _one_query_attention(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    """SDPA written out for a scaled query of (1, heads, 1, head size), so that the compiler can fuse it."""
-    grouped = (keys.shape[1], -1)
-    scores = (query.unflatten(1, grouped) * keys[:, :, None]).sum(-1).flatten(1, 2)
-    weights = (scores if bias is None else scores + bias[:, :, 0]).softmax(-1)
-    return (weights.unflatten(1, grouped)[..., None] * values[:, :, None]).sum(-2).flatten(1, 2)[:, None]
-
-
-class Attention(nn.Module):
-    """Multi-head attention of the running tokens' queries over keys and values in the batch's grid."""
-
-    is_causal = False  # Attention functions fall back on this. Ours says so in each call, or gives a mask.
-
-    def __init__(self, config: UniversalTransformerConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.heads, self.head_size = config.num_attention_heads, config.attention_head_size
-        self.key_heads = config.num_key_value_heads or self.heads
-        self.num_key_value_groups = self.heads // self.key_heads
-        self.scaling = self.head_size**-0.5
-        self.dropout = Dropout(config, "attention_dropout")
-        width, queries, keys = config.hidden_size, self.heads * self.head_size, self.key_heads * self.head_size
-        self.q_proj = nn.Linear(width, queries, config.use_bias or config.qk_bias)
-        self.k_proj = nn.Linear(width, keys, config.use_bias or config.qk_bias)
-        self.v_proj = nn.Linear(width, keys, config.use_bias)
-        self.out_proj = nn.Linear(queries, width, config.use_bias)
-        self.q_norm = self.k_norm = None
-        if config.qk_norm is not None:
-            sizes = (self.head_size, self.head_size) if config.qk_norm == "head" else (queries, keys)
-            self.q_norm, self.k_norm = (new_norm(config, size) for size in sizes)
-
-    def split_heads(self, x: Tensor, projection: nn.Module, norm: Any = None) -> Tensor:
-        """(count, width) -> (count, heads, head size)"""
-        projected = projection(x)
-        if norm is not None:
-            groups = projected.unflatten(1, (-1, norm.normalized_shape[0]))
-            projected = norm(groups.to(x.dtype)).to(projected.dtype).flatten(1)
-        return projected.view(x.shape[0], projected.shape[1] // self.head_size, self.head_size)
-
-    def attend(
-        self, query: Tensor, keys: Tensor, values: Tensor, mask: Mask, metadata: AttentionMetadata
-    ) -> tuple[Tensor, Tensor | None]:
-        running = None
-        if metadata.output_attentions:
-            running = metadata.tokens.padding_mask(query.device).view(mask.grid.batch, 1, -1, 1)
-        query = mask.grid.unpack(query).transpose(1, 2)  # (rows, heads, grid length, head size)
-        if mask.rows is not None:
-            keys, values = take(keys, mask.rows), take(values, mask.rows)
-        if mask.attention_sink:
-            keys, values = F.pad(keys, (0, 0, 1, 0)), F.pad(values, (0, 0, 1, 0))
-        if mask.of_block is None:
-            mixed, weights = self._mix(query, keys, values, mask.bias, metadata, mask.is_causal, running)
-        else:
-            mixed, weights = self._in_blocks(query, keys, values, mask, metadata), None
-        if mask.attention_sink and weights is not None:
-            weights = weights[..., 1:]
-        return self.out_proj(mask.grid.pack_heads(mixed)), weights
-
-    def _mix(
-        self,
-        query: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        bias: Tensor | None,
-        metadata: AttentionMetadata,
-        is_causal: bool = False,
-        running: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Given which queries are `running`, it also returns their weights."""
-        name = metadata.implementation
-        settings = {
-            "dropout": self.dropout.p if self.training else 0.0,
-            "scaling": self.scaling,
-            "is_causal": is_causal,
-        }
-        if running is not None and name in ("sdpa", "eager"):
-            return eager_attention(self, query, keys, values, bias, running=running, **settings)
-        if name == "sdpa" and not settings["dropout"] and _compiles_one_query(query):
-            return _one_query_attention(query * self.scaling, keys, values, bias), None
-        mixed, weights = (metadata.attention_function or eager_attention)(self, query, keys, values, bias, **settings)
-        if running is not None and weights is None:
-            raise ValueError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")
-        return mixed, None if running is None else weights * running
-
-    def _in_blocks(self, query: Tensor, keys: Tensor, values: Tensor, mask: Any, metadata: AttentionMetadata) -> Tensor:
-        """Long rows, a block of queries at a time. The backward pass makes each block's mask again."""
-
-        def block(query: Tensor, keys: Tensor, values: Tensor, start: int) -> Tensor:
-            bias = mask.of_block(start, start + query.shape[2])
-            seen = bias.shape[-1]  # It leaves out keys that lie in the future of the whole block.
-            return self._mix(query, keys[:, :, :seen], values[:, :, :seen], bias, metadata)[0]
-
-        mixed = []
-        for index, part in enumerate(query.split(mask.block_size, dim=2)):
-            arguments = part, keys, values, index * mask.block_size
-            again = torch.is_grad_enabled()
-            mixed.append(checkpoint(block, *arguments, use_reentrant=False) if again else block(*arguments))
-        return torch.cat(mixed, dim=1)
-
-
-def _rotate(heads: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
-    if rotary is None:
-        return heads
-    cos, sin = rotary  # The sine's first half is negated.
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin).to(heads.dtype)
-
-
-class SelfAttention(Attention):
-    def forward(self, x: Tensor, metadata: AttentionMetadata, neighbours: Neighbours) -> tuple[Tensor, Tensor | None]:
-        assert metadata.self_mask is not None
-        query = _rotate(self.split_heads(x, self.q_proj, self.q_norm), metadata.rotary)
-        keys, values = neighbours.update(self.key_values(x, metadata.rotary)).chunk(2, dim=1)
-        return self.attend(query, keys, values, metadata.self_mask, metadata)
-
-    def key_values(self, x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
-        """(count, width) -> (count, key heads + value heads, head size)"""
-        keys = _rotate(self.split_heads(x, self.k_proj, self.k_norm), rotary)
-        return torch.cat((keys, self.split_heads(x, self.v_proj)), dim=1)
-
-
-class CrossAttention(Attention):
-    def forward(
-        self, x: Tensor, metadata: AttentionMetadata, keys: Tensor, values: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        assert metadata.cross_mask is not None
-        return self.attend(self.split_heads(x, self.q_proj, self.q_norm), keys, values, metadata.cross_mask, metadata)
-
-    def key_values(self, source: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """The encoder's output, (batch, length, width) -> twice (batch, heads, length, head size)"""
-        x = tokens.pack(source)
-        keys, values = self.split_heads(x, self.k_proj, self.k_norm), self.split_heads(x, self.v_proj)
-        return tokens.unpack(keys).transpose(1, 2), tokens.unpack(values).transpose(1, 2)
 
 
 # ========================================== transitions.py ==========================================

@@ -1,4 +1,4 @@
-"""Faster matrix products on a CPU, for any model's stock `nn.Linear` layers. `cpu_kernels` is the one way in.
+"""Faster matrix products on a CPU, for a model's stock `nn.Linear` layers. `cpu_kernels` is the one way in.
 
 torch sends float32 products to MKL, which on AMD CPUs is slow for few rows and leaves AVX-512 units half idle. The
 oneDNN kernel inside torch is neither, but is a private op.
@@ -6,7 +6,7 @@ oneDNN kernel inside torch is neither, but is a private op.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..model.attention import SelfAttention
 from .compat import cpu_capabilities
 
 _AVX512 = cpu_capabilities().get("avx512_f")
@@ -80,7 +81,9 @@ class _Products:
 
     def __init__(self, constant: bool, size: int) -> None:
         self.constant, self.prepacks = constant, size <= _MAX_PREPACKED_BYTES
+        self.dtypes = _ONEDNN_DTYPES if torch.backends.mkldnn.enabled else ()
         self.calls: Counter[nn.Module] = Counter()
+        self.fused: dict[nn.Module, nn.Module] = {}
         self.prepacked: dict[nn.Module, Tensor] = {}
 
     def __call__(self, layer: Any, x: Tensor) -> Tensor:
@@ -88,7 +91,7 @@ class _Products:
         rows, size = x.shape[0], weight.numel()
         decoding = self.constant and not torch.is_grad_enabled()
         pays = size >= _LARGE_WEIGHT or rows * size >= _MIN_WORK_PREPACKED if decoding else rows * size >= _MIN_WORK
-        if not pays or x.dtype != weight.dtype or x.dtype not in _ONEDNN_DTYPES or torch.is_autocast_enabled("cpu"):
+        if not pays or x.dtype != weight.dtype or x.dtype not in self.dtypes or torch.is_autocast_enabled("cpu"):
             return F.linear(x, weight, bias)
         if not decoding:  # In bfloat16, F.linear is oneDNN already.
             return _in_few_shapes(_OneDnnProduct.apply if x.dtype == torch.float32 else F.linear, x, weight, bias)
@@ -112,6 +115,22 @@ class _OneDnnLinear(nn.Linear):
         return products(self, x) if x.dim() == 2 else products(self, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
+class _FusedSelfAttention(SelfAttention):
+    """Makes queries, keys and values in one product, while the weights are constant."""
+
+    def project(self, x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Sequence[Tensor]:
+        products = None if torch.compiler.is_compiling() else _products.get()
+        if products is None or not products.constant or rotary is not None or torch.is_grad_enabled():
+            return super().project(x, rotary)
+        if (fused := products.fused.get(self)) is None:
+            fused = products.fused[self] = nn.Module()
+            for name in ("weight", "bias"):
+                parts = [getattr(layer, name) for layer in (self.q_proj, self.k_proj, self.v_proj)]
+                fused.register_parameter(name, None if parts[0] is None else nn.Parameter(torch.cat(parts), False))
+        heads = products(fused, x).view(x.shape[0], self.heads + 2 * self.key_heads, self.head_size)
+        return heads.split_with_sizes((self.heads, 2 * self.key_heads), dim=1)
+
+
 class _OneRowLinear(nn.Linear):
     """Writes out the product of a single token. The compiler then fuses it, as it cannot a call to MKL."""
 
@@ -133,20 +152,27 @@ def is_hooked(module: nn.Module) -> bool:
 @contextmanager
 def _with_kernels(model: nn.Module, kind: type[nn.Linear], constant: bool) -> Iterator[None]:
     """The layers' class changes only for the block, since quantisers take nothing but `nn.Linear` itself."""
-    modules = list(model.modules())
+    modules: list[Any] = list(model.modules())
     layers = [m for m in modules if type(m) is nn.Linear and type(m.weight) is nn.Parameter and m.weight.is_cpu]
     layers = [layer for layer in layers if not is_hooked(layer) and list(layer._parameters) == ["weight", "bias"]]
     # Checkpointing runs layers again after the block has ended, and must then get the same kernel.
     if not constant and any(getattr(m, "gradient_checkpointing", 0) or hasattr(m, "checkpoint_fn") for m in modules):
         layers = []
-    token = _products.set(_Products(constant, sum(layer.weight.nbytes for layer in layers)))
+    products = _Products(constant, sum(layer.weight.nbytes for layer in layers))
+    kinds: dict[nn.Module, tuple[type, type]] = dict.fromkeys(layers, (nn.Linear, kind))
+    if constant and products.prepacks:
+        for each in modules:
+            plain = type(each) is SelfAttention and each.q_norm is None and not each.config.qk_bias
+            if plain and all(layer in kinds for layer in (each.q_proj, each.k_proj, each.v_proj)):
+                kinds[each] = SelfAttention, _FusedSelfAttention
+    token = _products.set(products)
     try:
-        for layer in layers:
-            layer.__class__ = kind
+        for module, (_, fast) in kinds.items():
+            module.__class__ = fast
         yield
     finally:
-        for layer in layers:
-            layer.__class__ = nn.Linear
+        for module, (stock, _) in kinds.items():
+            module.__class__ = stock
         _products.reset(token)
 
 
@@ -159,7 +185,7 @@ def cpu_kernels(model: nn.Module, constant_weights: bool = False) -> AbstractCon
         return nullcontext()
     if constant_weights and (model._compiled_call_impl or hasattr(model.forward, "_torchdynamo_orig_callable")):
         return _with_kernels(model, _OneRowLinear, True)
-    pays = _ONEDNN_DTYPES and (constant_weights or math.isfinite(_MIN_WORK)) and torch.backends.mkldnn.enabled
+    pays = constant_weights or (_ONEDNN_DTYPES and math.isfinite(_MIN_WORK))
     if not pays or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return nullcontext()
     return _with_kernels(model, _OneDnnLinear, constant_weights)

@@ -184,9 +184,12 @@ def _rotate(heads: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
 class SelfAttention(Attention):
     def forward(self, x: Tensor, metadata: AttentionMetadata, neighbours: Neighbours) -> tuple[Tensor, Tensor | None]:
         assert metadata.self_mask is not None
-        query = _rotate(self.split_heads(x, self.q_proj, self.q_norm), metadata.rotary)
-        keys, values = neighbours.update(self.key_values(x, metadata.rotary)).chunk(2, dim=1)
+        query, key_values = self.project(x, metadata.rotary)
+        keys, values = neighbours.update(key_values).chunk(2, dim=1)
         return self.attend(query, keys, values, metadata.self_mask, metadata)
+
+    def project(self, x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Sequence[Tensor]:
+        return _rotate(self.split_heads(x, self.q_proj, self.q_norm), rotary), self.key_values(x, rotary)
 
     def key_values(self, x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
         """(count, width) -> (count, key heads + value heads, head size)"""
