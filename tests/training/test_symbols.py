@@ -62,7 +62,7 @@ def passes():
 
     def note(module, args, kwargs, output):
         if isinstance(module, UniversalTransformerForTokenClassification) and module.training:
-            seen.append(kwargs | {"final_state": output.get("final_state"), "guesses": output.logits.argmax(-1)})
+            seen.append(kwargs | {"final_state": output.get("final_state"), "logits": output.logits.detach()})
 
     with register_module_forward_hook(note, with_kwargs=True):
         yield seen
@@ -112,7 +112,7 @@ def test_a_solved_row_gives_its_place_to_a_new_one(solver, tmp_path, passes):
     data["solution"] = [text if at % 2 else "1" * 9 for at, text in enumerate(data["solution"])]
     train(Dataset.from_dict(data), tmp_path, start_from=solver[0], max_steps=2, num_encoder_steps=8)
     first, second = passes
-    unsolved = (first["guesses"] != first["labels"]).any(1)
+    unsolved = (first["logits"].softmax(-1).gather(-1, first["labels"][..., None]) < 0.95).flatten(1).any(1)
     assert 0 < (kept := int(unsolved.sum())) < 32
     assert torch.equal(second["initial_state"][:kept], first["final_state"][unsolved])
     assert not second["initial_state"][kept:].any()

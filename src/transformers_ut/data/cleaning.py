@@ -47,7 +47,7 @@ def clean(rows: Rows, request: Request, origin: str) -> Iterator[list[Any]]:
             report._skip(f"no {target}" if row[0] else f"no {source}" if row[-1] else "empty", place)
             continue
         if layout is SYMBOLS and row[0]:
-            check_row(row, request.grid_shape, f"{origin}, {place}")
+            check_row(list(map(str, row)), request.grid_shape, f"{origin}, {place}")
         if odd := _ODD.findall(text):
             if any(unicodedata.category(character) == "Cs" for character in odd):
                 raise DataError(f"{origin}, {place}: an escape such as \\ud83d is half a character. Mend or remove it.")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize, to_hex
+from matplotlib.colors import LinearSegmentedColormap, Normalize, to_hex
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
@@ -15,7 +15,7 @@ from .trace import Board
 
 _MARGIN, _TOP, _CELL, _LONGEST = 0.25, 0.8, 0.42, 12.0  # inches
 _LIGHTEST = 0.08  # of BLUES, so that only a given cell is white
-_SHADES = BLUES.from_list("settled", BLUES(np.linspace(_LIGHTEST, 1, 32)))
+_SHADES = LinearSegmentedColormap.from_list("settled", BLUES(np.linspace(_LIGHTEST, 1, 32)))
 
 
 def _cells(board: Board) -> list[dict[str, Any]]:

@@ -18,6 +18,9 @@ from ..model.validation import IGNORED
 from .driver import CheckedTrainer
 
 _REVEAL = 0.25
+# A row is solved once each right label is this likely. If it left as soon as the best guesses were right, the model
+# would never learn to hold a solution, or to be sure of one and halt.
+_SURE = 0.95
 
 Row = dict[str, Any]  # its `input_ids`, `labels` and `initial_state`, without padding, and the `turns` that it has had
 
@@ -115,7 +118,8 @@ class CarryingTrainer(CheckedTrainer):
             loss, output = super(CheckedTrainer, self).compute_loss(model, part | options, True, **kwargs)
             total = total + loss
             if carries:
-                unsolved = ((output.logits.argmax(-1) != part["labels"]) & part["attention_mask"].bool()).any(1)
+                right = output.logits.float().softmax(-1).gather(-1, part["labels"].clamp(min=0)[..., None])[..., 0]
+                unsolved = ((right < _SURE) & part["attention_mask"].bool()).any(1)
                 goes_on = (unsolved & (turns + 1 < self.turns)).tolist()
                 rows = _rows(part | {"initial_state": output.final_state.detach().float()})
                 self.carried += [
