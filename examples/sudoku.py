@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 SHAPE = (3, 3, 3, 3)  # band, row in the band, stack, column in the stack
+CLUES = (26, 36)  # about as many as in a newspaper
 
 
 def peers_in(shape: tuple[int, ...]) -> list[list[int]]:
@@ -42,21 +43,23 @@ def complete(board: list[int], peers: list[list[int]], banned: tuple[int, int] |
     return None if found is None else [digit or found[at] for at, digit in enumerate(board)]
 
 
-def new_puzzle(peers: list[list[int]]) -> tuple[str, str]:
-    """A puzzle with one solution, from which no further clue can be taken, and that solution."""
+def new_puzzle(peers: list[list[int]], clues: int = 0) -> tuple[str, str]:
+    """A puzzle and its only solution. Clues are taken away until that many are left, or no more can go."""
     solution = complete([0] * len(peers), peers)
     puzzle = list(solution)
     for at in random.sample(range(len(peers)), len(peers)):
         puzzle[at] = 0
         if complete(puzzle, peers, banned=(at, solution[at])):
             puzzle[at] = solution[at]
+        if len(puzzle) - puzzle.count(0) == clues:
+            break
     return "".join(map(str, puzzle)).replace("0", "."), "".join(map(str, solution))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("runs/sudoku-example"), help="a later run reuses its model")
-    parser.add_argument("--puzzles", type=int, default=600)
+    parser.add_argument("--puzzles", type=int, default=2000)
     parser.add_argument("--updates", type=int, default=1500)
     args = parser.parse_args()
 
@@ -68,8 +71,8 @@ def main() -> None:
     if not (args.output / "config.json").exists():
         print(f"Making {args.puzzles} puzzles.", file=sys.stderr)
         random.seed(0)
-        puzzles, solutions = zip(*(new_puzzle(peers) for _ in range(args.puzzles)), strict=True)
-        rows, held = Dataset.from_dict({"source": puzzles, "solution": solutions}), math.ceil(args.puzzles / 6)
+        puzzles, solutions = zip(*(new_puzzle(peers, random.randint(*CLUES)) for _ in range(args.puzzles)), strict=True)
+        rows, held = Dataset.from_dict({"source": puzzles, "solution": solutions}), math.ceil(args.puzzles / 10)
         # A Sudoku stays one when its digits are renamed, which makes many puzzles of each.
         settings = {"grid_shape": SHAPE, "permute_symbols": True, "hidden_size": 64, "max_steps": args.updates}
         results = train(rows.skip(held), args.output, validation=rows.take(held), logging_strategy="no", **settings)
