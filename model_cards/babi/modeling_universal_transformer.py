@@ -3386,7 +3386,7 @@ class Recurrence(nn.Module):
             state = coda.once(self._into_coda(tokens.pack(output).to(embeddings.dtype)), metadata)
             return tokens.unpack(self._closing_norm(state))
 
-        output = finish(self._with_idle_weights(loop.halted, context, source), coda)
+        output = finish(self._with_unused_weights(loop.halted, context, source), coda)
         fields = {"last_hidden_state": output, "final_state": loop.halted.get("state"), **recorder.fields(cap)}
         if recorder.outputs:
             if self.coda and cache is not None and (isinstance(metadata.past, Tensor) or metadata.past):
@@ -3395,7 +3395,7 @@ class Recurrence(nn.Module):
             fields["step_states"] = (*early, *[output] * (cap - loop.number + 1))
         return fields | self._costs(loop.halted, metadata, options)
 
-    def _with_idle_weights(self, halted: dict[str, Tensor], context: Context, source: Tensor | None) -> Tensor:
+    def _with_unused_weights(self, halted: dict[str, Tensor], context: Context, source: Tensor | None) -> Tensor:
         """The output, tied by a factor of zero to what it may not depend on. DDP waits for every weight's gradient."""
         idle: list[Tensor] = []
         if self.training and torch.is_grad_enabled():
@@ -4143,7 +4143,9 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
                 output = self._one_stack(first, [*second.values(), encoder_outputs], caching, options)
 
         if self.training and torch.is_grad_enabled() and not is_exporting():
-            self._mind_the_loss(output, options, in_trainer=for_trl or kwargs.get("num_items_in_batch") is not None)
+            self._check_callers_loss(
+                output, options, in_trainer=for_trl or kwargs.get("num_items_in_batch") is not None
+            )
         # With no labels to count, each row is weighted by its tokens.
         steps = output.decoder_ponder_steps if config.is_encoder_decoder else output.ponder_steps
         ponder_loss = weighted_mean(output.ponder_cost, (steps > 0).sum(1))
@@ -4216,7 +4218,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
     def _draw_depth(self, options: Options, device: torch.device) -> tuple[int, ...]:
         return tuple(on_all_ranks(draw_extra_steps(self.config, options), device))
 
-    def _mind_the_loss(self, output: Any, options: Options, in_trainer: bool) -> None:
+    def _check_callers_loss(self, output: Any, options: Options, in_trainer: bool) -> None:
         config = self.config
         stepwise = config.loss_at_every_step or output.loss_weights is not None
         if stepwise and not (options.has_labels or options.output_steps):

@@ -178,7 +178,9 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
                 output = self._one_stack(first, [*second.values(), encoder_outputs], caching, options)
 
         if self.training and torch.is_grad_enabled() and not is_exporting():
-            self._mind_the_loss(output, options, in_trainer=for_trl or kwargs.get("num_items_in_batch") is not None)
+            self._check_callers_loss(
+                output, options, in_trainer=for_trl or kwargs.get("num_items_in_batch") is not None
+            )
         # With no labels to count, each row is weighted by its tokens.
         steps = output.decoder_ponder_steps if config.is_encoder_decoder else output.ponder_steps
         ponder_loss = weighted_mean(output.ponder_cost, (steps > 0).sum(1))
@@ -251,7 +253,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
     def _draw_depth(self, options: Options, device: torch.device) -> tuple[int, ...]:
         return tuple(on_all_ranks(draw_extra_steps(self.config, options), device))
 
-    def _mind_the_loss(self, output: Any, options: Options, in_trainer: bool) -> None:
+    def _check_callers_loss(self, output: Any, options: Options, in_trainer: bool) -> None:
         config = self.config
         stepwise = config.loss_at_every_step or output.loss_weights is not None
         if stepwise and not (options.has_labels or options.output_steps):

@@ -315,7 +315,7 @@ class Recurrence(nn.Module):
             state = coda.once(self._into_coda(tokens.pack(output).to(embeddings.dtype)), metadata)
             return tokens.unpack(self._closing_norm(state))
 
-        output = finish(self._with_idle_weights(loop.halted, context, source), coda)
+        output = finish(self._with_unused_weights(loop.halted, context, source), coda)
         fields = {"last_hidden_state": output, "final_state": loop.halted.get("state"), **recorder.fields(cap)}
         if recorder.outputs:
             if self.coda and cache is not None and (isinstance(metadata.past, Tensor) or metadata.past):
@@ -324,7 +324,7 @@ class Recurrence(nn.Module):
             fields["step_states"] = (*early, *[output] * (cap - loop.number + 1))
         return fields | self._costs(loop.halted, metadata, options)
 
-    def _with_idle_weights(self, halted: dict[str, Tensor], context: Context, source: Tensor | None) -> Tensor:
+    def _with_unused_weights(self, halted: dict[str, Tensor], context: Context, source: Tensor | None) -> Tensor:
         """The output, tied by a factor of zero to what it may not depend on. DDP waits for every weight's gradient."""
         idle: list[Tensor] = []
         if self.training and torch.is_grad_enabled():
