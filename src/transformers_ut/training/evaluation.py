@@ -78,7 +78,8 @@ def sweep_threshold(
     thresholds = distinct_thresholds(model, tokenizer, pairs, **options) if thresholds is None else list(thresholds)
     for threshold in thresholds:
         check_threshold(threshold)
-    results = score([new_head(model, tokenizer, **options | {"halting_threshold": each}) for each in thresholds], pairs)
+    settings: list[dict[str, Any]] = [options | {"halting_threshold": each} for each in thresholds]
+    results = score([new_head(model, tokenizer, **setting) for setting in settings], pairs)
     return [{"halting_threshold": each, **result} for each, result in zip(thresholds, results, strict=True)]
 
 
@@ -146,7 +147,7 @@ def distinct_thresholds(
 
     @cache
     def depth(threshold: float) -> float:
-        head = new_head(model, tokenizer, **options | {"halting_threshold": threshold})
+        head = new_head(model, tokenizer, halting_threshold=threshold, **options)
         return math.sqrt(_with_same_draws(head, sample)["mean_steps"])  # a step matters more where there are few
 
     gap = max((depth(_THRESHOLDS[-1]) - depth(_THRESHOLDS[0])) / 7, 0.02)
