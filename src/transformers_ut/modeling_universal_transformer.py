@@ -80,7 +80,10 @@ def _options(config: UniversalTransformerConfig, kwargs: dict[str, Any]) -> Opti
     """Takes what concerns the loop out of a call's keywords."""
     given = {name: value for name in CALL_SETTINGS if (value := kwargs.pop(name, None)) is not None}
     for name, value in given.items():
-        check_field(name, value)
+        if name != "halting_threshold" or not isinstance(value, Tensor):
+            check_field(name, value)
+        elif can_read(value):
+            check_field(name, value.tolist())
     if "halting_threshold" in given and not (config.learns_to_halt or torch.compiler.is_compiling()):
         warnings.warn(f"`halting_threshold` has no effect with `halting={config.halting!r}`.", stacklevel=2)
     for name in ("output_attentions", "output_hidden_states", "output_steps", "output_final_state"):

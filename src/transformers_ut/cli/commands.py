@@ -171,6 +171,15 @@ def convert(args: Namespace) -> None:
     convert(args.source, args.output, **_given(args, *folding, "halting", "target_space_id"))
 
 
+def export(args: Namespace) -> None:
+    _hide_loading_bars()
+    from ..export import export
+    from ..training.settings import sort_settings
+
+    config = sort_settings(args.settings)[0] | _given(args, *_GENERATING)
+    export(args.model, args.output, int8=args.int8, trust_remote_code=args.trust_remote_code, **config)
+
+
 def _settings(args: Namespace, *taken: str) -> dict[str, Any]:
     """The further flags. None may have the name of one of the function's own arguments."""
     if clash := args.settings.keys() & taken:

@@ -73,6 +73,7 @@ def parse(argv: list[str]) -> Namespace:
     _plot(command(commands.plot, "draw how a model thinks about a text"))
     _reproduce(command(commands.reproduce, "run one of the paper's experiments", epilog=_TASK_SETTINGS))
     _convert(command(commands.convert, "make a model from a looped or ordinary pretrained one, or from tensor2tensor"))
+    _export(command(commands.export, "write ONNX graphs of a model, and a script that runs them without torch"))
 
     if not argv or argv[0] not in subparsers.choices:
         return parser.parse_args(argv or ["--help"])
@@ -231,6 +232,12 @@ def _convert(parser: ArgumentParser) -> None:
     add("--num-coda-layers", type=int, metavar="N", help="last layers to keep after it; not T5 (default: 0)")
     add = parser.add_argument_group("tensor2tensor").add_argument
     add("--target-space-id", type=int, metavar="N", help="the problem's SpaceID (default: as the files tell)")
+
+
+def _export(parser: ArgumentParser) -> None:
+    _model(parser, without=("--num-beams", "--max-new-tokens", "--device", "--max-source-length", "--batch-size"))
+    parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder for the export")
+    parser.add_argument("--int8", action="store_true", help="quantize the dense layers: quicker, and a little less exact")
 
 
 def _model(parser: ArgumentParser, without: tuple[str, ...] = ()) -> None:

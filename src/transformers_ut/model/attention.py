@@ -178,7 +178,8 @@ def _rotate(heads: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
     if rotary is None:
         return heads
     cos, sin = rotary  # The sine's first half is negated.
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin).to(heads.dtype)
+    first, second = heads.chunk(2, dim=-1)  # Not `roll`, which a graph cannot trace for an unknown count.
+    return torch.addcmul(heads * cos, torch.cat((second, first), dim=-1), sin).to(heads.dtype)
 
 
 class SelfAttention(Attention):

@@ -117,6 +117,11 @@ class StepCacheLayer(DynamicLayer):
         self.writers = None
 
 
+def slots_after(step: int | Tensor, steps: int, slots: int, device: torch.device) -> Tensor:
+    """(slots, 1, 1, 1, 1): which slots the steps after this one would have written."""
+    return ((torch.arange(slots, device=device) - step) % slots < steps - step).view(-1, 1, 1, 1, 1)
+
+
 def _fixed_in_place(tensor: Tensor) -> Tensor:
     """Tells CUDA graphs that they need not copy the tensor in."""
     if not torch.compiler.is_compiling():
@@ -127,11 +132,16 @@ def _fixed_in_place(tensor: Tensor) -> Tensor:
 class StaticStepCacheLayer(StaticLayer):
     """Each channel is a buffer of shape (slots, batch, groups, max_cache_len, size) that never moves."""
 
+    carried = ()  # What a graph's loop must hand from step to step for it. Nothing, since it is written in place.
+
     def __init__(self, steps: int, slots: int, max_cache_len: int, device: torch.device) -> None:
         super().__init__(max_cache_len)
         self.steps, self.slots = steps, slots
         self.length = self.cumulative_length = _fixed_in_place(torch.zeros((), dtype=torch.int64, device=device))
         self.channels: dict[int, Tensor] = {}
+
+    def carrying(self, carried: Any) -> "StaticStepCacheLayer":
+        return self
 
     def columns(self, new: Tensor) -> Tensor:
         return torch.arange(new.shape[-2], device=new.device) + self.length.to(new.device)
@@ -153,8 +163,8 @@ class StaticStepCacheLayer(StaticLayer):
         if isinstance(step, Tensor) or step < self.steps:
             for channel, grid in enumerate(frozen):
                 buffer, columns = self.channels[channel], self.columns(grid)
-                later = (torch.arange(self.slots, device=grid.device) - step) % self.slots < self.steps - step
-                buffer[:, :, :, columns] = torch.where(later.view(-1, 1, 1, 1, 1), grid, buffer[:, :, :, columns])
+                later = slots_after(step, self.steps, self.slots, grid.device)
+                buffer[:, :, :, columns] = torch.where(later, grid, buffer[:, :, :, columns])
         self.length.add_(length)
         self.is_initialized = True
 

@@ -1,42 +1,146 @@
-"""The loop inside a compiled graph, where `torch.while_loop` ends it with the last token."""
+"""The loop inside a compiled or exported graph, where `torch.while_loop` ends it with the last token.
 
-from collections.abc import Callable
+What such a loop carries from step to step must keep its shapes. There are three forms of the step that see to that.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map
 
-from .cache import StaticStepCacheLayer
-from .packing import Dense
+from .packing import Dense, Gathered
+from .parts.halting import Verdict
 from .validation import is_exporting
 
-_WRITES_IN_LOOPS = torch.__version__ >= "2.13"  # Before that, a loop's body could not write to the cache.
+HAS_LOOPS = torch.__version__ >= "2.13"  # Before that, a loop's body could not write to the cache.
+
+Carried = dict[str, Any]  # "runs" says which tokens do, and "loop" holds fields of the `LoopState`.
+_PER_TOKEN = ("state", "memory", "output")
+_FIELDS = ("number", "key_values", "coda_key_values", *_PER_TOKEN)
 
 
 def can_loop_in_graph(loop: Any, context: Any) -> bool:
     """Else the graph holds every step up to the cap, as a backward pass and a CUDA graph need."""
-    if not (torch.compiler.is_compiling() and _WRITES_IN_LOOPS) or torch.is_grad_enabled() or is_exporting():
+    if not (torch.compiler.is_compiling() and HAS_LOOPS and context.cap > 1 and context.recorder.is_idle):
         return False
-    static = all(isinstance(cache, StaticStepCacheLayer) for cache in context.block.caches)
-    return loop.state.is_cpu and static and context.cap > 1 and context.recorder.is_idle
+    fits = is_exporting() or (loop.state.is_cpu and not torch.is_grad_enabled())
+    return fits and all(hasattr(cache, "carried") for cache in context.block.caches)
 
 
-def loop_in_graph(step: Callable[[Any, Any], Any], loop: Any, context: Any) -> Any:
-    """The first step runs by itself, which gives every tensor of the loop's state its shape."""
-    first = step(loop._replace(number=loop.state.new_zeros((), dtype=torch.int64)), context)
-    names = ["number", "state", "memory", "key_values", "coda_key_values", "halted"]
-    names += [] if first.output is None else ["output"]
+def _given(record: Any, *names: str) -> Carried:
+    return {name: getattr(record, name) for name in names if getattr(record, name) is not None}
 
-    def carried(loop: Any) -> tuple[Any, ...]:  # Copies, since what a loop carries must not share memory.
-        tensors = (loop.running.mask, *(getattr(loop, name) for name in names))
-        return tree_map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), tensors)
 
-    def restored(mask: Tensor, *values: Any) -> Any:
-        running = Dense(first.running.batch, first.running.length, mask)
-        return first._replace(running=running, **dict(zip(names, values, strict=True)))
+def _with_sizes_of(inputs: Tensor, loop: Any) -> Any:
+    """Export cannot relate a size that it kept as a number outside the loop to the tensors inside."""
+    metadata, tokens = loop.metadata, Dense(inputs.shape[0], inputs.shape[1], loop.running.mask)
+    past = metadata.past if isinstance(metadata.past, Tensor) else metadata.positions.shape[1] - tokens.length
+    grid, _ = tokens.compact()
+    own = metadata.self_mask and metadata.self_mask._replace(grid=grid)
+    cross = metadata.cross_mask and metadata.cross_mask._replace(grid=grid)
+    metadata = metadata._replace(length=tokens.length, past=past, tokens=tokens, self_mask=own, cross_mask=cross)
+    return loop._replace(running=tokens, metadata=metadata)
 
-    last = torch.while_loop(
-        lambda mask, *_: mask.any(), lambda *x: carried(step(restored(*x), context)), carried(first)
-    )
-    return restored(*last)._replace(running=None)
+
+class Masked:
+    """Tokens halt one by one, and every step computes them all. A compiler needs such fixed shapes."""
+
+    def __init__(self, recurrence: Any, first: Any) -> None:
+        self.recurrence, self.first = recurrence, first
+
+    def resume(self, carried: Carried, context: Any) -> Any:
+        loop = self.first._replace(**carried["loop"])
+        return _with_sizes_of(context.inputs, loop) if is_exporting() else loop
+
+    def start(self) -> Carried:
+        return {"runs": self.first.running.padding_mask(self.first.state.device).flatten(), "loop": {}}
+
+    def step(self, carried: Carried, context: Any) -> Carried:
+        loop = self.resume(carried, context)
+        running = Dense(loop.running.batch, loop.running.length, carried["runs"])
+        loop = self.recurrence.step(loop._replace(running=running), context)
+        return {"runs": loop.running.mask, "loop": _given(loop, *_FIELDS, "halted")}
+
+    def finish(self, carried: Carried, context: Any) -> Any:
+        return self.first._replace(running=None, **carried["loop"])
+
+
+class Skipping(Masked):
+    """Each step gathers the running tokens, so that halted ones and padding skip the dense layers."""
+
+    def step(self, carried: Carried, context: Any) -> Carried:
+        index, loop = carried["runs"].nonzero().flatten(), self.resume(carried, context)
+        torch._check(index.shape[0] > 0)
+        rows = tree_map(lambda x: x.index_select(0, index), _given(loop, *_PER_TOKEN))
+        running = Gathered(loop.running.batch, loop.running.length, index=index)
+        loop = self.recurrence.step(loop._replace(running=running, **rows), context)
+
+        def spread(x: Tensor) -> Tensor:
+            return x.new_zeros(carried["runs"].shape[0], *x.shape[1:]).index_put((loop.running.index,), x)
+
+        fields = _given(loop, *_FIELDS, "halted") | tree_map(spread, _given(loop, *_PER_TOKEN))
+        return {"runs": spread(torch.ones_like(loop.running.index, dtype=torch.bool)), "loop": fields}
+
+
+class Together(Masked):
+    """All tokens stop at one step, as under fixed steps or when there is just one. They halt after the loop."""
+
+    def start(self) -> Carried:
+        return {"runs": self.first.state.new_ones((), dtype=torch.bool), "loop": {}}
+
+    def step(self, carried: Carried, context: Any) -> Carried:
+        loop, verdict = self.recurrence.advance(self.resume(carried, context), context)
+        runs = loop.number < context.cap
+        if verdict.halts is not False:
+            runs = runs & ~torch.as_tensor(verdict.halts, device=runs.device).view(())
+        return {"runs": runs, "loop": _given(loop, *_FIELDS), "verdict": _given(verdict, "cost", "steps")}
+
+    def finish(self, carried: Carried, context: Any) -> Any:
+        loop = self.first._replace(**carried["loop"])
+        if self.recurrence.is_built_in and not self.recurrence.halting.adaptive:  # No later step needs keys.
+            loop = loop._replace(number=context.cap)
+        return self.recurrence.halt(loop.running, None, Verdict(True, **carried["verdict"]), loop, context)
+
+
+def _caches(context: Any) -> list[Any]:
+    return [*context.block.caches, *(context.coda.caches if context.coda else ())]
+
+
+def _with_caches(context: Any, carried: list[Any]) -> Any:
+    def block(given: Any, carried: list[Any]) -> Any:
+        return given._replace(caches=[cache.carrying(x) for cache, x in zip(given.caches, carried, strict=False)])
+
+    coda = context.coda and block(context.coda, carried[len(context.block.caches) :])
+    return context._replace(block=block(context.block, carried), coda=coda)
+
+
+def _copied(carried: Carried) -> Carried:
+    """What a loop carries must not share memory."""
+    return tree_map(lambda x: x.clone(memory_format=torch.contiguous_format), carried)
+
+
+def loop_in_graph(recurrence: Any, loop: Any, context: Any) -> Any:
+    first, rule = loop._replace(number=loop.state.new_zeros((), dtype=torch.int64)), recurrence.halting
+    is_fixed = recurrence.is_built_in and not (rule.adaptive or rule.sets_depth)
+    kind = Skipping if is_exporting() else Masked
+    form = (Together if is_fixed or statically_known_true(loop.state.shape[0] == 1) else kind)(recurrence, first)
+
+    def step(carried: Carried) -> Carried:
+        inner = _with_caches(context, carried["caches"])
+        return _copied(form.step(carried, inner) | {"caches": [cache.carried for cache in _caches(inner)]})
+
+    # The first step runs by itself, which gives every carried tensor its shape.
+    start = form.start() | {"caches": [cache.carried for cache in _caches(context)]}
+    carried = step(start)
+    if is_exporting() and carried["loop"]["memory"].keys() == first.memory.keys():
+        # If only the shapes are used, the graph drops that step, and a runtime holds the block's weights once.
+        blank = tree_map(lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), carried)
+        carried = _copied(blank | start | {"loop": blank["loop"] | _given(first, "state", "memory")})
+
+    [carried] = torch.while_loop(lambda carried: carried["runs"].any(), lambda carried: (step(carried),), (carried,))
+    for cache, values in zip(_caches(context), carried["caches"], strict=True):
+        if values:
+            cache.carried = values
+    return form.finish(carried, context)

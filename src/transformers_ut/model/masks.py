@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
-from .packing import Packed, Rows, Tokens, take
+from .packing import Gathered, Packed, Rows, Tokens, take
 from .validation import Padding, can_read
 
 # A mask with more entries than this is made for a block of queries at a time, so that memory is linear in length.
@@ -122,6 +122,9 @@ class AttentionMetadata(NamedTuple):
         if self.tokens is not None and not isinstance(tokens, Packed):  # Dense queries never move.
             return self._replace(tokens=tokens)
         new = self._replace(tokens=tokens, rotary=self.rotary_of(tokens))
+        if isinstance(tokens, Gathered):  # Its queries go back to their places, so the biases hold.
+            own, cross = (mask and mask._replace(grid=tokens) for mask in (self.self_mask, self.cross_mask))
+            return new._replace(self_mask=own, cross_mask=cross)
         return new._replace(
             self_mask=_self_attention_mask(new, position, like) if self.config.self_attention else None,
             cross_mask=None if self.source is None else _cross_attention_mask(new, self.source, position, like),

@@ -1,4 +1,4 @@
-"""The two layouts of the running tokens. Both hold them as the rows of a matrix, and give the same results."""
+"""The layouts of the running tokens. All hold them as the rows of a matrix, and give the same results."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -160,6 +160,26 @@ class Packed(Tokens):
         rank = (column == 0).cumsum(0) - 1
         rows = slice(live[0], live[-1] + 1) if adjacent else row.new_zeros(len(live)).scatter_(0, rank, row)
         return Packed(len(live), width, index=rank * width + column), rows
+
+
+@dataclass(eq=False)
+class Gathered(Packed):
+    """Packed in an exported graph, which finds the rows by itself. Attention takes the whole batch's grid."""
+
+    def _split(self, halts: Tensor) -> tuple[Tokens | None, Tokens | None]:
+        assert self.index is not None
+        halts = halts.flatten().expand(self.index.shape)
+        leaving, staying = halts.nonzero().flatten(), (~halts).nonzero().flatten()
+        return self._gathered(leaving), self._gathered(staying)
+
+    def _gathered(self, origin: Tensor) -> "Gathered":
+        return Gathered(self.batch, self.length, None, take(self.index, origin), origin)  # type: ignore[arg-type]
+
+    def overwrite(self, grid: Tensor | None, matrix: Tensor) -> Tensor:
+        return self.unpack(matrix, grid)
+
+    def put(self, grid: Tensor, matrix: Tensor) -> Tensor:
+        return grid.flatten(0, 1).index_put((self.index,), matrix.to(grid.dtype)).view(grid.shape)  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)

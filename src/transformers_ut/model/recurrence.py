@@ -25,7 +25,7 @@ class Options(NamedTuple):
 
     num_encoder_steps: int | None = None  # None is the config's.
     num_decoder_steps: int | None = None
-    halting_threshold: float | None = None
+    halting_threshold: float | Tensor | None = None  # A graph serves every value of a tensor.
     initial_state: Tensor | None = None
     output_attentions: bool = False
     output_hidden_states: bool = False
@@ -44,7 +44,7 @@ class Context(NamedTuple):
     """What stays the same during a loop."""
 
     cap: int
-    threshold: float
+    threshold: float | Tensor
     inputs: Tensor  # (batch, length, width): the embeddings, after the prelude
     position_signal: Tensor | None  # (batch or 1, length, width)
     metadata: AttentionMetadata
@@ -108,6 +108,7 @@ class Recurrence(nn.Module):
         self.coda = nn.ModuleList(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
         self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
+        self.loops_in_graphs = self.is_built_in  # A user's part may branch on the step's number, a tensor there.
         self.idle_passes: int | None = 0  # Counts until a token first reaches the steps that carry gradients.
         self.norm_between_steps = config.norm_between_steps
         normed = config.norm_position != "post" or config.norm_between_steps or config.norm_before_coda
@@ -115,6 +116,23 @@ class Recurrence(nn.Module):
 
     def step(self, loop: LoopState, context: Context) -> LoopState:
         """One step of the paper's algorithm, for the tokens that still run."""
+        new, verdict = self.advance(loop, context)
+        tokens = new.metadata.tokens
+        halting, running = tokens.split(verdict.halts, last=new.number == context.cap)
+        if halting is None:
+            return new
+        new = self.halt(halting, running, verdict, new, context)
+        if running is None:
+            return new
+        # A dense layout goes on computing halted tokens. They keep their earlier values, so that those stay finite.
+        return new._replace(
+            state=tokens.narrow(running, new.state, loop.state),
+            output=None if new.output is None else tokens.narrow(running, new.output),
+            memory={name: tokens.narrow(running, x, loop.memory.get(name)) for name, x in new.memory.items()},
+        )
+
+    def advance(self, loop: LoopState, context: Context) -> tuple[LoopState, Verdict]:
+        """Runs the block, asks the halting rule, and adds to the weighted sum."""
         assert loop.running is not None
         tokens, number = loop.running, loop.number + 1
         metadata = loop.metadata.for_tokens(tokens, self.coordinates.positions, loop.state)
@@ -126,27 +144,13 @@ class Recurrence(nn.Module):
         loop = loop._replace(number=number, metadata=metadata, key_values=key_values)
 
         verdict, loop = self._ask_halting_rule(before, state, loop, context)
-        output = weighted_sum(loop.output, state, verdict)
-        halting, running = tokens.split(verdict.halts, last=number == context.cap)
-
-        if halting is None:
-            return loop._replace(state=state, output=output, memory=verdict.memory)
-        loop = self._halt(halting, running, state, output, verdict, loop, context)
-        if running is None:
-            return loop._replace(running=None)
-        # A dense layout goes on computing halted tokens. They keep their earlier values, so that those stay finite.
-        return loop._replace(
-            running=running,
-            state=tokens.narrow(running, state, loop.state),
-            output=None if verdict.weight is None else tokens.narrow(running, output),
-            memory={name: tokens.narrow(running, x, loop.memory.get(name)) for name, x in verdict.memory.items()},
-        )
+        output = None if verdict.weight is None else weighted_sum(loop.output, state, verdict)
+        return loop._replace(state=state, output=output, memory=verdict.memory), verdict
 
     def loop(self, loop: LoopState, context: Context) -> LoopState:
         """Steps until no token runs. Only the last `backprop_steps` of the cap carry gradients."""
-        # A user's parts may branch on the step's number, which in a graph's loop is a tensor.
-        if self.halting.adaptive and self.is_built_in and not self.training and can_loop_in_graph(loop, context):
-            return loop_in_graph(self.step, loop, context)
+        if self.loops_in_graphs and not self.training and can_loop_in_graph(loop, context):
+            return loop_in_graph(self, loop, context)
         detached = context.cap - (self.config.backprop_steps or context.cap)
         if detached > 0 and torch.is_grad_enabled():
             with torch.no_grad():
@@ -176,7 +180,7 @@ class Recurrence(nn.Module):
         x = self.injection(state, tokens.pack(context.inputs), number).to(state.dtype)
         if context.position_signal is not None:
             x = x + tokens.pack(context.position_signal)
-        return self.coordinates.add_step_signal(x, number)
+        return self.coordinates.add_step_signal(x, number, context.cap)
 
     def _ask_halting_rule(
         self, before: Tensor, state: Tensor, loop: LoopState, context: Context
@@ -213,24 +217,18 @@ class Recurrence(nn.Module):
             context.recorder.add_output(weighted_sum(loop.output, state, at_cap), tokens)
         return verdict, loop
 
-    def _halt(
-        self,
-        halting: Tokens,
-        running: Tokens | None,
-        state: Tensor,
-        output: Tensor,
-        verdict: Verdict,
-        loop: LoopState,
-        context: Context,
+    def halt(
+        self, halting: Tokens, running: Tokens | None, verdict: Verdict, loop: LoopState, context: Context
     ) -> LoopState:
         """Puts away the results of the tokens that halt, and leaves their keys and values for the others."""
-        tokens = loop.metadata.tokens
+        tokens, state = loop.metadata.tokens, loop.state
         count, number = state.shape[0], loop.number
         steps = (
             number.expand(count, 1)
             if isinstance(number, Tensor)
             else state.new_full((count, 1), number, dtype=torch.int64)
         )
+        output = state if loop.output is None else loop.output
         results = {"output": output, "steps": steps if verdict.steps is None else verdict.steps}
         if verdict.cost is not None:
             results["cost"] = verdict.cost
@@ -244,11 +242,11 @@ class Recurrence(nn.Module):
 
         # Tokens that still run, or that come later through the cache, go on attending to the halted ones.
         key_values = loop.key_values
-        attended = running is not None or (context.block.caches and loop.number < context.cap)
+        attended = running is not None or (context.block.caches and (number == context.cap) is not True)
         if attended and self.config.halted_keys == "projected":
             following = self._step_input(tokens.narrow(halting, state), halting, loop.number + 1, context)
             key_values = context.block.project_halted(following, halting, loop.metadata, key_values)
-        return loop._replace(halted=halted, key_values=key_values)
+        return loop._replace(running=running, halted=halted, key_values=key_values)
 
     def _into_coda(self, state: Tensor) -> Tensor:
         return self.final_norm(state) if self.config.norm_before_coda else state
@@ -296,7 +294,7 @@ class Recurrence(nn.Module):
         read_coda = coda_at_each_step if self.is_last and decides and reads_coda(config) else None
         context = Context(
             cap,
-            options.halting_threshold or config.halting_threshold,
+            config.halting_threshold if options.halting_threshold is None else options.halting_threshold,
             inputs,
             signal,
             metadata,

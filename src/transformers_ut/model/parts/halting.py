@@ -20,7 +20,7 @@ class Step(NamedTuple):
     number: Any  # from 1: an int, or a tensor inside a graph's loop
     cap: int
     extra: int  # How many of the cap's steps were drawn by `max_extra_steps`.
-    threshold: float
+    threshold: Any  # a float, or a tensor in a graph
     before: Tensor  # (count, width): the block's input, coordinates included
     state: Tensor  # (count, width): its output
     cached: bool  # Whether the tokens of a later call will attend to these.

@@ -32,13 +32,13 @@ class Seq2Seq(Head):
         return super().merit(results) + results.get("chrf", 0) / 100
 
     @cached_property
-    def _pipeline(self) -> Any:
+    def generator(self) -> Any:
         return pipeline("universal-transformer", model=self.model, tokenizer=self.tokenizer, device=self.model.device)
 
     def run(self, batch: list[dict[str, Any]]) -> list[Output]:
-        self._pipeline.call_count = 0  # or it advises batching, which this is
+        self.generator.call_count = 0  # or it advises batching, which this is
         texts = [row["text"] for row in batch]
-        made = self._pipeline(texts, batch_size=len(batch), truncation=True, return_tensors=True, **self.options)
+        made = self.generator(texts, batch_size=len(batch), truncation=True, return_tensors=True, **self.options)
         end = self.options.get("eos_token_id", self.model.generation_config.eos_token_id or self.tokenizer.eos_token_id)
         self.notes["unfinished"] += sum(row["generated_token_ids"][-1] not in torch.tensor(end) for row in made)
         return [

@@ -1,0 +1,133 @@
+"""Writes the folder of an export: the graphs, the tokenizer, the script and what that must know."""
+
+import json
+import logging
+import math
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from .. import publishing
+from ..configuration_universal_transformer import CALL_SETTINGS
+from ..data.token_ids import MAX_ROW_TOKENS
+from ..integrations.compat import generation_arguments
+from ..model.graph_loop import HAS_LOOPS
+from ..training.heads import Seq2Seq, head_of
+from ..training.heads.base import within_positions
+from ..training.heads.labels import names_of
+from ..training.heads.symbols import grid_of
+from ..training.loading import open_model
+from . import run
+from .check import agreement, check
+from .graphs import graphs_of, to_onnx
+from .passes import quantize, tidy
+
+# The generation settings that `run.py` follows, or that cannot change a greedy result.
+_SERVED = ("max_", "output_", "return_", "_", "transformers_version", "use_cache", "cache_", "num_assistant", "assistant")
+_SERVED_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+logger = logging.getLogger(__name__)
+
+
+def export(
+    name: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    int8: bool = False,
+    trust_remote_code: bool = False,
+    **config: Any,
+) -> None:
+    """Export a saved model to an empty folder. Nothing is written unless the graphs give the model's results.
+
+    Args:
+        int8: Whether to quantize the dense layers' weights, which is quicker and changes the results a little.
+        trust_remote_code: Whether to run the file of a user's own parts that the model carries.
+        config: Config fields to change, such as `num_encoder_steps`.
+    """
+    folder = Path(output).expanduser()
+    with publishing.claim(folder):
+        publishing.check_empty(folder)
+        model, tokenizer = open_model(name, config, trust_remote_code, new_parts=False)
+        for setting in CALL_SETTINGS:  # `generate` prefers these to the config's
+            saved = getattr(getattr(model, "generation_config", None), setting, None)
+            if saved is not None and setting not in config:
+                setattr(model.config, setting, saved)
+        (folder / publishing.DRAFT).mkdir(parents=True)
+        write(model, tokenizer, folder / publishing.DRAFT, int8)
+        publishing.publish(folder)
+    logger.info(f"Saved the export in {output}.")
+
+
+def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path, int8: bool = False) -> None:
+    """The model is changed on the way: to float32, and to attention that is written out."""
+    if not HAS_LOOPS:
+        logger.warning(f"With torch {torch.__version__} a graph runs every step to the cap. Its loop needs torch 2.13.")
+    model.float().eval().set_attn_implementation("eager")
+    graphs = graphs_of(model)
+    settings = {"graphs": [graph.file for graph in graphs], **_model_settings(model)}
+    settings |= {"head": None} if tokenizer is None else _head_settings(model, tokenizer)
+    for graph in graphs:
+        logger.info(f"Tracing {graph.file}.")
+        program = to_onnx(graph)
+        tidy(program.model)
+        with publishing.writing(folder):
+            program.save(folder / graph.file)
+    with publishing.writing(folder):
+        (folder / run.SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
+        shutil.copyfile(run.__file__, folder / "run.py")
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+    check(model, folder)
+    logger.info("In ONNX Runtime, the graphs give the model's outputs and steps.")
+    if int8:
+        for graph in graphs:
+            quantize(folder / graph.file)
+        share = agreement(model, folder)
+        logger.info(f"In 8 bits, they make {share:.0%} of its choices on random tokens. Score them on your own data.")
+
+
+def _model_settings(model: Any) -> dict[str, Any]:
+    config, generation = model.config, getattr(model, "generation_config", None) or model.config
+    ends, shape = generation.eos_token_id, grid_of(config)
+    start = getattr(generation, "decoder_start_token_id", None)
+    learned = config.max_position_embeddings if config.position_embedding == "learned" else None
+    return {
+        "is_decoder": bool(config.is_decoder and not config.is_encoder_decoder),
+        "halting_threshold": config.halting_threshold,
+        "state_init_std": config.state_init_std,
+        "decoder_start_token_id": generation.bos_token_id if start is None else start,
+        "eos_token_ids": ends if isinstance(ends, list) else [ends] * (ends is not None),
+        "grid_cells": shape and math.prod(shape),
+        "max_positions": math.prod(shape) if shape else learned,
+    }
+
+
+def _head_settings(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    head: Any = None
+    with suppress(ValueError):
+        head = head_of(model)(model, tokenizer, batch_size=1)
+    if head is None:
+        logger.info("The model has no head that gives texts, labels or tags, so call its graph from your own code.")
+        return {"head": None}
+    if not tokenizer.is_fast:
+        raise ValueError("The script of an export needs a fast tokenizer, which this model does not have.")
+    limit = head.tokenizer.model_max_length if head.lengths else within_positions(model.config, MAX_ROW_TOKENS)
+    settings = {"head": head.name, "max_input_tokens": limit, "prefix": ""}
+    settings |= {name: getattr(tokenizer, name) for name in ("truncation_side", "split_special_tokens")}
+    if not model.can_generate():
+        return settings | {"labels": names_of(model.config), "problem_type": getattr(head, "problem_type", None)}
+
+    generation = model.generation_config.to_diff_dict()
+    if isinstance(head, Seq2Seq):
+        generation, settings["prefix"] = generation_arguments(head.generator, {})[1], head.generator.prefix or ""
+    plain = GenerationConfig._get_default_generation_params()
+    unserved = {name: value for name, value in generation.items() if value not in (None, plain.get(name))}
+    if names := [n for n in unserved if not n.startswith(_SERVED) and n not in (*_SERVED_TOKENS, *CALL_SETTINGS)]:
+        logger.warning(f"run.py takes the likeliest token each time. It does not follow the saved {', '.join(names)}.")
+    lengths = {name: generation.get(name) for name in ("max_new_tokens", "max_length")}
+    return settings | lengths | {"tokenizer_eos_token_id": tokenizer.eos_token_id}

@@ -1,0 +1,77 @@
+"""Changes to a traced graph, which make it quicker in ONNX Runtime or let it run there at all."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxruntime.quantization import QuantType, quantize_dynamic
+
+_DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+
+
+def tidy(model: ir.Model) -> None:
+    for node in list(model.graph.all_nodes()):
+        if node.op_type == "Where" and node.outputs[0].dtype == ir.DataType.BOOL:
+            _replace_boolean_where(node)
+    for loop in [node for node in model.graph if node.op_type == "Loop"]:
+        _hoist_invariants(loop)
+    # The metadata holds stack traces, with the paths of the machine that exported.
+    common.ClearMetadataAndDocStringPass()(model)
+    common.RemoveUnusedNodesPass()(model)
+    common.NameFixPass()(model)
+
+
+def _replace_boolean_where(node: Any) -> None:
+    """ONNX Runtime has no `Where` for booleans."""
+    condition, chosen, other = node.inputs
+    opposite = ir.node("Not", [condition])
+    halves = [ir.node("And", [condition, chosen]), ir.node("And", [opposite.outputs[0], other])]
+    either = ir.node("Or", [half.outputs[0] for half in halves])
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [opposite, *halves, either], node.outputs, either.outputs)
+
+
+def _hoist_invariants(loop: Any) -> None:
+    """Moves what is the same at every step in front of the loop."""
+    body = loop.attributes["body"].as_graph()
+    for value in list(body.initializers.values()):
+        del body.initializers[value.name]
+        value.name = f"{loop.name}.{value.name}"
+        loop.graph.register_initializer(value)
+    for node in list(body):
+        invariant = all(value is None or value.graph is not body for value in node.inputs)
+        if invariant and node.op_type not in _DRAWS and not any(value.is_graph_output() for value in node.outputs):
+            body.remove(node)
+            loop.prepend(node)
+
+
+def quantize(path: Path) -> None:
+    """Makes the weights of the dense layers 8-bit integers. Each product rounds its input to 8 bits too."""
+    model, data = onnx.load(path), path.with_name(f"{path.name}.data")
+    is_large = data.exists()
+    data.unlink(missing_ok=True)
+    with quietly():  # Its advice to preprocess is for graphs without loops.
+        quantize_dynamic(
+            model,
+            path,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=True,  # Without it, sums overflow on a CPU that lacks VNNI.
+            weight_type=QuantType.QInt8,
+            use_external_data_format=is_large,
+            extra_options={"EnableSubgraph": True},
+        )
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(earlier)
