@@ -18,7 +18,7 @@ import torch
 from transformers_ut.integrations.compat import cpu_capabilities
 
 from . import models, report, worker
-from .workloads import CAUSES, ENGINES, FOR_GROWTH, INT8, SWEEP, WORKLOADS, Workload
+from .workloads import CAUSES, ENGINES, EXPORTED, FOR_GROWTH, INT8, SWEEP, WORKLOADS, Workload
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["benchmarks.worker"])
@@ -33,6 +33,8 @@ def measure(workload: Workload, names: list[str], setup: worker.Setup, rounds: i
     lines = {}
     for name in names:
         units = elsewhere(worker.halting_units, name, workload, setup) if name.startswith("act") else {}
+        if name in EXPORTED:
+            elsewhere(worker.export, name, workload, setup)
         lines[name], other_end = processes.Pipe()
         processes.Process(target=worker.serve, args=(name, workload, setup, units, other_end), daemon=True).start()
         other_end.close()
@@ -82,7 +84,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/benchmark"), help="folder for the JSON and the plots")
     args = parser.parse_args()
 
-    packages = ["torch", "transformers", *(["ctranslate2"] if find_spec("ctranslate2") else [])]
+    packages = ["torch", "transformers", *filter(find_spec, ("ctranslate2", "onnxruntime"))]
     cpu = f"{cpu_capabilities().get('cpu_name', 'a CPU')} with {torch.backends.cpu.get_cpu_capability()}"
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else cpu
     run = {
@@ -104,6 +106,7 @@ def main() -> None:
                 names = [name for name in workload.contenders if name in (args.models or [name])]
                 names = [name for name in names if name not in ENGINES or "ctranslate2" in packages]
                 names = [name for name in names if name != INT8 or (args.device, args.dtype) == ("cpu", "float32")]
+                names = [n for n in names if n not in EXPORTED or (args.device == "cpu" and "onnxruntime" in packages)]
                 in_full = width == args.widths[0] and not args.brief
                 names = [name for name in names if name not in SWEEP + CAUSES or in_full]
                 chosen = workload.name in (args.workloads or [workload.name])

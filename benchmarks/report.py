@@ -17,6 +17,10 @@ LABELS = {
     "fixed-untied": "ours, 6 untied layers",
     "fixed-compiled": "ours, fixed, compiled",
     "act-2-compiled": "ours, ACT at 2 steps, compiled",
+    "onnx-fixed": "ours, fixed, exported",
+    "onnx-fixed-int8": "ours, fixed, exported in int8",
+    "onnx-act-2": "ours, ACT at 2 steps, exported",
+    "onnx-act-2-int8": "ours, ACT at 2 steps, exported in int8",
     "rotary": "ours, causal, rotary",
     "relative": "ours, causal, relative",
     "llama": "Llama",
@@ -34,6 +38,9 @@ RATIOS = {
     "fixed: speed over CTranslate2 float32": (("ct2-float32",), "fixed"),
     "ACT at 2: speed over CTranslate2 int8": (INT8_ENGINES, "act-2"),
     "ACT at 2 in int8: speed over CTranslate2 int8": (INT8_ENGINES, INT8),
+    "fixed, exported: speed over CTranslate2 float32": (("ct2-float32",), "onnx-fixed"),
+    "ACT at 2, exported: speed over CTranslate2 float32": (("ct2-float32",), "onnx-act-2"),
+    "ACT at 2, exported in int8: speed over CTranslate2 int8": (INT8_ENGINES, "onnx-act-2-int8"),
     "ACT at 2: time over fixed": (("act-2",), "fixed"),
     "ACT at 6: time over fixed": (("act-6",), "fixed"),
     "fixed, compiled: speed over BART": (("bart",), "fixed-compiled"),
@@ -80,6 +87,8 @@ def tables(results: Results) -> str:
 
     ratios = {name: [_ratio(figures, *models) for figures in results.values()] for name, models in RATIOS.items()}
     ratios["ACT at 2: measured mean steps"] = [str(f.get("act-2", {}).get("mean_steps", "")) for f in results.values()]
+    exported = [figures.get("onnx-act-2", {}).get("decoder_steps", "") for figures in results.values()]
+    ratios["ACT at 2, exported: measured mean steps of the decoder"] = list(map(str, exported))
     longs = [workload for workload in results if workload.endswith("-long")]
     growth = {
         label: [

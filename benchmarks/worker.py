@@ -1,6 +1,7 @@
 """One model on one workload, in a process of its own, so that memory and thread pools are its own too."""
 
 import os
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,7 +17,7 @@ from torch import nn
 from transformers_ut.integrations.onednn import cpu_kernels
 
 from . import halting, models
-from .workloads import CAUSAL, COMPILED, DEPTH, INT8, ONE_THREAD, Workload
+from .workloads import CAUSAL, COMPILED, DEPTH, EXPORTED, INT8, ONE_THREAD, Workload
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,44 @@ def _engine(name: str, workload: Workload, setup: Setup) -> Callable[[int], None
         length = {"min_decoding_length": workload.length, "max_decoding_length": workload.length}
         results = translator.translate_batch(rows, beam_size=workload.beams, **length)
         assert all(len(result.hypotheses[0]) == workload.length for result in results)
+
+    return run
+
+
+def export(name: str, workload: Workload, setup: Setup) -> None:
+    """Writes the graphs of an `onnx-` model, unless an earlier workload has."""
+    from transformers_ut.export.folder import write
+    from transformers_ut.export.passes import quantize
+
+    folder, plain = setup.engine_folder / name, name.removesuffix("-int8")
+    if folder.exists():
+        return
+    if name != plain:
+        export(plain, workload, setup)
+        for graph in shutil.copytree(setup.engine_folder / plain, folder).glob("*.onnx"):
+            quantize(graph)
+        return
+    twin = name.removeprefix("onnx-")
+    units = halting_units(twin, workload, setup) if twin.startswith("act") else {}
+    folder.mkdir()
+    write(torch_contender(twin, workload, setup, units)[0], None, folder)
+
+
+def _exported(name: str, workload: Workload, setup: Setup, steps: list[Any]) -> Callable[[int], None]:
+    from transformers_ut.export.run import Model
+
+    class Counting(Model):
+        def step(self, values: Any) -> Any:
+            outputs = super().step(values)
+            steps.append(outputs["ponder_steps"])
+            return outputs
+
+    model = Counting(setup.engine_folder / name, setup.threads)
+    model.settings["eos_token_ids"] = []
+
+    def run(seed: int) -> None:
+        made = model.generate(workload.inputs(seed)["input_ids"].tolist(), workload.length)
+        assert all(len(row) == workload.length for row in made)
 
     return run
 
@@ -135,8 +174,11 @@ def serve(name: str, workload: Workload, setup: Setup, units: dict[str, Any], li
     """Answers each seed with the seconds that its batch took, and None with the peak memory and the steps."""
     _prepare(name, setup)
     before = mebibytes(setup, "VmRSS")
+    decoder_steps: list[Any] = []
     if name.startswith("ct2"):
         run = _engine(name, workload, setup)
+    elif name in EXPORTED:
+        run = _exported(name, workload, setup, decoder_steps)
     else:
         model, run = torch_contender(name, workload, setup, units)
 
@@ -157,6 +199,8 @@ def serve(name: str, workload: Workload, setup: Setup, units: dict[str, Any], li
     result: dict[str, Any] = {"peak_mib": round(mebibytes(setup, "VmHWM") - before, 1)}
     if setup.device == "cuda" and name.startswith("ct2"):
         result["peak_mib"] = float("nan")
+    if decoder_steps:
+        result["decoder_steps"] = round(sum(each.mean() for each in decoder_steps) / len(decoder_steps), 2)
     if units and name not in COMPILED:  # Hooks would compile it anew. Its steps are those of its eager twin.
         timed = seeds[1:] if workload.batch == 1 else seeds[1:3]
         stacks = halting.steps_taken(model, lambda: [run(seed) for seed in timed])

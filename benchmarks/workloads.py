@@ -20,6 +20,7 @@ CAUSAL = ("rotary", "relative", "llama")  # A decoder alone. The first two are o
 ONE_THREAD = "ct2-int8-one-thread"
 INT8_ENGINES = ("ct2-int8", ONE_THREAD)
 ENGINES = ("ct2-float32", *INT8_ENGINES)
+EXPORTED = ("onnx-fixed", "onnx-fixed-int8", "onnx-act-2", "onnx-act-2-int8")  # in ONNX Runtime, by the export's script
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,9 @@ _SERVING = (*_TORCH, INT8, *ENGINES)
 _GROWTH = ("fixed", "act-2", "bart")
 FOR_GROWTH = ("batch-1-long", "batch-8", "batch-8-long")
 WORKLOADS = (
-    Workload("batch-1", "generate", 1, _SERVING + SWEEP + COMPILED),
+    Workload("batch-1", "generate", 1, _SERVING + SWEEP + COMPILED + EXPORTED),
     Workload("batch-8-beams-4", "generate", 8, _SERVING, beams=4),
-    Workload("batch-32", "generate", 32, _SERVING + SWEEP),
+    Workload("batch-32", "generate", 32, _SERVING + SWEEP + EXPORTED),
     Workload("forward", "forward", 32, _TORCH + SWEEP),
     Workload("train", "train", 32, _TORCH + SWEEP),
     Workload("train-ragged", "train", 32, _TORCH, length=64, shortest=4),

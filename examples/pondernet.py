@@ -31,7 +31,7 @@ class PonderNet(HaltingRule):
         halts = (1 - left + chance > step.threshold) & (not self.training) | step.last
         chance = torch.where(halts, left, chance)
 
-        log_prior = (step.number - 1) * math.log(1 - self.prior) + (0 if step.last else math.log(self.prior))
+        log_prior = (step.number - 1) * math.log(1 - self.prior) + (step.number < step.cap) * math.log(self.prior)
         divergence = memory["divergence"] + chance * (chance.clamp(min=1e-9).log() - log_prior)
         verdict = Verdict(halts, {"left": left - chance, "divergence": divergence}, cost=divergence)
         if step.head is None:  # An encoder has no loss of its own to weigh, so it passes on the expected state.

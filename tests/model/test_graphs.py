@@ -11,6 +11,7 @@ from tests import tiny
 from tests.model.invariants import dense_layout
 from tests.model.test_cache import HEADS, VARIED, prompts
 from tests.tiny import close
+from transformers_ut.model.outputs import CACHE
 
 SHALLOW = {"num_encoder_steps": 3, "num_decoder_steps": 3, "halting_threshold": 0.6}
 TRACED_WHOLE = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot trace this")
@@ -42,6 +43,33 @@ def test_a_static_cache_names_its_limit_and_can_be_reset():
     close(model(ids, cache=cache).logits, logits)
 
 
+def test_a_static_cache_is_allocated_before_a_prompts_first_chunk():
+    model, buffers = tiny.model(ut.UniversalTransformerForCausalLM, seed=3, transition="sepconv"), []
+    expected = model.generate(**prompts(), **VARIED, num_beams=2)
+
+    def note(module, args, kwargs):
+        buffers.append([buffer.data_ptr() for buffer in kwargs[CACHE].layers[0].channels.values()])
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    options = {"cache_implementation": "static", "prefill_chunk_size": 2, "num_beams": 2}
+    assert torch.equal(model.generate(**prompts(), **VARIED, **options), expected)
+    assert len(buffers[0]) == 3 and all(each == buffers[0] for each in buffers)
+
+
+def test_on_an_accelerator_packed_tokens_give_attention_no_new_shapes(monkeypatch):
+    model, inputs, shapes = tiny.model(ut.UniversalTransformerEncoderModel), tiny.inputs((9, 3, 5, 8)), set()
+    stock = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        "torch.nn.functional.scaled_dot_product_attention", lambda q, *a, **k: shapes.add(q.shape) or stock(q, *a, **k)
+    )
+    expected = model(**inputs).last_hidden_state
+    assert len(shapes) > 1
+    shapes.clear()
+    monkeypatch.setattr("transformers_ut.model.packing._SHRINKS_ON", ())
+    close(model(**inputs).last_hidden_state, expected)
+    assert shapes == {(4, 2, 9, 8)}
+
+
 @pytest.fixture
 def graphs():
     """The real front end, without the minutes that generating C++ takes. Lists the graphs that it makes."""
@@ -70,13 +98,14 @@ def test_a_compiled_forward_generates_with_two_graphs(head, graphs):
     options = {**VARIED, "return_dict_in_generate": True, "return_ponder_steps": True}
     lengths = [(7,), (7,)] if model.config.is_encoder_decoder else [(7, 3, 5), (2, 7, 4)]
     batches = [tiny.inputs(each, seed, side="left") for seed, each in enumerate(lengths)]
-    expected = [model.generate(**inputs, **options) for inputs in batches]
+    thresholds = [{}, {"halting_threshold": 0.45}]
+    expected = [model.generate(**inputs, **options, **each) for inputs, each in zip(batches, thresholds, strict=True)]
     model.forward = compiler(model.forward)
-    for inputs, wanted in zip(batches, expected, strict=True):
-        output = model.generate(**inputs, **options, cache_implementation="static")
+    for inputs, threshold, wanted in zip(batches, thresholds, expected, strict=True):
+        output = model.generate(**inputs, **options, **threshold, cache_implementation="static")
         close(*({name: value for name, value in each.items() if torch.is_tensor(value)} for each in (output, wanted)))
     assert len(wanted.get("ponder_steps", wanted.get("decoder_ponder_steps")).unique()) > 1
-    assert len(made) == 2  # the prompt's, and one for all further tokens
+    assert len(made) == 2  # the prompt's, and one for all further tokens, at any threshold
 
 
 @pytest.mark.slow
@@ -85,6 +114,7 @@ def test_a_compiled_forward_generates_with_two_graphs(head, graphs):
     "settings",
     [
         {"transition": "sepconv", "step_embedding": "learned", "input_injection": "concat"},
+        {"halting": "none"},
         {"halting": "kl", "halting_threshold": 0.9, "num_coda_layers": 1, "halted_keys": "last", "cache_steps": 3},
     ],
 )
@@ -98,7 +128,7 @@ def test_a_graph_holds_a_real_loop(settings, graphs):
         outputs = [forward(ids[:, [at]], cache=cache) for at in range(3, 6)]
         results.append([torch.cat([output[name] for output in outputs]) for name in ("logits", "ponder_steps")])
     close(*results)
-    assert len(results[0][1].unique()) > 1
+    assert (len(results[0][1].unique()) > 1) == model.config.learns_to_halt
     assert [sum("while_loop" in str(node.target) for node in graph.graph.nodes) for graph in made] == [1]
 
 

@@ -21,7 +21,7 @@ from .conftest import pairs
 pytestmark = pytest.mark.slow
 
 SMALL = {"hidden_size": 16, "num_encoder_steps": 6, "steps_per_update": 2, "max_steps": 6, "disable_tqdm": True}
-SMALL |= {"per_device_train_batch_size": 8}
+SMALL |= {"per_device_train_batch_size": 8, "carry_pool": 0}
 
 
 def rows(sources, solutions):
@@ -107,10 +107,18 @@ def test_a_row_keeps_its_state_until_it_has_had_its_turns(tmp_path, passes):
     assert not passes[3]["initial_state"].any()
 
 
+def test_a_row_waits_in_the_pool_between_its_turns(tmp_path, passes):
+    train(strings(), tmp_path, **SMALL | {"carry_pool": 16})
+    assert [bool(each["initial_state"].any()) for each in passes] == [False] * 3 + [True] * 3
+    for before, after in zip(passes[:3], passes[3:], strict=True):
+        assert torch.equal(after["input_ids"], before["input_ids"])
+        assert torch.equal(after["initial_state"], before["final_state"])
+
+
 def test_a_solved_row_gives_its_place_to_a_new_one(solver, tmp_path, passes):
     data = squares().to_dict()
     data["solution"] = [text if at % 2 else "1" * 9 for at, text in enumerate(data["solution"])]
-    train(Dataset.from_dict(data), tmp_path, start_from=solver[0], max_steps=2, num_encoder_steps=8)
+    train(Dataset.from_dict(data), tmp_path, start_from=solver[0], max_steps=2, num_encoder_steps=8, carry_pool=0)
     first, second = passes
     unsolved = (first["logits"].softmax(-1).gather(-1, first["labels"][..., None]) < 0.95).flatten(1).any(1)
     assert 0 < (kept := int(unsolved.sum())) < 32
@@ -143,7 +151,7 @@ class Kill(TrainerCallback):
 
 @pytest.mark.parametrize("data", [squares, strings])
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path, data, passes):
-    settings = SMALL | {"max_steps": 12, "save_steps": 4, "permute_symbols": True}
+    settings = SMALL | {"max_steps": 12, "save_steps": 4, "permute_symbols": True, "carry_pool": 12}
     train(data(), tmp_path / "whole", **settings)
     with pytest.raises(SystemExit):
         train(data(), tmp_path / "killed", callbacks=[Kill()], **settings)
@@ -210,6 +218,7 @@ def test_a_solver_can_become_a_tagger(tmp_path):
         (squares, {"step_embedding": "sinusoidal"}, "To go on from a carried state"),
         (squares, {"input_injection": False}, "To go on from a carried state"),
         (squares, {"carry_updates": 0}, "`carry_updates` must be an integer of at least 1"),
+        (squares, {"carry_pool": -1}, "`carry_pool` must be an integer of at least 0"),
         (squares, {"reveal": "17"}, "`reveal` must be a number from 0 to 1"),
         (squares, {"tokenizer": "words"}, "`tokenizer` does not apply to a model of symbols"),
         (squares, {"untied": True, "carry_updates": 4}, "`carry_updates` does not apply"),

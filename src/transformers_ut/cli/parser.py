@@ -237,7 +237,9 @@ def _convert(parser: ArgumentParser) -> None:
 def _export(parser: ArgumentParser) -> None:
     _model(parser, without=("--num-beams", "--max-new-tokens", "--device", "--max-source-length", "--batch-size"))
     parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder for the export")
-    parser.add_argument("--int8", action="store_true", help="quantize the dense layers: quicker, and a little less exact")
+    parser.add_argument(
+        "--int8", action="store_true", help="quantize the dense layers: quicker, and a little less exact"
+    )
 
 
 def _model(parser: ArgumentParser, without: tuple[str, ...] = ()) -> None:

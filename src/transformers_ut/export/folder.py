@@ -28,7 +28,17 @@ from .graphs import graphs_of, to_onnx
 from .passes import quantize, tidy
 
 # The generation settings that `run.py` follows, or that cannot change a greedy result.
-_SERVED = ("max_", "output_", "return_", "_", "transformers_version", "use_cache", "cache_", "num_assistant", "assistant")
+_SERVED = (
+    "max_",
+    "output_",
+    "return_",
+    "_",
+    "transformers_version",
+    "use_cache",
+    "cache_",
+    "num_assistant",
+    "assistant",
+)
 _SERVED_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 logger = logging.getLogger(__name__)

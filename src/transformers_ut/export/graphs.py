@@ -126,13 +126,15 @@ class DecoderGraph(Graph):
             kept.append(SourceCacheLayer())
             kept[-1].keep(keys, values, 1)
         source_mask = inputs.pop("encoder_attention_mask")
-        unread = keys.new_zeros(*source_mask.shape, self.config.hidden_size)  # With the keys made, only its shape counts.
+        unread = keys.new_zeros(
+            *source_mask.shape, self.config.hidden_size
+        )  # With the keys made, only its shape counts.
         encoded = {"last_hidden_state": unread, "positions": inputs.pop("encoder_positions", None)}
         return self.model(None, source_mask, ids, mask, encoded, cache, **inputs)
 
 
 class OneRowDecoderGraph(DecoderGraph):
-    """For a batch of one. Its loop need not keep track of which rows still run, which takes most of a small step."""
+    """For a batch of one. Keeping track of sizes, and of which rows still run, would be most of a small step."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -156,8 +158,7 @@ def graphs_of(model: Any) -> list[Graph]:
     if model.config.is_encoder_decoder:
         if model.config.state_init == "random":
             raise ValueError("A seq2seq model with a random first state cannot be exported. A single stack can.")
-        for_one_row = [OneRowDecoderGraph(model)] if model.config.learns_to_halt else []
-        return [EncoderGraph(model), DecoderGraph(model), *for_one_row]
+        return [EncoderGraph(model), DecoderGraph(model), OneRowDecoderGraph(model)]
     return [DecoderGraph(model) if model.config.is_decoder else Graph(model)]
 
 

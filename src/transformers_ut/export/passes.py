@@ -18,11 +18,14 @@ def tidy(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Where" and node.outputs[0].dtype == ir.DataType.BOOL:
             _replace_boolean_where(node)
+        else:
+            _join_reshapes(node)
+    common.RemoveUnusedNodesPass()(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     for loop in [node for node in model.graph if node.op_type == "Loop"]:
         _hoist_invariants(loop)
     # The metadata holds stack traces, with the paths of the machine that exported.
     common.ClearMetadataAndDocStringPass()(model)
-    common.RemoveUnusedNodesPass()(model)
     common.NameFixPass()(model)
 
 
@@ -31,8 +34,34 @@ def _replace_boolean_where(node: Any) -> None:
     condition, chosen, other = node.inputs
     opposite = ir.node("Not", [condition])
     halves = [ir.node("And", [condition, chosen]), ir.node("And", [opposite.outputs[0], other])]
-    either = ir.node("Or", [half.outputs[0] for half in halves])
-    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [opposite, *halves, either], node.outputs, either.outputs)
+    _replace(node, opposite, *halves, ir.node("Or", [half.outputs[0] for half in halves]))
+
+
+def _only_reshapes(node: Any) -> bool:
+    """Whether it leaves all values in their order."""
+    if node is None or node.op_type not in ("Transpose", "Gather") or (shape := node.inputs[0].shape) is None:
+        return node is not None and node.op_type in ("Reshape", "Squeeze", "Unsqueeze")
+    if node.op_type == "Gather":
+        return shape[node.attributes.get_int("axis", 0)] == 1 and node.inputs[1].shape in ([], [1])
+    moved = [axis for axis in node.attributes.get_ints("perm") if shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+def _join_reshapes(node: Any) -> None:
+    """Makes one operator of a chain. In a step for one token, each costs about as much as a small product."""
+    if not _only_reshapes(node) or node.outputs[0].shape is None:
+        return
+    shape, source = [size if isinstance(size, int) else -1 for size in node.outputs[0].shape], node.inputs[0]
+    if shape.count(-1) > 1 or 0 in shape:
+        return
+    while _only_reshapes(source.producer()):
+        source = source.producer().inputs[0]
+    sizes = ir.node("Constant", [], {"value": ir.tensor(shape, ir.DataType.INT64)})
+    _replace(node, sizes, ir.node("Reshape", [source, sizes.outputs[0]]))
+
+
+def _replace(node: Any, *new: Any) -> None:
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], new, node.outputs, new[-1].outputs)
 
 
 def _hoist_invariants(loop: Any) -> None:
@@ -65,6 +94,10 @@ def quantize(path: Path) -> None:
             use_external_data_format=is_large,
             extra_options={"EnableSubgraph": True},
         )
+    # It sorts the operators without regard to what a loop's body reads from outside, which other runtimes refuse.
+    quantized = ir.load(path)
+    quantized.graph.sort()
+    ir.save(quantized, path)
 
 
 @contextmanager

@@ -181,7 +181,9 @@ class Classifier(Head):
         if self.settings["problem_type"] == "regression":
             return ", ".join(f"{value:.7g}" for value in logits.tolist())
         several = self.settings["problem_type"] == "multi_label_classification"
-        return ", ".join(self.settings["labels"][n] for n in (np.flatnonzero(logits > 0) if several else [logits.argmax()]))
+        return ", ".join(
+            self.settings["labels"][n] for n in (np.flatnonzero(logits > 0) if several else [logits.argmax()])
+        )
 
 
 class Tagger(Head):
@@ -232,23 +234,25 @@ def standard_input() -> Iterator[str]:
             raise ValueError(f"Line {number} of standard input is not UTF-8.") from None
 
 
-def open_head(folder: Path, args: argparse.Namespace) -> Head:
-    model = Model(folder, args.threads or 0)
+def open_head(
+    folder: Path, threads: int = 0, threshold: float | None = None, max_new_tokens: int | None = None
+) -> Head:
+    model = Model(folder, threads)
     if (name := model.settings["head"]) is None:
         raise ValueError("This model has no head that gives texts, labels or tags. Call its graph from your own code.")
-    if args.max_new_tokens and name not in ("seq2seq", "causal"):
+    if max_new_tokens and name not in ("seq2seq", "causal"):
         raise ValueError("--max-new-tokens applies only to a model that generates.")
-    if args.halting_threshold is not None:
+    if threshold is not None:
         if "halting_threshold" not in model.graph.inputs:
             raise ValueError("--halting-threshold has no effect, as this model does not halt.")
-        if not 0 < args.halting_threshold <= 1:
-            raise ValueError(f"--halting-threshold must be above 0 and at most 1, got {args.halting_threshold}.")
-        model.threshold = args.halting_threshold
+        if not 0 < threshold <= 1:
+            raise ValueError(f"--halting-threshold must be above 0 and at most 1, got {threshold}.")
+        model.threshold = threshold
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.encode_special_tokens = model.settings["split_special_tokens"]
-    return HEADS[name](model, tokenizer, args.max_new_tokens)
+    return HEADS[name](model, tokenizer, max_new_tokens)
 
 
 def positive(value: str) -> int:
@@ -269,7 +273,8 @@ def main(folder: Path, argv: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
     try:
-        head, texts = open_head(folder, args), args.texts or standard_input()
+        head = open_head(folder, args.threads or 0, args.halting_threshold, args.max_new_tokens)
+        texts = args.texts or standard_input()
         # Someone who types wants each answer at once.
         for group in ([text] for text in texts) if not args.texts and sys.stdin.isatty() else [texts]:
             for output in head.outputs((unicodedata.normalize("NFC", t.strip()) for t in group), args.batch_size):

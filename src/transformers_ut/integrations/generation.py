@@ -12,7 +12,7 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList,
 from transformers.cache_utils import Cache, StaticCache
 
 from ..configuration_universal_transformer import CALL_SETTINGS, check_field
-from ..model.cache import MIN_DEPTH, cache_depths, new_cache, open_cache, own_cache
+from ..model.cache import MIN_DEPTH, StaticStepCacheLayer, cache_depths, new_cache, open_cache, own_cache
 from ..model.outputs import CACHE
 from .onednn import cpu_kernels, is_hooked
 
@@ -201,7 +201,9 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         else:
             super()._prepare_cache_for_generation(settings, model_kwargs, mode, batch_size, length)
         if isinstance(cache := model_kwargs.get(CACHE), Cache):  # Here, so that a compiled `forward` need not.
-            open_cache(cache, self.config, steps, self.device)
+            first = open_cache(cache, self.config, steps, self.device)
+            if isinstance(first, StaticStepCacheLayer):
+                self._prepare_for_graphs(settings, model_kwargs, batch_size, is_allocated=first.is_initialized)
 
         if (state := _generation_state.get()) and state.stock_loop:
             state.follows_rows = mode in ("greedy_search", "sample") and settings._eos_token_tensor is not None
@@ -213,6 +215,27 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             )
             several = batch_size * settings.num_return_sequences > 1
             state.skips_rows = state.follows_rows and dynamic and several and not shown and self.device.type == "cpu"
+
+    def _prepare_for_graphs(
+        self, settings: GenerationConfig, model_kwargs: dict[str, Any], batch: int, is_allocated: bool
+    ) -> None:
+        """Does now what would otherwise become a part of a compiled `forward`."""
+        if settings.prefill_chunk_size and not (is_allocated or self.config.is_encoder_decoder):
+            # The first chunk is compiled too. Only a pass tells which buffers the layers need.
+            rows = batch * max(settings.num_beams, settings.num_return_sequences)
+            ids, steps = (
+                torch.zeros(rows, 1, dtype=torch.int64, device=self.device),
+                model_kwargs.get("num_decoder_steps"),
+            )
+            self.model.decoder(ids, cache=model_kwargs[CACHE], num_decoder_steps=steps)
+            model_kwargs[CACHE].reset()
+        if self.config.learns_to_halt and self.model.decoder.recurrence.is_built_in:
+            threshold = model_kwargs.get("halting_threshold")
+            if not isinstance(threshold, Tensor):  # One graph serves every value of a tensor.
+                check_field(
+                    "halting_threshold", threshold := self.config.halting_threshold if threshold is None else threshold
+                )
+                model_kwargs["halting_threshold"] = torch.tensor(threshold, dtype=torch.float32, device=self.device)
 
     def _check_cache_fits(self, settings: GenerationConfig, batch: int, length: int, steps: int, dynamic: bool) -> None:
         """By the least that it takes to reach `length`: a dynamic cache may get there with one row and few steps."""

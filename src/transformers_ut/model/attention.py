@@ -151,6 +151,9 @@ class Attention(nn.Module):
         }
         if running is not None and name in ("sdpa", "eager"):
             return eager_attention(self, query, keys, values, bias, running=running, **settings)
+        if name == "sdpa" and query.is_cpu and bias is not None and bias.requires_grad:
+            # For a learned bias, SDPA falls back on a slower way to write out the same.
+            return eager_attention(self, query, keys, values, bias, **settings)[0], None
         if name == "sdpa" and not settings["dropout"] and _compiles_one_query(query):
             return _one_query_attention(query * self.scaling, keys, values, bias), None
         mixed, weights = (metadata.attention_function or eager_attention)(self, query, keys, values, bias, **settings)

@@ -12,6 +12,8 @@ Rows = Tensor | slice | None  # Some rows of a tensor; None is all of them.
 
 # Below this many tokens times width squared, an accelerator spends its time launching kernels, and packing adds some.
 _MIN_WORK_TO_PACK = 2**34
+# Elsewhere attention keeps the batch's shape at every step, since cuDNN plans anew for each shape that it meets.
+_SHRINKS_ON = ("cpu",)
 
 
 def take(tensor: Tensor, rows: Rows) -> Tensor:
@@ -141,7 +143,7 @@ class Packed(Tokens):
     def compact(self, copies: int = 1, shrink: bool = True) -> tuple[Tokens, Rows]:
         batch, length, index, lengths = self.batch // copies, self.length * copies, self.index, self.lengths or []
         whole = self if copies == 1 else Packed(batch, length, index=index)
-        if index is None or not shrink or not any(lengths):
+        if index is None or not shrink or index.device.type not in _SHRINKS_ON or not any(lengths):
             return whole, None
         if copies > 1:
             lengths = [sum(lengths[row : row + copies]) for row in range(0, self.batch, copies)]

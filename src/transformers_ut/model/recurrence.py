@@ -94,6 +94,8 @@ class Recurrence(nn.Module):
     layer a different number of times and hang.
     """
 
+    _z3_leaf = True  # DeepSpeed's mark for such a unit
+
     def __init__(self, config: UniversalTransformerConfig, steps: int, causal: bool) -> None:
         super().__init__()
         self.config, self.causal, self.snapshot = config, causal, ConfigSnapshot(config)

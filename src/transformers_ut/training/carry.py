@@ -31,12 +31,15 @@ class Recipe:
 
     steps_per_update: int = 4
     carry_updates: int = 12  # the most turns of a row
+    carry_pool: int = 512  # how many rows wait between turns, so that an update has other rows than the last
     reveal: float | None = None  # the largest share of a row's empty cells that is given away
     permute_symbols: bool = False
 
     def __post_init__(self) -> None:
         check_count("steps_per_update", self.steps_per_update)
         check_count("carry_updates", self.carry_updates)
+        if type(self.carry_pool) is not int or self.carry_pool < 0:
+            raise ValueError(f"`carry_pool` must be an integer of at least 0, got {self.carry_pool!r}.")
         if not 0 <= (self.reveal or 0) <= 1:
             raise ValueError(f"`reveal` must be a number from 0 to 1, got {self.reveal}.")
 
@@ -59,7 +62,7 @@ class Recipe:
 
 
 class CarryingTrainer(CheckedTrainer):
-    """Unsolved rows take the first places of the next update. The loader's rows for those places are passed over."""
+    """Unsolved rows queue for the first places of a later update. The loader's rows for those places are passed over."""
 
     def __init__(self, *args: Any, recipe: Recipe, tokens: list[int], empty: list[int], **kwargs: Any) -> None:
         """`tokens` has the token of each label, and `empty` those of an empty cell."""
@@ -71,7 +74,8 @@ class CarryingTrainer(CheckedTrainer):
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list[Any], Any]:
         batches = list(islice(epoch_iterator, num_batches))
         loaded = [row for batch in batches for row in _rows(batch)]
-        rows, self.carried = self.carried[: len(loaded)], self.carried[len(loaded) :]
+        due = min(max(len(self.carried) - self.recipe.carry_pool, 0), len(loaded))
+        rows, self.carried = self.carried[:due], self.carried[due:]
         # A generator of its own, since a resumed run gets its random state back only after this call.
         random = np.random.default_rng([self.args.seed, self.args.process_index, self.state.global_step])
         places = iter(rows + [self._start(row, random) for row in loaded[len(rows) :]])

@@ -68,7 +68,8 @@ def train(
         curves: Whether to draw the learning curves for the card.
         callbacks: Further callbacks for Trainer.
         settings: Fields of `UniversalTransformerConfig` and of `Seq2SeqTrainingArguments`; `optim` may be "muon".
-            A model of symbols also takes `steps_per_update`, `carry_updates`, `reveal` and `permute_symbols`.
+            A model of symbols also takes `steps_per_update`, `carry_updates`, `carry_pool`, `reveal` and
+            `permute_symbols`.
 
     Returns:
         What `evaluate` gives for the validation rows. Among several processes, all but the main one get None.
@@ -85,7 +86,7 @@ def train(
         raise ValueError(
             f"A trained model keeps its layers and tokens. Leave out `{'untied' if untied else 'tokenizer'}`."
         )
-    if untied and (looped := own.keys() & {"steps_per_update", "carry_updates"}):
+    if untied and (looped := own.keys() & {"steps_per_update", "carry_updates", "carry_pool"}):
         raise ValueError(f"`{min(looped)}` does not apply to `untied` layers, which run once.")
     if start_from is None and trust_remote_code:
         raise ValueError("`trust_remote_code` applies only to the model of `start_from`.")

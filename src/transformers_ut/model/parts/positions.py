@@ -288,14 +288,14 @@ class Coordinates(nn.Module):
             return x
         if self.base is not None and isinstance(number, int) and can_read(x) and type(x) is Tensor:
             return x + _step_sinusoid(number, x.shape[-1], self.base, x.dtype, x.device)
-        index = x.new_zeros(1, dtype=torch.int64) + (number - 1)
+        number = number.view(1) if isinstance(number, Tensor) else x.new_full((1,), number, dtype=torch.int64)
         if self.steps is not None:  # A graph's loop also projects keys for a step past the cap, which no token reads.
-            return x + self.steps(index.clamp(max=self.steps.num_embeddings - 1))
+            return x + self.steps(number.clamp(max=self.steps.num_embeddings) - 1)
         assert self.base is not None
         # Computed, because the compiler cannot take a constant tensor into a loop. For all steps, so that it folds.
         frequencies = self.base ** (torch.arange(0, x.shape[-1], 2, device=x.device) / -x.shape[-1])
-        table = sinusoid(torch.arange(1, cap + 2, device=x.device)[:, None] * frequencies, x.shape[-1])
-        return x + table.index_select(0, index).to(x.dtype)
+        table = sinusoid(torch.arange(cap + 2, device=x.device)[:, None] * frequencies, x.shape[-1])
+        return x + table.index_select(0, number).to(x.dtype)
 
 
 def register_position_embedding(name: str, cls: type[PositionEmbedding]) -> None:
