@@ -19,6 +19,7 @@ from transformers_ut.cli.parser import parse
 from transformers_ut.tasks.presets import TASKS, plan
 from transformers_ut.tasks.record import model_card
 from transformers_ut.tasks.strings import accuracies
+from transformers_ut.training import load_model
 
 TRAINED = sorted(path.parent for path in ROOT.glob("model_cards/*/model.safetensors"))
 RESULTS = [*sorted(ROOT.glob("results/*/*.json")), *(folder / "result.json" for folder in TRAINED)]
@@ -93,6 +94,12 @@ def test_a_model_that_thinks_longer_solves_its_largest_test_with_no_setting(name
     task.load(1, 0)
     batch = task.collate(task.rows("test", 2, size))
     assert task.head.kind.from_pretrained(folder)(batch["input_ids"]).logits.argmax(-1).equal(batch["labels"])
+
+
+@each_model
+def test_the_commands_tokenize_as_the_model_was_trained(folder):
+    saved = transformers.AutoTokenizer.from_pretrained(folder)
+    assert load_model(folder)[1]("1 0").input_ids == saved("1 0").input_ids
 
 
 def test_the_weights_are_small():

@@ -33,7 +33,7 @@ def tagger(graph: Graph, threshold: float = 1.0) -> Tagger:
 def export_stock(source: str, labels: int, example: Any, path: Path) -> None:
     """Its head is untrained, which does not change its time."""
     stock = AlbertForTokenClassification.from_pretrained(source, num_labels=labels, attn_implementation="eager")
-    inputs, axes = {name: example[name] for name in _INPUTS}, dict.fromkeys(_INPUTS, {0: "batch", 1: "length"})
+    inputs, axes = {name: example[name] for name in _INPUTS}, {name: {0: "batch", 1: "length"} for name in _INPUTS}
     torch.onnx.export(
         stock.eval(), (), path, kwargs=inputs, output_names=["logits"], dynamic_shapes=axes, verbose=False
     )

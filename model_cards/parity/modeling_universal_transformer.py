@@ -45,6 +45,7 @@ from transformers import GenerationConfig
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig, Pipeline, pipelines
 from torch.utils.checkpoint import checkpoint
 from torch.utils._pytree import tree_map
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch import nn
 from torch import Tensor, nn
 from torch import Tensor
@@ -404,13 +405,15 @@ def refuse_unknown(kwargs: dict[str, Any], position_ids: Tensor | None) -> None:
 
 
 # ============================================ packing.py ============================================
-# The two layouts of the running tokens. Both hold them as the rows of a matrix, and give the same results.
+# The layouts of the running tokens. All hold them as the rows of a matrix, and give the same results.
 
 
 Rows = Tensor | slice | None  # Some rows of a tensor; None is all of them.
 
 # Below this many tokens times width squared, an accelerator spends its time launching kernels, and packing adds some.
 _MIN_WORK_TO_PACK = 2**34
+# Elsewhere attention keeps the batch's shape at every step, since cuDNN plans anew for each shape that it meets.
+_SHRINKS_ON = ("cpu",)
 
 
 def take(tensor: Tensor, rows: Rows) -> Tensor:
@@ -540,7 +543,7 @@ class Packed(Tokens):
     def compact(self, copies: int = 1, shrink: bool = True) -> tuple[Tokens, Rows]:
         batch, length, index, lengths = self.batch // copies, self.length * copies, self.index, self.lengths or []
         whole = self if copies == 1 else Packed(batch, length, index=index)
-        if index is None or not shrink or not any(lengths):
+        if index is None or not shrink or index.device.type not in _SHRINKS_ON or not any(lengths):
             return whole, None
         if copies > 1:
             lengths = [sum(lengths[row : row + copies]) for row in range(0, self.batch, copies)]
@@ -559,6 +562,29 @@ class Packed(Tokens):
         rank = (column == 0).cumsum(0) - 1
         rows = slice(live[0], live[-1] + 1) if adjacent else row.new_zeros(len(live)).scatter_(0, rank, row)
         return Packed(len(live), width, index=rank * width + column), rows
+
+
+@dataclass(eq=False)
+class Gathered(Packed):
+    """Packed in an exported graph, which finds the rows by itself. Attention takes the whole batch's grid."""
+
+    def pack(self, grid: Tensor) -> Tensor:
+        return take(Tokens.pack(self, grid), self.index)
+
+    def _split(self, halts: Tensor) -> tuple[Tokens | None, Tokens | None]:
+        assert self.index is not None
+        halts = halts.flatten().expand(self.index.shape)
+        leaving, staying = halts.nonzero().flatten(), (~halts).nonzero().flatten()
+        return self._gathered(leaving), self._gathered(staying)
+
+    def _gathered(self, origin: Tensor) -> "Gathered":
+        return Gathered(self.batch, self.length, None, take(self.index, origin), origin)  # type: ignore[arg-type]
+
+    def overwrite(self, grid: Tensor | None, matrix: Tensor) -> Tensor:
+        return self.unpack(matrix, grid)
+
+    def put(self, grid: Tensor, matrix: Tensor) -> Tensor:
+        return grid.flatten(0, 1).index_put((self.index,), matrix.to(grid.dtype)).view(grid.shape)  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)
@@ -603,7 +629,8 @@ def lay_out(states: Tensor, padding_mask: Tensor | None, lengths: list[int] | No
             return Packed(batch, length)
         if lengths is not None:
             return Packed.of(padding_mask, lengths)
-    return Dense(batch, length, None if padding_mask is None else padding_mask.flatten())
+    # A copy, since a graph's loop cannot read two views of one tensor.
+    return Dense(batch, length, None if padding_mask is None else padding_mask.flatten().clone())
 
 
 # ============================================= masks.py =============================================
@@ -720,6 +747,9 @@ class AttentionMetadata(NamedTuple):
         if self.tokens is not None and not isinstance(tokens, Packed):  # Dense queries never move.
             return self._replace(tokens=tokens)
         new = self._replace(tokens=tokens, rotary=self.rotary_of(tokens))
+        if isinstance(tokens, Gathered):  # Its queries go back to their places, so the biases hold.
+            own, cross = (mask and mask._replace(grid=tokens) for mask in (self.self_mask, self.cross_mask))
+            return new._replace(self_mask=own, cross_mask=cross)
         return new._replace(
             self_mask=_self_attention_mask(new, position, like) if self.config.self_attention else None,
             cross_mask=None if self.source is None else _cross_attention_mask(new, self.source, position, like),
@@ -985,7 +1015,7 @@ class Step(NamedTuple):
     number: Any  # from 1: an int, or a tensor inside a graph's loop
     cap: int
     extra: int  # How many of the cap's steps were drawn by `max_extra_steps`.
-    threshold: float
+    threshold: Any  # a float, or a tensor in a graph
     before: Tensor  # (count, width): the block's input, coordinates included
     state: Tensor  # (count, width): its output
     cached: bool  # Whether the tokens of a later call will attend to these.
@@ -1400,6 +1430,11 @@ class StepCacheLayer(DynamicLayer):
         self.writers = None
 
 
+def slots_after(step: int | Tensor, steps: int, slots: int, device: torch.device) -> Tensor:
+    """(slots, 1, 1, 1, 1): which slots the steps after this one would have written."""
+    return ((torch.arange(slots, device=device) - step) % slots < steps - step).view(-1, 1, 1, 1, 1)
+
+
 def _fixed_in_place(tensor: Tensor) -> Tensor:
     """Tells CUDA graphs that they need not copy the tensor in."""
     if not torch.compiler.is_compiling():
@@ -1410,11 +1445,16 @@ def _fixed_in_place(tensor: Tensor) -> Tensor:
 class StaticStepCacheLayer(StaticLayer):
     """Each channel is a buffer of shape (slots, batch, groups, max_cache_len, size) that never moves."""
 
+    carried = ()  # What a graph's loop must hand from step to step for it. Nothing, since it is written in place.
+
     def __init__(self, steps: int, slots: int, max_cache_len: int, device: torch.device) -> None:
         super().__init__(max_cache_len)
         self.steps, self.slots = steps, slots
         self.length = self.cumulative_length = _fixed_in_place(torch.zeros((), dtype=torch.int64, device=device))
         self.channels: dict[int, Tensor] = {}
+
+    def carrying(self, carried: Any) -> "StaticStepCacheLayer":
+        return self
 
     def columns(self, new: Tensor) -> Tensor:
         return torch.arange(new.shape[-2], device=new.device) + self.length.to(new.device)
@@ -1436,8 +1476,8 @@ class StaticStepCacheLayer(StaticLayer):
         if isinstance(step, Tensor) or step < self.steps:
             for channel, grid in enumerate(frozen):
                 buffer, columns = self.channels[channel], self.columns(grid)
-                later = (torch.arange(self.slots, device=grid.device) - step) % self.slots < self.steps - step
-                buffer[:, :, :, columns] = torch.where(later.view(-1, 1, 1, 1, 1), grid, buffer[:, :, :, columns])
+                later = slots_after(step, self.steps, self.slots, grid.device)
+                buffer[:, :, :, columns] = torch.where(later, grid, buffer[:, :, :, columns])
         self.length.add_(length)
         self.is_initialized = True
 
@@ -1649,7 +1689,9 @@ class Neighbours:
         if after and metadata.causal:
             raise ValueError(f"A causal transition cannot see the future, so `after` must be 0, got {after}.")
         row = self.update(x[:, None])[:, 0]  # (batch, keys, size)
-        if metadata.segment_ids is None and isinstance(metadata.past, int) and not metadata.padding.holes:
+        # A graph must serve a past of any length, even one that is shorter than the window.
+        is_known = isinstance(metadata.past, int) and not (metadata.causal and is_exporting())
+        if metadata.segment_ids is None and is_known and not metadata.padding.holes:
             reach = before + metadata.length
             row = row[:, -reach:]
             return tokens.pack(function(F.pad(row, (0, 0, reach - row.shape[1], after))))
@@ -1752,6 +1794,9 @@ class Attention(nn.Module):
         }
         if running is not None and name in ("sdpa", "eager"):
             return eager_attention(self, query, keys, values, bias, running=running, **settings)
+        if name == "sdpa" and query.is_cpu and bias is not None and bias.requires_grad:
+            # For a learned bias, SDPA falls back on a slower way to write out the same.
+            return eager_attention(self, query, keys, values, bias, **settings)[0], None
         if name == "sdpa" and not settings["dropout"] and _compiles_one_query(query):
             return _one_query_attention(query * self.scaling, keys, values, bias), None
         mixed, weights = (metadata.attention_function or eager_attention)(self, query, keys, values, bias, **settings)
@@ -1779,7 +1824,8 @@ def _rotate(heads: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
     if rotary is None:
         return heads
     cos, sin = rotary  # The sine's first half is negated.
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin).to(heads.dtype)
+    first, second = heads.chunk(2, dim=-1)  # Not `roll`, which a graph cannot trace for an unknown count.
+    return torch.addcmul(heads * cos, torch.cat((second, first), dim=-1), sin).to(heads.dtype)
 
 
 class SelfAttention(Attention):
@@ -2180,7 +2226,9 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         else:
             super()._prepare_cache_for_generation(settings, model_kwargs, mode, batch_size, length)
         if isinstance(cache := model_kwargs.get(CACHE), Cache):  # Here, so that a compiled `forward` need not.
-            open_cache(cache, self.config, steps, self.device)
+            first = open_cache(cache, self.config, steps, self.device)
+            if isinstance(first, StaticStepCacheLayer):
+                self._prepare_for_graphs(settings, model_kwargs, batch_size, is_allocated=first.is_initialized)
 
         if (state := _generation_state.get()) and state.stock_loop:
             state.follows_rows = mode in ("greedy_search", "sample") and settings._eos_token_tensor is not None
@@ -2192,6 +2240,27 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             )
             several = batch_size * settings.num_return_sequences > 1
             state.skips_rows = state.follows_rows and dynamic and several and not shown and self.device.type == "cpu"
+
+    def _prepare_for_graphs(
+        self, settings: GenerationConfig, model_kwargs: dict[str, Any], batch: int, is_allocated: bool
+    ) -> None:
+        """Does now what would otherwise become a part of a compiled `forward`."""
+        if settings.prefill_chunk_size and not (is_allocated or self.config.is_encoder_decoder):
+            # The first chunk is compiled too. Only a pass tells which buffers the layers need.
+            rows = batch * max(settings.num_beams, settings.num_return_sequences)
+            ids, steps = (
+                torch.zeros(rows, 1, dtype=torch.int64, device=self.device),
+                model_kwargs.get("num_decoder_steps"),
+            )
+            self.model.decoder(ids, cache=model_kwargs[CACHE], num_decoder_steps=steps)
+            model_kwargs[CACHE].reset()
+        if self.config.learns_to_halt and self.model.decoder.recurrence.is_built_in:
+            threshold = model_kwargs.get("halting_threshold")
+            if not isinstance(threshold, Tensor):  # One graph serves every value of a tensor.
+                check_field(
+                    "halting_threshold", threshold := self.config.halting_threshold if threshold is None else threshold
+                )
+                model_kwargs["halting_threshold"] = torch.tensor(threshold, dtype=torch.float32, device=self.device)
 
     def _check_cache_fits(self, settings: GenerationConfig, batch: int, length: int, steps: int, dynamic: bool) -> None:
         """By the least that it takes to reach `length`: a dynamic cache may get there with one row and few steps."""
@@ -2741,18 +2810,19 @@ class Coordinates(nn.Module):
             return None
         return self.positions.signal(positions if offset is None else positions + offset).to(dtype)
 
-    def add_step_signal(self, x: Tensor, number: Any) -> Tensor:
+    def add_step_signal(self, x: Tensor, number: Any, cap: int) -> Tensor:
         if self.steps is None and self.base is None:
             return x
         if self.base is not None and isinstance(number, int) and can_read(x) and type(x) is Tensor:
             return x + _step_sinusoid(number, x.shape[-1], self.base, x.dtype, x.device)
-        number = x.new_zeros(1, dtype=torch.int64) + number
+        number = number.view(1) if isinstance(number, Tensor) else x.new_full((1,), number, dtype=torch.int64)
         if self.steps is not None:  # A graph's loop also projects keys for a step past the cap, which no token reads.
             return x + self.steps(number.clamp(max=self.steps.num_embeddings) - 1)
         assert self.base is not None
-        # Computed, because the compiler cannot take a constant tensor into a loop.
+        # Computed, because the compiler cannot take a constant tensor into a loop. For all steps, so that it folds.
         frequencies = self.base ** (torch.arange(0, x.shape[-1], 2, device=x.device) / -x.shape[-1])
-        return x + sinusoid(number[:, None] * frequencies, x.shape[-1]).to(x.dtype)
+        table = sinusoid(torch.arange(cap + 2, device=x.device)[:, None] * frequencies, x.shape[-1])
+        return x + table.index_select(0, number).to(x.dtype)
 
 
 def register_position_embedding(name: str, cls: type[PositionEmbedding]) -> None:
@@ -2850,38 +2920,141 @@ register_transition("sepconv", SeparableConvolution)
 
 
 # ========================================== graph_loop.py ===========================================
-# The loop inside a compiled graph, where `torch.while_loop` ends it with the last token.
+# The loop inside a compiled or exported graph, where `torch.while_loop` ends it with the last token.
+#
+# What such a loop carries from step to step must keep its shapes. There are three forms of the step that see to that.
 
 
-_WRITES_IN_LOOPS = torch.__version__ >= "2.13"  # Before that, a loop's body could not write to the cache.
+HAS_LOOPS = torch.__version__ >= "2.13"  # Before that, a loop's body could not write to the cache.
+
+Carried = dict[str, Any]  # "runs" says which tokens do, and "loop" holds fields of the `LoopState`.
+_PER_TOKEN = ("state", "memory", "output")
+_FIELDS = ("number", "key_values", "coda_key_values", *_PER_TOKEN)
 
 
 def can_loop_in_graph(loop: Any, context: Any) -> bool:
     """Else the graph holds every step up to the cap, as a backward pass and a CUDA graph need."""
-    if not (torch.compiler.is_compiling() and _WRITES_IN_LOOPS) or torch.is_grad_enabled() or is_exporting():
+    if not (torch.compiler.is_compiling() and HAS_LOOPS and context.cap > 1 and context.recorder.is_idle):
         return False
-    static = all(isinstance(cache, StaticStepCacheLayer) for cache in context.block.caches)
-    return loop.state.is_cpu and static and context.cap > 1 and context.recorder.is_idle
+    fits = is_exporting() or (loop.state.is_cpu and not torch.is_grad_enabled())
+    return fits and all(hasattr(cache, "carried") for cache in context.block.caches)
 
 
-def loop_in_graph(step: Callable[[Any, Any], Any], loop: Any, context: Any) -> Any:
-    """The first step runs by itself, which gives every tensor of the loop's state its shape."""
-    first = step(loop._replace(number=loop.state.new_zeros((), dtype=torch.int64)), context)
-    names = ["number", "state", "memory", "key_values", "coda_key_values", "halted"]
-    names += [] if first.output is None else ["output"]
+def _given(record: Any, *names: str) -> Carried:
+    return {name: getattr(record, name) for name in names if getattr(record, name) is not None}
 
-    def carried(loop: Any) -> tuple[Any, ...]:  # Copies, since what a loop carries must not share memory.
-        tensors = (loop.running.mask, *(getattr(loop, name) for name in names))
-        return tree_map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), tensors)
 
-    def restored(mask: Tensor, *values: Any) -> Any:
-        running = Dense(first.running.batch, first.running.length, mask)
-        return first._replace(running=running, **dict(zip(names, values, strict=True)))
+def _with_sizes_of(inputs: Tensor, loop: Any) -> Any:
+    """Export cannot relate a size that it kept as a number outside the loop to the tensors inside."""
+    metadata, tokens = loop.metadata, Dense(inputs.shape[0], inputs.shape[1], loop.running.mask)
+    past = metadata.past if isinstance(metadata.past, Tensor) else metadata.positions.shape[1] - tokens.length
+    grid, _ = tokens.compact()
+    own = metadata.self_mask and metadata.self_mask._replace(grid=grid)
+    cross = metadata.cross_mask and metadata.cross_mask._replace(grid=grid)
+    metadata = metadata._replace(length=tokens.length, past=past, tokens=tokens, self_mask=own, cross_mask=cross)
+    return loop._replace(running=tokens, metadata=metadata)
 
-    last = torch.while_loop(
-        lambda mask, *_: mask.any(), lambda *x: carried(step(restored(*x), context)), carried(first)
-    )
-    return restored(*last)._replace(running=None)
+
+class Masked:
+    """Tokens halt one by one, and every step computes them all. A compiler needs such fixed shapes."""
+
+    def __init__(self, recurrence: Any, first: Any) -> None:
+        self.recurrence, self.first = recurrence, first
+
+    def resume(self, carried: Carried, context: Any) -> Any:
+        loop = self.first._replace(**carried["loop"])
+        return _with_sizes_of(context.inputs, loop) if is_exporting() else loop
+
+    def start(self) -> Carried:
+        return {"runs": self.first.running.padding_mask(self.first.state.device).flatten(), "loop": {}}
+
+    def step(self, carried: Carried, context: Any) -> Carried:
+        loop = self.resume(carried, context)
+        running = Dense(loop.running.batch, loop.running.length, carried["runs"])
+        loop = self.recurrence.step(loop._replace(running=running), context)
+        return {"runs": loop.running.mask, "loop": _given(loop, *_FIELDS, "halted")}
+
+    def finish(self, carried: Carried, context: Any) -> Any:
+        return self.first._replace(running=None, **carried["loop"])
+
+
+class Skipping(Masked):
+    """Each step gathers the running tokens, so that halted ones and padding skip the dense layers."""
+
+    def step(self, carried: Carried, context: Any) -> Carried:
+        index, loop = carried["runs"].nonzero().flatten(), self.resume(carried, context)
+        torch._check(index.shape[0] > 0)
+        rows = tree_map(lambda x: x.index_select(0, index), _given(loop, *_PER_TOKEN))
+        running = Gathered(loop.running.batch, loop.running.length, index=index)
+        loop = self.recurrence.step(loop._replace(running=running, **rows), context)
+
+        def spread(x: Tensor) -> Tensor:
+            return x.new_zeros(carried["runs"].shape[0], *x.shape[1:]).index_put((loop.running.index,), x)
+
+        fields = _given(loop, *_FIELDS, "halted") | tree_map(spread, _given(loop, *_PER_TOKEN))
+        return {"runs": spread(torch.ones_like(loop.running.index, dtype=torch.bool)), "loop": fields}
+
+
+class Together(Masked):
+    """All tokens stop at one step, as under fixed steps or when there is just one. They halt after the loop."""
+
+    def start(self) -> Carried:
+        return {"runs": self.first.state.new_ones((), dtype=torch.bool), "loop": {}}
+
+    def step(self, carried: Carried, context: Any) -> Carried:
+        loop, verdict = self.recurrence.advance(self.resume(carried, context), context)
+        runs = loop.number < context.cap
+        if verdict.halts is not False:
+            runs = runs & ~torch.as_tensor(verdict.halts, device=runs.device).view(())
+        return {"runs": runs, "loop": _given(loop, *_FIELDS), "verdict": _given(verdict, "cost", "steps")}
+
+    def finish(self, carried: Carried, context: Any) -> Any:
+        loop = self.first._replace(**carried["loop"])
+        if self.recurrence.is_built_in and not self.recurrence.halting.adaptive:  # No later step needs keys.
+            loop = loop._replace(number=context.cap)
+        return self.recurrence.halt(loop.running, None, Verdict(True, **carried["verdict"]), loop, context)
+
+
+def _caches(context: Any) -> list[Any]:
+    return [*context.block.caches, *(context.coda.caches if context.coda else ())]
+
+
+def _with_caches(context: Any, carried: list[Any]) -> Any:
+    def block(given: Any, carried: list[Any]) -> Any:
+        return given._replace(caches=[cache.carrying(x) for cache, x in zip(given.caches, carried, strict=False)])
+
+    coda = context.coda and block(context.coda, carried[len(context.block.caches) :])
+    return context._replace(block=block(context.block, carried), coda=coda)
+
+
+def _copied(carried: Carried) -> Carried:
+    """What a loop carries must not share memory."""
+    return tree_map(lambda x: x.clone(memory_format=torch.contiguous_format), carried)
+
+
+def loop_in_graph(recurrence: Any, loop: Any, context: Any) -> Any:
+    first, rule = loop._replace(number=loop.state.new_zeros((), dtype=torch.int64)), recurrence.halting
+    is_fixed = recurrence.is_built_in and not (rule.adaptive or rule.sets_depth)
+    kind = Skipping if is_exporting() else Masked
+    form = (Together if is_fixed or statically_known_true(loop.state.shape[0] == 1) else kind)(recurrence, first)
+
+    def step(carried: Carried) -> Carried:
+        inner = _with_caches(context, carried["caches"])
+        return _copied(form.step(carried, inner) | {"caches": [cache.carried for cache in _caches(inner)]})
+
+    # The first step runs by itself, which gives every carried tensor its shape.
+    start = form.start() | {"caches": [cache.carried for cache in _caches(context)]}
+    carried = step(start)
+    if is_exporting() and carried["loop"]["memory"].keys() == first.memory.keys():
+        # If only the shapes are used, the graph drops that step, and a runtime holds the block's weights once.
+        blank = tree_map(lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), carried)
+        carried = _copied(blank | start | {"loop": blank["loop"] | _given(first, "state", "memory")})
+
+    [carried] = torch.while_loop(lambda carried: carried["runs"].any(), lambda carried: (step(carried),), (carried,))
+    for cache, values in zip(_caches(context), carried["caches"], strict=True):
+        if values:
+            cache.carried = values
+    return form.finish(carried, context)
 
 
 # ============================================= layer.py =============================================
@@ -3096,7 +3269,7 @@ class Options(NamedTuple):
 
     num_encoder_steps: int | None = None  # None is the config's.
     num_decoder_steps: int | None = None
-    halting_threshold: float | None = None
+    halting_threshold: float | Tensor | None = None  # A graph serves every value of a tensor.
     initial_state: Tensor | None = None
     output_attentions: bool = False
     output_hidden_states: bool = False
@@ -3115,7 +3288,7 @@ class Context(NamedTuple):
     """What stays the same during a loop."""
 
     cap: int
-    threshold: float
+    threshold: float | Tensor
     inputs: Tensor  # (batch, length, width): the embeddings, after the prelude
     position_signal: Tensor | None  # (batch or 1, length, width)
     metadata: AttentionMetadata
@@ -3165,6 +3338,8 @@ class Recurrence(nn.Module):
     layer a different number of times and hang.
     """
 
+    _z3_leaf = True  # DeepSpeed's mark for such a unit
+
     def __init__(self, config: UniversalTransformerConfig, steps: int, causal: bool) -> None:
         super().__init__()
         self.config, self.causal, self.snapshot = config, causal, ConfigSnapshot(config)
@@ -3179,6 +3354,7 @@ class Recurrence(nn.Module):
         self.coda = nn.ModuleList(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
         self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
+        self.loops_in_graphs = self.is_built_in  # A user's part may branch on the step's number, a tensor there.
         self.idle_passes: int | None = 0  # Counts until a token first reaches the steps that carry gradients.
         self.norm_between_steps = config.norm_between_steps
         normed = config.norm_position != "post" or config.norm_between_steps or config.norm_before_coda
@@ -3186,6 +3362,23 @@ class Recurrence(nn.Module):
 
     def step(self, loop: LoopState, context: Context) -> LoopState:
         """One step of the paper's algorithm, for the tokens that still run."""
+        new, verdict = self.advance(loop, context)
+        tokens = new.metadata.tokens
+        halting, running = tokens.split(verdict.halts, last=new.number == context.cap)
+        if halting is None:
+            return new
+        new = self.halt(halting, running, verdict, new, context)
+        if running is None:
+            return new
+        # A dense layout goes on computing halted tokens. They keep their earlier values, so that those stay finite.
+        return new._replace(
+            state=tokens.narrow(running, new.state, loop.state),
+            output=None if new.output is None else tokens.narrow(running, new.output),
+            memory={name: tokens.narrow(running, x, loop.memory.get(name)) for name, x in new.memory.items()},
+        )
+
+    def advance(self, loop: LoopState, context: Context) -> tuple[LoopState, Verdict]:
+        """Runs the block, asks the halting rule, and adds to the weighted sum."""
         assert loop.running is not None
         tokens, number = loop.running, loop.number + 1
         metadata = loop.metadata.for_tokens(tokens, self.coordinates.positions, loop.state)
@@ -3197,27 +3390,13 @@ class Recurrence(nn.Module):
         loop = loop._replace(number=number, metadata=metadata, key_values=key_values)
 
         verdict, loop = self._ask_halting_rule(before, state, loop, context)
-        output = weighted_sum(loop.output, state, verdict)
-        halting, running = tokens.split(verdict.halts, last=number == context.cap)
-
-        if halting is None:
-            return loop._replace(state=state, output=output, memory=verdict.memory)
-        loop = self._halt(halting, running, state, output, verdict, loop, context)
-        if running is None:
-            return loop._replace(running=None)
-        # A dense layout goes on computing halted tokens. They keep their earlier values, so that those stay finite.
-        return loop._replace(
-            running=running,
-            state=tokens.narrow(running, state, loop.state),
-            output=None if verdict.weight is None else tokens.narrow(running, output),
-            memory={name: tokens.narrow(running, x, loop.memory.get(name)) for name, x in verdict.memory.items()},
-        )
+        output = None if verdict.weight is None else weighted_sum(loop.output, state, verdict)
+        return loop._replace(state=state, output=output, memory=verdict.memory), verdict
 
     def loop(self, loop: LoopState, context: Context) -> LoopState:
         """Steps until no token runs. Only the last `backprop_steps` of the cap carry gradients."""
-        # A user's parts may branch on the step's number, which in a graph's loop is a tensor.
-        if self.halting.adaptive and self.is_built_in and not self.training and can_loop_in_graph(loop, context):
-            return loop_in_graph(self.step, loop, context)
+        if self.loops_in_graphs and not self.training and can_loop_in_graph(loop, context):
+            return loop_in_graph(self, loop, context)
         detached = context.cap - (self.config.backprop_steps or context.cap)
         if detached > 0 and torch.is_grad_enabled():
             with torch.no_grad():
@@ -3247,7 +3426,7 @@ class Recurrence(nn.Module):
         x = self.injection(state, tokens.pack(context.inputs), number).to(state.dtype)
         if context.position_signal is not None:
             x = x + tokens.pack(context.position_signal)
-        return self.coordinates.add_step_signal(x, number)
+        return self.coordinates.add_step_signal(x, number, context.cap)
 
     def _ask_halting_rule(
         self, before: Tensor, state: Tensor, loop: LoopState, context: Context
@@ -3284,24 +3463,18 @@ class Recurrence(nn.Module):
             context.recorder.add_output(weighted_sum(loop.output, state, at_cap), tokens)
         return verdict, loop
 
-    def _halt(
-        self,
-        halting: Tokens,
-        running: Tokens | None,
-        state: Tensor,
-        output: Tensor,
-        verdict: Verdict,
-        loop: LoopState,
-        context: Context,
+    def halt(
+        self, halting: Tokens, running: Tokens | None, verdict: Verdict, loop: LoopState, context: Context
     ) -> LoopState:
         """Puts away the results of the tokens that halt, and leaves their keys and values for the others."""
-        tokens = loop.metadata.tokens
+        tokens, state = loop.metadata.tokens, loop.state
         count, number = state.shape[0], loop.number
         steps = (
             number.expand(count, 1)
             if isinstance(number, Tensor)
             else state.new_full((count, 1), number, dtype=torch.int64)
         )
+        output = state if loop.output is None else loop.output
         results = {"output": output, "steps": steps if verdict.steps is None else verdict.steps}
         if verdict.cost is not None:
             results["cost"] = verdict.cost
@@ -3315,11 +3488,11 @@ class Recurrence(nn.Module):
 
         # Tokens that still run, or that come later through the cache, go on attending to the halted ones.
         key_values = loop.key_values
-        attended = running is not None or (context.block.caches and loop.number < context.cap)
+        attended = running is not None or (context.block.caches and (number == context.cap) is not True)
         if attended and self.config.halted_keys == "projected":
             following = self._step_input(tokens.narrow(halting, state), halting, loop.number + 1, context)
             key_values = context.block.project_halted(following, halting, loop.metadata, key_values)
-        return loop._replace(halted=halted, key_values=key_values)
+        return loop._replace(running=running, halted=halted, key_values=key_values)
 
     def _into_coda(self, state: Tensor) -> Tensor:
         return self.final_norm(state) if self.config.norm_before_coda else state
@@ -3367,7 +3540,7 @@ class Recurrence(nn.Module):
         read_coda = coda_at_each_step if self.is_last and decides and reads_coda(config) else None
         context = Context(
             cap,
-            options.halting_threshold or config.halting_threshold,
+            config.halting_threshold if options.halting_threshold is None else options.halting_threshold,
             inputs,
             signal,
             metadata,
@@ -4045,7 +4218,10 @@ def _options(config: UniversalTransformerConfig, kwargs: dict[str, Any]) -> Opti
     """Takes what concerns the loop out of a call's keywords."""
     given = {name: value for name in CALL_SETTINGS if (value := kwargs.pop(name, None)) is not None}
     for name, value in given.items():
-        check_field(name, value)
+        if name != "halting_threshold" or not isinstance(value, Tensor):
+            check_field(name, value)
+        elif can_read(value):
+            check_field(name, value.tolist())
     if "halting_threshold" in given and not (config.learns_to_halt or torch.compiler.is_compiling()):
         warnings.warn(f"`halting_threshold` has no effect with `halting={config.halting!r}`.", stacklevel=2)
     for name in ("output_attentions", "output_hidden_states", "output_steps", "output_final_state"):

@@ -68,7 +68,7 @@ def test_an_export_of_a_seq2seq_model(model, exported, command, script, tmp_path
 
 
 def test_a_failed_export_leaves_nothing(command, tmp_path):
-    assert command("export", tmp_path, "--output", tmp_path / "new" / "folder").status == 2
+    assert command("export", tmp_path, "--output", tmp_path / "new" / "folder").status == 1
     assert not list(tmp_path.iterdir())
 
 

@@ -9,7 +9,7 @@ import torch
 from datasets import Dataset
 from safetensors.torch import load_file
 from torch.nn.modules.module import register_module_forward_hook
-from transformers import TrainerCallback, pipeline
+from transformers import AutoTokenizer, TrainerCallback, pipeline
 
 from tests.processes import python
 from transformers_ut import UniversalTransformerForTokenClassification
@@ -201,6 +201,13 @@ def test_the_untied_baseline_carries_nothing(tmp_path, passes):
     train(squares(), tmp_path, untied=True, grid_shape=[3, 3], hidden_size=16, max_steps=2)
     assert load_model(tmp_path)[0].config.layers_per_step == 16
     assert [(each["num_encoder_steps"], "initial_state" in each) for each in passes] == [(1, False)] * 2
+
+
+def test_a_solver_that_learns_to_generate_gets_an_end_token(tmp_path):
+    train(strings(), tmp_path / "symbols", **SMALL)
+    train(pairs(), tmp_path / "pairs", start_from=tmp_path / "symbols", max_steps=1, num_decoder_steps=2)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "pairs")
+    assert tokenizer("one").input_ids[-1] == tokenizer.eos_token_id
 
 
 def test_a_solver_can_become_a_tagger(tmp_path):

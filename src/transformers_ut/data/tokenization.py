@@ -91,8 +91,13 @@ def load_tokenizer(name: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
     return tokenizer_within(name, None)
 
 
-def tokenizer_within(name: str | os.PathLike[str], vocab_size: int | None) -> "PreTrainedTokenizerBase":
-    """If a trained model has no row to spare for a padding token, as in the Llama family, its end token pads."""
+def tokenizer_within(
+    name: str | os.PathLike[str], vocab_size: int | None, generates: bool = True
+) -> "PreTrainedTokenizerBase":
+    """If a trained model has no row to spare for a padding token, as in the Llama family, its end token pads.
+
+    Only a model that `generates` is given an end token. An encoder would meet one that it never saw in training.
+    """
     from transformers import AutoTokenizer
 
     if Path(name).is_dir() and not any(_TOKENIZER_FILE.search(file) for file in os.listdir(name)):
@@ -108,11 +113,11 @@ def tokenizer_within(name: str | os.PathLike[str], vocab_size: int | None) -> "P
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what Transformers builds from a lone config
         raise DataError(f"{name} has no vocabulary. Give a model that comes with its tokenizer.")
 
-    if tokenizer.eos_token is None:
+    if tokenizer.eos_token is None and (generates or tokenizer.sep_token or tokenizer.pad_token is None):
         tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or _EOS})
     if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
         tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token if len(tokenizer) == vocab_size else _PAD})
-    if tokenizer.eos_token_id not in ids:
+    if generates and tokenizer.eos_token_id not in ids:
         if not tokenizer.is_fast:
             raise DataError(f"The tokenizer of {name} appends no end token. Choose another, or train one.")
         tokenizer.add_eos_token = True

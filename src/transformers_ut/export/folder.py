@@ -74,7 +74,7 @@ def export(
 
 
 def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path, int8: bool = False) -> None:
-    """The model is changed on the way: to float32, and to attention that is written out."""
+    """The model is changed on the way: to float32, to attention that is written out, and in whether it loops."""
     if not HAS_LOOPS:
         logger.warning(f"With torch {torch.__version__} a graph runs every step to the cap. Its loop needs torch 2.13.")
     model.float().eval().set_attn_implementation("eager")

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch._dynamo.exc import TorchDynamoException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from ..configuration_universal_transformer import PARTS
 from ..model.cache import SourceCacheLayer, cache_depths, new_cache, own_cache
 from ..model.outputs import CACHE
 from ..model.packing import Tokens
+from ..model.parts.registry import is_built_in
 from ..model.recurrence import Recurrence
 from .cache import GraphCacheLayer
 from .passes import quietly
@@ -165,25 +167,22 @@ def graphs_of(model: Any) -> list[Graph]:
 @torch.no_grad()
 def to_onnx(graph: Graph) -> Any:
     """Users' parts get a loop too, unless they need the step's number as an integer."""
-    loops = [each for each in graph.modules() if isinstance(each, Recurrence) and not each.loops_in_graphs]
     try:
-        for loop in loops:
-            loop.loops_in_graphs = True
-        return _traced(graph)
+        return _traced(graph, loops=True)
     except (TorchDynamoException, GuardOnDataDependentSymNode):
-        if not loops:
+        if all(is_built_in(graph.config.part(field)) for field in PARTS):
             raise
-        logger.warning(
-            f"A part of your own cannot be traced in a loop, where the step's number is a tensor. So {graph.file} "
-            "holds and runs every step up to the cap."
-        )
-    finally:
-        for loop in loops:
-            loop.loops_in_graphs = False
-    return _traced(graph)
+    logger.warning(
+        f"A part of your own cannot be traced in a loop, where the step's number is a tensor. So {graph.file} holds "
+        "and runs every step up to the cap."
+    )
+    return _traced(graph, loops=False)
 
 
-def _traced(graph: Graph) -> Any:
+def _traced(graph: Graph, loops: bool) -> Any:
+    for module in graph.modules():
+        if isinstance(module, Recurrence):
+            module.loops_in_graphs = loops
     inputs = graph.inputs()
     examples = {name: example for name, (example, _) in inputs.items()}
     axes = {name: axes for name, (_, axes) in inputs.items()}

@@ -48,7 +48,9 @@ class Neighbours:
         if after and metadata.causal:
             raise ValueError(f"A causal transition cannot see the future, so `after` must be 0, got {after}.")
         row = self.update(x[:, None])[:, 0]  # (batch, keys, size)
-        if metadata.segment_ids is None and isinstance(metadata.past, int) and not metadata.padding.holes:
+        # A graph must serve a past of any length, even one that is shorter than the window.
+        is_known = isinstance(metadata.past, int) and not (metadata.causal and is_exporting())
+        if metadata.segment_ids is None and is_known and not metadata.padding.holes:
             reach = before + metadata.length
             row = row[:, -reach:]
             return tokens.pack(function(F.pad(row, (0, 0, reach - row.shape[1], after))))

@@ -168,6 +168,9 @@ class Packed(Tokens):
 class Gathered(Packed):
     """Packed in an exported graph, which finds the rows by itself. Attention takes the whole batch's grid."""
 
+    def pack(self, grid: Tensor) -> Tensor:
+        return take(Tokens.pack(self, grid), self.index)
+
     def _split(self, halts: Tensor) -> tuple[Tokens | None, Tokens | None]:
         assert self.index is not None
         halts = halts.flatten().expand(self.index.shape)
@@ -226,4 +229,5 @@ def lay_out(states: Tensor, padding_mask: Tensor | None, lengths: list[int] | No
             return Packed(batch, length)
         if lengths is not None:
             return Packed.of(padding_mask, lengths)
-    return Dense(batch, length, None if padding_mask is None else padding_mask.flatten())
+    # A copy, since a graph's loop cannot read two views of one tensor.
+    return Dense(batch, length, None if padding_mask is None else padding_mask.flatten().clone())

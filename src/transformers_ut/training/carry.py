@@ -62,7 +62,7 @@ class Recipe:
 
 
 class CarryingTrainer(CheckedTrainer):
-    """Unsolved rows queue for the first places of a later update. The loader's rows for those places are passed over."""
+    """Unsolved rows queue for the first places of a later update. The loader's rows for those are passed over."""
 
     def __init__(self, *args: Any, recipe: Recipe, tokens: list[int], empty: list[int], **kwargs: Any) -> None:
         """`tokens` has the token of each label, and `empty` those of an empty cell."""

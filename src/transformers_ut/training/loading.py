@@ -19,7 +19,7 @@ from ..data import causal_tokenizer
 from ..data.configs import read_config
 from ..data.tokenization import tokenizer_within
 from ..errors import gist
-from .heads import Head, Symbols, saved_head
+from .heads import Head, saved_head
 from .output import is_unfinished
 
 LABELS = ("id2label", "label2id", "problem_type", "finetuning_task")
@@ -47,10 +47,8 @@ def load_model(
         ValueError: There is no such model, or it is damaged or of another kind.
     """
     device = _usable(device)
-    head = head_in(name)
+    head_in(name)
     model, tokenizer = open_model(name, config, trust_remote_code, new_parts)
-    if head is Symbols:  # whose tokenizer must not append an end token
-        tokenizer = head.adapt(tokenizer, tokenizer.model_max_length)
     return model.to(device), tokenizer
 
 
@@ -61,7 +59,11 @@ def head_in(name: str | os.PathLike[str]) -> type[Head]:
 
 
 def open_model(
-    name: str | os.PathLike[str], changes: dict[str, Any], trust_remote_code: bool = False, new_parts: bool = True
+    name: str | os.PathLike[str],
+    changes: dict[str, Any],
+    trust_remote_code: bool = False,
+    new_parts: bool = True,
+    will_generate: bool = False,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model as it was saved, whatever its head."""
     name, saved = os.path.expanduser(name), saved_config(name)
@@ -102,8 +104,8 @@ def open_model(
     lacking = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
     if unfit := sorted(unused + [key for key in lacking if not any(part in key for part in free)]):
         raise ValueError(f"The weights in {name} do not fit its config{given}, such as {unfit[0]}.")
-    # This sees to an end token, even where a causal model was saved with none.
-    tokenizer = tokenizer_within(name, size := model.config.vocab_size)
+    generates = will_generate or model.config.is_encoder_decoder or model.config.is_decoder
+    tokenizer = tokenizer_within(name, size := model.config.vocab_size, generates)
     if Path(name).is_dir() and not Path(name, "tokenizer_config.json").exists():  # with its limit and special tokens
         raise ValueError(f"{name} has no tokenizer_config.json. Copy the model again.")
     if model.config.is_decoder and AutoTokenizer.from_pretrained(name, trust_remote_code=False)("").input_ids == [

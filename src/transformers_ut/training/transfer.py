@@ -29,7 +29,8 @@ def trained_model(
     fields = head.configure(data, earlier if (same := saved_head(saved) is head) else None)
     keeps = same and fields.get("id2label", earlier.id2label) == earlier.id2label
     # Labels that are about to go must not count against the given settings.
-    model, tokenizer = open_model(name, given | (fields if keeps else dict.fromkeys(LABELS)), **options)
+    changes = given | (fields if keeps else dict.fromkeys(LABELS))
+    model, tokenizer = open_model(name, changes, will_generate=head.kind.can_generate(), **options)
     vars(model.config).pop("calibrated_from", None)
     check_parts(model.config, given)
     model = own_weights(model) if keeps else _with_head(head, model, tokenizer, given, fields)
