@@ -2248,18 +2248,14 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         if settings.prefill_chunk_size and not (is_allocated or self.config.is_encoder_decoder):
             # The first chunk is compiled too. Only a pass tells which buffers the layers need.
             rows = batch * max(settings.num_beams, settings.num_return_sequences)
-            ids, steps = (
-                torch.zeros(rows, 1, dtype=torch.int64, device=self.device),
-                model_kwargs.get("num_decoder_steps"),
-            )
-            self.model.decoder(ids, cache=model_kwargs[CACHE], num_decoder_steps=steps)
+            ids = torch.zeros(rows, 1, dtype=torch.int64, device=self.device)
+            self.model.decoder(ids, cache=model_kwargs[CACHE], num_decoder_steps=model_kwargs.get("num_decoder_steps"))
             model_kwargs[CACHE].reset()
         if self.config.learns_to_halt and self.model.decoder.recurrence.is_built_in:
             threshold = model_kwargs.get("halting_threshold")
+            threshold = self.config.halting_threshold if threshold is None else threshold
             if not isinstance(threshold, Tensor):  # One graph serves every value of a tensor.
-                check_field(
-                    "halting_threshold", threshold := self.config.halting_threshold if threshold is None else threshold
-                )
+                check_field("halting_threshold", threshold)
                 model_kwargs["halting_threshold"] = torch.tensor(threshold, dtype=torch.float32, device=self.device)
 
     def _check_cache_fits(self, settings: GenerationConfig, batch: int, length: int, steps: int, dynamic: bool) -> None:

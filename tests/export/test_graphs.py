@@ -106,6 +106,17 @@ def test_a_users_rule_gets_a_loop_unless_it_branches_on_the_step(tmp_path, monke
     assert ("runs every step up to the cap" in caplog.text) == (not count)
 
 
+class Peeking(Twice):
+    def forward(self, step, memory):
+        return super().forward(step, memory) if step.threshold < 1 else ut.Verdict(False, memory)
+
+
+def test_a_rule_that_branches_on_the_threshold_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(PARTS["halting"], "own", Peeking)
+    with pytest.raises(ValueError, match="branches on a tensor's value or on the threshold"):
+        write(tiny.model(CLASSIFIER, halting="own", num_encoder_steps=2), None, tmp_path)
+
+
 def test_a_seq2seq_model_with_a_random_state_is_refused(tmp_path):
     with pytest.raises(ValueError, match="random first state"):
         write(tiny.model(state_init="random", input_injection=True), None, tmp_path)

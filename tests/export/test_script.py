@@ -10,17 +10,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.cli.conftest import data, model  # noqa: F401
-from tests.processes import python
+from tests.processes import ROOT, python
 from transformers_ut.cli import main
 from transformers_ut.export import export, run
-from transformers_ut.export.check import agreement
+from transformers_ut.export.check import deviation
 from transformers_ut.export.passes import quantize
 from transformers_ut.training import generate, load_model, train
+from transformers_ut.training.batches import by_length
 
 from .conftest import needs_loops
 
 pytestmark = [pytest.mark.slow, needs_loops]
 
+CARDS = ROOT / "model_cards"
 WITHOUT_TORCH = "import runpy, sys; sys.modules.update(torch=None, transformers=None, transformers_ut=None); "
 WITHOUT_TORCH += "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
 LINES = "\ufeffone\r\n\n  cafe\u0301 \nten\ntwo</s>\n".encode() + b"two" * 400
@@ -60,16 +62,54 @@ def test_an_export_of_a_seq2seq_model(model, exported, command, script, tmp_path
         quantize(graph)
         assert b"MatMulInteger" in graph.read_bytes()
     assert script(small, "one", "café") == "1\n007\n"
-    assert agreement(load_model(model)[0], small) > 0.8
+    assert 0 < deviation(load_model(model)[0], small) < 0.1
+
+    (small / "encoder_model.onnx").write_bytes(b"cut")
+    with pytest.raises(SystemExit):
+        script(small, "one")
+    assert "encoder_model.onnx does not load" in capsys.readouterr().err
 
     before = sorted(exported.iterdir())
     assert "is not empty" in command("export", model, "--output", exported).err
     assert sorted(exported.iterdir()) == before
 
 
-def test_a_failed_export_leaves_nothing(command, tmp_path):
-    assert command("export", tmp_path, "--output", tmp_path / "new" / "folder").status == 1
+def test_a_failed_export_leaves_nothing(command, tmp_path, monkeypatch):
+    def refuse(_, tokenizer, folder, int8):
+        (folder / "model.onnx").touch()
+        raise OSError("It went wrong.")
+
+    monkeypatch.setattr("transformers_ut.export.folder.write", refuse)
+    assert "It went wrong." in command("export", CARDS / "babi", "--output", tmp_path / "new" / "folder").err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("card", "settings", "message"),
+    [
+        ("copy", {"halting_threshold": 0.5}, "`halting_threshold` has no effect"),
+        ("babi", {"num_decoder_steps": 2}, "`num_decoder_steps` has no effect"),
+        ("babi", {"num_encoder_steps": 9}, "the learned step table has 4"),
+        ("babi", {"halting_whole_rows": True}, "applies only if `halting` is 'confidence'"),
+        ("copy", {"max_new_tokens": 5}, "`max_new_tokens` is not a field"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_setting_that_cannot_apply_is_refused(tmp_path, card, settings, message):
+    with pytest.raises(ValueError, match=message):
+        export(CARDS / card, tmp_path, **settings)
+
+
+def test_fewer_steps_in_8_bits(command, script, tmp_path):
+    story, flags = "Mary went to the garden. Where is Mary?", ["--num-encoder-steps", "1"]
+    assert "In 8 bits" in command("export", CARDS / "babi", "--output", tmp_path, "--int8", *flags).err
+    assert b"MatMulInteger" in (tmp_path / "model.onnx").read_bytes()
+    assert script(tmp_path, story) == command("generate", CARDS / "babi", story, *flags).out
+
+
+@given(st.lists(st.integers(1, 40) | st.integers(1, 4096), max_size=40), st.integers(1, 8))
+def test_the_script_makes_the_commands_batches(lengths, size):
+    assert list(run.by_length(dict(enumerate(lengths)), size)) == list(by_length(lengths, size))
 
 
 TEXTS = ["a b", "b a a", "ab", "b b b a"]
@@ -88,6 +128,7 @@ def test_the_script_reads_and_writes_as_the_command_does(tmp_path, head, caplog)
     # One step, which needs no loop and so is quick to trace.
     options = {"num_decoder_steps" if head == "causal" else "num_encoder_steps": 1, "hidden_size": 16, "max_steps": 20}
     options |= {} if head in ("tagger", "symbols") else {"max_source_length": 8}
+    options |= {"position_embedding": "learned", "max_position_embeddings": 12} if head == "causal" else {}
     rows = Dataset.from_dict(ROWS[head])
     train(rows, saved := tmp_path / "model", validation=rows, learning_rate=0.02, disable_tqdm=True, **options)
     if head == "causal":
@@ -101,7 +142,7 @@ def test_the_script_reads_and_writes_as_the_command_does(tmp_path, head, caplog)
     @settings(max_examples=8)
     @given(st.lists(st.text("ab é<s>\u200b", max_size=12).map(str.strip), min_size=1, max_size=5))
     def same(texts):
-        found, expected = list(script.outputs(texts, 2)), list(generate(*reference, texts, **greedy))
+        found, expected = list(script.outputs(texts, 2)), list(generate(*reference, texts, batch_size=2, **greedy))
         if head == "regression":
             found, expected = ([float(x or 0) for x in each] for each in (found, expected))
             expected = pytest.approx(expected, abs=0.01)

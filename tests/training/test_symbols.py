@@ -205,7 +205,7 @@ def test_the_untied_baseline_carries_nothing(tmp_path, passes):
 
 def test_a_solver_that_learns_to_generate_gets_an_end_token(tmp_path):
     train(strings(), tmp_path / "symbols", **SMALL)
-    train(pairs(), tmp_path / "pairs", start_from=tmp_path / "symbols", max_steps=1, num_decoder_steps=2)
+    train(pairs(), tmp_path / "pairs", start_from=tmp_path / "symbols", max_steps=1, halting="none")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "pairs")
     assert tokenizer("one").input_ids[-1] == tokenizer.eos_token_id
 

@@ -47,16 +47,14 @@ def check(model: Any, folder: Path) -> None:
         raise ValueError("The model's results change with rounding, so no export can be checked. Lower its steps.")
 
 
-def agreement(model: Any, folder: Path) -> float:
-    """The share of the model's best choices that the graphs make too. Quantized ones cannot meet the tolerance."""
-    same = []
+def deviation(model: Any, folder: Path) -> float:
+    """How far the graphs' outputs lie from the model's, as a share of their size: the median over the calls."""
+    shares = []
     for calls in _cases(model, folder):
         for call, expected in zip(calls, _replay(model, calls), strict=True):
             name = next(iter(expected))
-            if not np.isfinite(found := call.outputs[name]).all():
-                raise ValueError("The quantized graph gives numbers that are not finite. Leave out `int8`.")
-            same += (found.argmax(-1) == expected[name].argmax(-1)).flatten().tolist()
-    return sum(same) / len(same)
+            shares.append(np.linalg.norm(call.outputs[name] - expected[name]) / np.linalg.norm(expected[name]))
+    return float(np.median(shares))
 
 
 def _cases(model: Any, folder: Path) -> Iterator[list[Call]]:
@@ -67,10 +65,9 @@ def _cases(model: Any, folder: Path) -> Iterator[list[Call]]:
     for runner.threshold in (config.halting_threshold, 0.4) if config.learns_to_halt else (config.halting_threshold,):
         for lengths in _LENGTHS:
             longest = places - (count - 1) * config.is_decoder
-            values = runner.start(
-                rows := [random.integers(config.vocab_size, size=min(n, longest)).tolist() for n in lengths]
-            )
-            source, calls = model_inputs(rows) if config.is_encoder_decoder else {}, []
+            rows = [random.integers(config.vocab_size, size=min(n, longest)).tolist() for n in lengths]
+            values = runner.start(rows)
+            source, calls = _padded(rows) if config.is_encoder_decoder else {}, []
             for _ in range(count):
                 outputs = runner.step(values)
                 names = ["input_ids"] + ["attention_mask", "initial_state"] * (not source)
@@ -83,7 +80,7 @@ def _cases(model: Any, folder: Path) -> Iterator[list[Call]]:
             yield calls
 
 
-def model_inputs(rows: list[list[int]]) -> dict[str, Tensor]:
+def _padded(rows: list[list[int]]) -> dict[str, Tensor]:
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, -1)
     return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
 

@@ -13,7 +13,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import publishing
-from ..configuration_universal_transformer import CALL_SETTINGS
+from ..configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig
 from ..data.token_ids import MAX_ROW_TOKENS
 from ..integrations.compat import generation_arguments
 from ..model.graph_loop import HAS_LOOPS
@@ -22,8 +22,9 @@ from ..training.heads.base import within_positions
 from ..training.heads.labels import names_of
 from ..training.heads.symbols import grid_of
 from ..training.loading import open_model
+from ..training.settings import check_parts, part_settings
 from . import run
-from .check import agreement, check
+from .check import check, deviation
 from .graphs import graphs_of, to_onnx
 from .passes import quantize, tidy
 
@@ -40,6 +41,7 @@ _SERVED = (
     "assistant",
 )
 _SERVED_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_MAX_DEVIATION = 0.5  # of 8-bit outputs. A few hundredths are usual.
 
 logger = logging.getLogger(__name__)
 
@@ -62,21 +64,40 @@ def export(
     folder = Path(output).expanduser()
     with publishing.claim(folder):
         publishing.check_empty(folder)
-        model, tokenizer = open_model(name, config, trust_remote_code, new_parts=False)
-        for setting in CALL_SETTINGS:  # `generate` prefers these to the config's
-            saved = getattr(getattr(model, "generation_config", None), setting, None)
-            if saved is not None and setting not in config:
-                setattr(model.config, setting, saved)
+        model, tokenizer = _open(name, config, trust_remote_code)
         (folder / publishing.DRAFT).mkdir(parents=True)
         write(model, tokenizer, folder / publishing.DRAFT, int8)
         publishing.publish(folder)
     logger.info(f"Saved the export in {output}.")
 
 
+def _open(name: str | os.PathLike[str], changes: dict[str, Any], trust_remote_code: bool) -> tuple[Any, Any]:
+    # The steps and the threshold are set afterwards, as a call would: a learned table keeps its size.
+    fields = {field: value for field, value in changes.items() if field not in CALL_SETTINGS}
+    model, tokenizer = open_model(name, fields, trust_remote_code, new_parts=False)
+    config = model.config
+    if unknown := fields.keys() - UniversalTransformerConfig.__annotations__.keys() - part_settings().keys():
+        raise ValueError(f"`{min(unknown)}` is not a field of the config.")
+    check_parts(config, fields)
+    applies = {
+        "num_encoder_steps": config.is_encoder_decoder or not config.is_decoder,
+        "num_decoder_steps": config.is_encoder_decoder or config.is_decoder,
+        "halting_threshold": config.learns_to_halt,
+    }
+    for setting in CALL_SETTINGS:
+        if setting in changes and not applies[setting]:
+            raise ValueError(f"`{setting}` has no effect on this model.")
+        # `generate` prefers the generation config's value to the config's.
+        value = changes.get(setting, getattr(getattr(model, "generation_config", None), setting, None))
+        if value is not None:
+            setattr(config, setting, value)
+    return model, tokenizer
+
+
 def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path, int8: bool = False) -> None:
     """The model is changed on the way: to float32, to attention that is written out, and in whether it loops."""
     if not HAS_LOOPS:
-        logger.warning(f"With torch {torch.__version__} a graph runs every step to the cap. Its loop needs torch 2.13.")
+        raise ValueError(f"Exporting needs torch 2.13 or later, for the loop. This is {torch.__version__}.")
     model.float().eval().set_attn_implementation("eager")
     graphs = graphs_of(model)
     settings = {"graphs": [graph.file for graph in graphs], **_model_settings(model)}
@@ -97,8 +118,9 @@ def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, fol
     if int8:
         for graph in graphs:
             quantize(folder / graph.file)
-        share = agreement(model, folder)
-        logger.info(f"In 8 bits, they make {share:.0%} of its choices on random tokens. Score them on your own data.")
+        if not (share := deviation(model, folder)) < _MAX_DEVIATION:
+            raise ValueError(f"In 8 bits, this model's outputs are off by {share:.0%}. Leave out `int8`.")
+        logger.info(f"In 8 bits, the outputs are off by {share:.1%} on random tokens. Score them on your own data.")
 
 
 def _model_settings(model: Any) -> dict[str, Any]:
@@ -128,7 +150,7 @@ def _head_settings(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[str, 
         raise ValueError("The script of an export needs a fast tokenizer, which this model does not have.")
     limit = head.tokenizer.model_max_length if head.lengths else within_positions(model.config, MAX_ROW_TOKENS)
     settings = {"head": head.name, "max_input_tokens": limit, "prefix": ""}
-    settings |= {name: getattr(tokenizer, name) for name in ("truncation_side", "split_special_tokens")}
+    settings |= {name: getattr(tokenizer, name) for name in ("truncation_side", "split_special_tokens", "unk_token_id")}
     if not model.can_generate():
         return settings | {"labels": names_of(model.config), "problem_type": getattr(head, "problem_type", None)}
 

@@ -105,8 +105,9 @@ class DecoderGraph(Graph):
 
     def forward(self, inputs: Named) -> Named:
         inputs, cache = dict(inputs), new_cache(self.seq2seq)
-        ids, mask = inputs.pop("input_ids"), inputs.pop("attention_mask", None)
-        length = inputs["past_key_values.0.0"].shape[3] if self.channels[0] else mask.shape[1] - ids.shape[1]  # type: ignore[union-attr]
+        ids = inputs.pop("input_ids")
+        mask: Any = inputs.pop("attention_mask", None)
+        length = inputs["past_key_values.0.0"].shape[3] if self.channels[0] else mask.shape[1] - ids.shape[1]
         layers = own_cache(cache).layers = []
         for index, (steps, slots) in enumerate(self.depths):
             past = [inputs.pop(f"past_key_values.{index}.{channel}") for channel in range(len(self.channels[index]))]
@@ -128,9 +129,8 @@ class DecoderGraph(Graph):
             kept.append(SourceCacheLayer())
             kept[-1].keep(keys, values, 1)
         source_mask = inputs.pop("encoder_attention_mask")
-        unread = keys.new_zeros(
-            *source_mask.shape, self.config.hidden_size
-        )  # With the keys made, only its shape counts.
+        # With the keys made, only the shape of the encoder's output counts.
+        unread = keys.new_zeros(*source_mask.shape, self.config.hidden_size)
         encoded = {"last_hidden_state": unread, "positions": inputs.pop("encoder_positions", None)}
         return self.model(None, source_mask, ids, mask, encoded, cache, **inputs)
 
@@ -172,11 +172,17 @@ def to_onnx(graph: Graph) -> Any:
     except (TorchDynamoException, GuardOnDataDependentSymNode):
         if all(is_built_in(graph.config.part(field)) for field in PARTS):
             raise
+    try:
+        program = _traced(graph, loops=False)
+    except GuardOnDataDependentSymNode as error:
+        raise ValueError(
+            "A part of your own branches on a tensor's value or on the threshold, which no graph can. Use torch.where."
+        ) from error
     logger.warning(
         f"A part of your own cannot be traced in a loop, where the step's number is a tensor. So {graph.file} holds "
         "and runs every step up to the cap."
     )
-    return _traced(graph, loops=False)
+    return program
 
 
 def _traced(graph: Graph, loops: bool) -> Any:

@@ -9,9 +9,11 @@ It writes one line for each input. A model that generates takes the likeliest to
 import argparse
 import io
 import json
+import os
 import re
 import sys
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -23,7 +25,11 @@ from tokenizers import Tokenizer
 
 SETTINGS = "export.json"
 _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
-_ROW_TOKENS = 512  # A batch has room for this many tokens in each row, and so holds fewer of longer rows.
+_NOTES = {
+    "cut": "Inputs that were cut to the model's limit",
+    "unknown": "Inputs with characters or words that the tokenizer does not know",
+    "unfinished": "Outputs that reached the length limit, which --max-new-tokens sets",
+}
 
 Values = dict[str, np.ndarray]  # by the names of the graphs' inputs and outputs
 
@@ -33,7 +39,10 @@ class Graph:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.force_spinning_stop", "1")  # An idle graph must not hold a core.
-        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        try:
+            self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # Its errors share no other base class.
+            raise ValueError(f"{path} does not load. Copy the whole folder again. {error}") from error
         self.inputs: dict[str, list[Any]] = {each.name: each.shape for each in self.session.get_inputs()}
         self.outputs = [each.name for each in self.session.get_outputs()]
 
@@ -111,11 +120,12 @@ class Head:
     def __init__(self, model: Model, tokenizer: Tokenizer, max_new_tokens: int | None) -> None:
         self.model, self.tokenizer, self.max_new_tokens = model, tokenizer, max_new_tokens
         self.settings, self.limit = model.settings, model.settings["max_input_tokens"]
+        self.notes: Counter[str] = Counter()
 
     def read(self, text: str) -> list[int]:
         ids = self.tokenizer.encode(text := self.settings["prefix"] + text).ids
         if len(ids) > self.limit:
-            warn(f"Cut an input to {self.limit:,} tokens.")
+            self.notes["cut"] += 1
             self.tokenizer.enable_truncation(self.limit, direction=self.settings["truncation_side"])
             ids = self.tokenizer.encode(text).ids
             self.tokenizer.no_truncation()
@@ -134,20 +144,23 @@ class Head:
         raise NotImplementedError
 
     def generate(self, rows: list[list[int]], most: int) -> list[list[int]]:
-        made = self.model.generate(rows, self.max_new_tokens or most)
-        if any(row[-1] not in self.settings["eos_token_ids"] for row in made):
-            warn("An output reached the length limit. To allow more, set --max-new-tokens.")
+        most, places = self.max_new_tokens or most, self.settings["max_positions"]
+        room = places and places - self.settings["is_decoder"] * (max(map(len, rows)) - 1)
+        made = self.model.generate(rows, min(most, room or most))
+        unfinished = sum(row[-1] not in self.settings["eos_token_ids"] for row in made)
+        if unfinished and room and most > room:
+            raise ValueError(f"An output runs past the model's {places:,} positions. Lower --max-new-tokens.")
+        self.notes["unfinished"] += unfinished
         return made
 
     def outputs(self, texts: Iterable[str], batch_size: int) -> Iterator[str]:
-        """An output for each text, in order. Rows of like length share a batch."""
+        """An output for each text, in order, with only a few batches in memory."""
         stream = iter(texts)
         while chunk := list(islice(stream, 32 * batch_size)):
             rows = {at: self.read(text) for at, text in enumerate(chunk) if text or self.settings["is_decoder"]}
-            waiting, made = sorted((at for at in rows if rows[at]), key=lambda at: -len(rows[at])), {}
-            while waiting:
-                size = max(min(batch_size, batch_size * _ROW_TOKENS // len(rows[waiting[0]])), 1)
-                batch, waiting = waiting[:size], waiting[size:]
+            self.notes["unknown"] += sum(self.settings["unk_token_id"] in row for row in rows.values())
+            made: dict[int, str] = {}
+            for batch in by_length({at: len(row) for at, row in rows.items() if row}, batch_size):
                 made.update(zip(batch, self.run([chunk[at] for at in batch], [rows[at] for at in batch]), strict=True))
             yield from (made.get(at, "") for at in range(len(chunk)))
 
@@ -163,8 +176,7 @@ class Causal(Head):
         """A long prompt keeps its end. An empty one is the start token."""
         ids, end = self.tokenizer.encode(text).ids, self.settings["tokenizer_eos_token_id"]
         ids = (ids[:-1] if ids[-1:] == [end] else ids) or [end]
-        if len(ids) > self.limit:
-            warn(f"Cut an input to {self.limit:,} tokens.")
+        self.notes["cut"] += len(ids) > self.limit
         return ids[-self.limit :]
 
     def run(self, texts: list[str], rows: list[list[int]]) -> list[str]:
@@ -180,10 +192,9 @@ class Classifier(Head):
     def write(self, text: str, logits: np.ndarray) -> str:
         if self.settings["problem_type"] == "regression":
             return ", ".join(f"{value:.7g}" for value in logits.tolist())
-        several = self.settings["problem_type"] == "multi_label_classification"
-        return ", ".join(
-            self.settings["labels"][n] for n in (np.flatnonzero(logits > 0) if several else [logits.argmax()])
-        )
+        if self.settings["problem_type"] == "multi_label_classification":
+            return ", ".join(self.settings["labels"][number] for number in np.flatnonzero(logits > 0))
+        return self.settings["labels"][logits.argmax()]
 
 
 class Tagger(Head):
@@ -222,14 +233,30 @@ class Symbols(Head):
 HEADS = {head.__name__.lower(): head for head in (Seq2Seq, Causal, Classifier, Tagger, Symbols)}
 
 
-def warn(message: str) -> None:
-    print(message, file=sys.stderr)
+def by_length(lengths: dict[int, int], batch_size: int) -> Iterator[list[int]]:
+    """The batches that `transformers-ut generate` makes: of rows of like length, and with fewer of very long ones."""
+    batch: list[int] = []
+    for row in sorted(lengths, key=lengths.__getitem__):
+        is_full = len(batch) == batch_size or lengths[row] * (len(batch) + 1) > batch_size * 512
+        if batch and (is_full or lengths[row] > 2 * sum(lengths[at] for at in batch) / len(batch) + 32):
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+def text(value: str) -> str:
+    """Trimmed and composed, as the texts that the model was trained on."""
+    if any(unicodedata.category(character) == "Cs" for character in value):  # how Python keeps undecodable bytes
+        raise argparse.ArgumentTypeError("is not UTF-8 text")
+    return unicodedata.normalize("NFC", value.strip())
 
 
 def standard_input() -> Iterator[str]:
     for number, line in enumerate(sys.stdin.buffer, 1):
         try:
-            yield line.decode("utf-8-sig")
+            yield text(line.decode("utf-8-sig"))
         except UnicodeDecodeError:
             raise ValueError(f"Line {number} of standard input is not UTF-8.") from None
 
@@ -248,7 +275,7 @@ def open_head(
         if not 0 < threshold <= 1:
             raise ValueError(f"--halting-threshold must be above 0 and at most 1, got {threshold}.")
         model.threshold = threshold
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.encode_special_tokens = model.settings["split_special_tokens"]
@@ -264,7 +291,7 @@ def positive(value: str) -> int:
 def main(folder: Path, argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("texts", nargs="*", metavar="TEXT", help="inputs (default: standard input's lines)")
+    add("texts", nargs="*", type=text, metavar="TEXT", help="inputs (default: standard input's lines)")
     add("--halting-threshold", type=float, metavar="T", help="lower it for fewer steps (default: the saved one)")
     add("--max-new-tokens", type=positive, metavar="N", help="the longest output")
     add("--batch-size", type=positive, default=32, metavar="N", help="inputs at a time (default: 32)")
@@ -276,11 +303,18 @@ def main(folder: Path, argv: list[str] | None = None) -> None:
         head = open_head(folder, args.threads or 0, args.halting_threshold, args.max_new_tokens)
         texts = args.texts or standard_input()
         # Someone who types wants each answer at once.
-        for group in ([text] for text in texts) if not args.texts and sys.stdin.isatty() else [texts]:
-            for output in head.outputs((unicodedata.normalize("NFC", t.strip()) for t in group), args.batch_size):
+        for group in ([line] for line in texts) if not args.texts and sys.stdin.isatty() else [texts]:
+            for output in head.outputs(group, args.batch_size):
                 print(_LINE_BREAK.sub(r"\\n", output))
-    except ValueError as error:
-        parser.exit(2, f"error: {error}\n")
+    except BrokenPipeError:  # as after `| head`; Python would complain again on flushing at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        parser.exit(141)
+    except KeyboardInterrupt:
+        parser.exit(130)
+    except (ValueError, OSError) as error:
+        parser.exit(1, f"error: {error}\n")
+    for note, count in (+head.notes).items():
+        print(f"{_NOTES[note]}: {count:,}.", file=sys.stderr)
 
 
 if __name__ == "__main__":
