@@ -6,9 +6,10 @@ from multiprocessing import Pipe
 
 import pytest
 import torch
+from datasets import Dataset
 
-from benchmarks import report, scaling, worker
-from benchmarks.workloads import CAUSAL, COMPILED, DEPTH, ENGINES, ONE_THREAD, SWEEP, Workload
+from benchmarks import report, scaling, sudoku, worker
+from benchmarks.workloads import CAUSAL, COMPILED, DEPTH, ENGINES, EXPORTED, ONE_THREAD, SWEEP, Workload
 from tests.processes import python
 from transformers_ut.model.outputs import CACHE
 
@@ -20,6 +21,8 @@ def serve(tmp_path, monkeypatch):
     def serve(name, kind):
         workload, setup = Workload("small", kind, 8, (), length=4), worker.Setup(32, "cpu", "float32", 1, tmp_path)
         units = worker.halting_units(name, workload, setup) if name.startswith("act") else {}
+        if name in EXPORTED:
+            worker.export(name, workload, setup)
         ours, theirs = Pipe()
         for seed in (0, 1, 2, None):
             ours.send(seed)
@@ -29,9 +32,19 @@ def serve(tmp_path, monkeypatch):
     return serve
 
 
-@pytest.mark.parametrize("name", [name for name in report.LABELS if name not in ENGINES + CAUSAL + COMPILED])
+@pytest.mark.parametrize("name", [name for name in report.LABELS if name not in ENGINES + CAUSAL + COMPILED + EXPORTED])
 def test_each_model_generates_and_only_act_reports_steps(name, serve):
     assert ("mean_steps" in serve(name, "generate")) == name.startswith("act")
+
+
+@pytest.mark.exhaustive
+def test_an_export_takes_the_steps_that_its_label_says(serve):
+    assert serve("onnx-act-2-int8", "generate")["decoder_steps"] == pytest.approx(2, abs=0.7)
+
+
+def test_an_easier_sudoku_has_more_of_its_own_solution():
+    (row,) = sudoku.easier(Dataset.from_dict({"source": ["1.0..6"], "solution": ["123456"]}), 3)
+    assert sum(cell == digit for cell, digit in zip(row["source"], "123456", strict=True)) == 5
 
 
 @pytest.mark.parametrize("name", CAUSAL)

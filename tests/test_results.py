@@ -6,6 +6,7 @@ import runpy
 import shlex
 import tarfile
 from dataclasses import asdict
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -16,15 +17,17 @@ from tests.data.conftest import cache  # noqa: F401  (keeps these tests out of t
 from tests.processes import ROOT
 from transformers_ut import UniversalTransformerConfig
 from transformers_ut.cli.parser import parse
+from transformers_ut.data import read_symbols
 from transformers_ut.tasks.presets import TASKS, plan
 from transformers_ut.tasks.record import model_card
 from transformers_ut.tasks.strings import accuracies
-from transformers_ut.training import load_model
+from transformers_ut.training import evaluate, load_model
 
 TRAINED = sorted(path.parent for path in ROOT.glob("model_cards/*/model.safetensors"))
-RESULTS = [*sorted(ROOT.glob("results/*/*.json")), *(folder / "result.json" for folder in TRAINED)]
+REPRODUCED = [folder for folder in TRAINED if folder.name != "sudoku"]  # which `train` made
+RESULTS = [*sorted(ROOT.glob("results/*/*.json")), *(folder / "result.json" for folder in REPRODUCED)]
 ARCHIVES = {"babi": "babi", "translation": "multi30k"}
-each_model = pytest.mark.parametrize("folder", TRAINED, ids=lambda folder: folder.name)
+each_model = pytest.mark.parametrize("folder", REPRODUCED, ids=lambda folder: folder.name)
 
 
 def result_of(folder):
@@ -96,10 +99,28 @@ def test_a_model_that_thinks_longer_solves_its_largest_test_with_no_setting(name
     assert task.head.kind.from_pretrained(folder)(batch["input_ids"]).logits.argmax(-1).equal(batch["labels"])
 
 
-@each_model
+@pytest.mark.parametrize("folder", TRAINED, ids=lambda folder: folder.name)
 def test_the_commands_tokenize_as_the_model_was_trained(folder):
     saved = transformers.AutoTokenizer.from_pretrained(folder)
     assert load_model(folder)[1]("1 0").input_ids == saved("1 0").input_ids
+
+
+def test_the_sudoku_cards_example_gives_a_valid_board(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "model_cards/sudoku/README.md").read_text(), re.S)[1], names)
+    puzzle, board = names["puzzle"], names["board"]
+    assert puzzle.count(".") == 81 - 17 and all(a in (".", b) for a, b in zip(puzzle, board, strict=True))
+    for group in (lambda at: at // 9, lambda at: at % 9, lambda at: (at // 27, at % 9 // 3)):
+        assert len({(group(at), digit) for at, digit in enumerate(board)}) == 81
+
+
+@pytest.mark.slow
+def test_the_sudoku_model_earns_the_figure_on_its_card(tmp_path):
+    folder, (path,) = ROOT / "model_cards/sudoku", Path(unpacked("sudoku", tmp_path)).rglob("validation.csv")
+    claims = {each.metric_type: each.metric_value for each in ModelCard.load(folder / "README.md").data.eval_results}
+    earned = evaluate(*load_model(folder), read_symbols(path)[0].select(range(200)))
+    assert earned["exact_match"] == pytest.approx(claims["exact_match"], abs=0.025)  # two deviations of 200 rows
 
 
 def test_the_weights_are_small():

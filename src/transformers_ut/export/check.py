@@ -1,6 +1,6 @@
 """Compares exported graphs with their model, at other sizes and thresholds than they were traced with."""
 
-import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,7 +60,7 @@ def deviation(model: Any, folder: Path) -> float:
 def _cases(model: Any, folder: Path) -> Iterator[list[Call]]:
     config, runner, random = model.config, Model(folder), np.random.default_rng(0)
     decodes = config.is_encoder_decoder or config.is_decoder
-    places = runner.settings["max_positions"] or math.inf
+    places = runner.settings["max_positions"] or sys.maxsize
     count = min(_NEW_TOKENS, places) if decodes else 1
     for runner.threshold in (config.halting_threshold, 0.4) if config.learns_to_halt else (config.halting_threshold,):
         for lengths in _LENGTHS:

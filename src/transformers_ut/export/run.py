@@ -67,7 +67,8 @@ class Model:
         for number, row in enumerate(rows):
             places = slice(-len(row), None) if self.settings["is_decoder"] else slice(len(row))
             ids[number, places], mask[number, places] = row, 1
-        values = {"input_ids": ids, "attention_mask": mask, "halting_threshold": np.array(self.threshold, np.float32)}
+        values: Values = {"input_ids": ids, "attention_mask": mask}
+        values["halting_threshold"] = np.array(self.threshold, np.float32)
         if self.encoder:
             values |= self.encoder(values | {"token_type_ids": np.zeros_like(ids)})
             start = np.full((len(rows), 1), self.settings["decoder_start_token_id"], np.int64)
