@@ -30,9 +30,10 @@ def tagger(graph: Graph, threshold: float = 1.0) -> Tagger:
     return run
 
 
-def export_stock(source: str, labels: int, example: Any, path: Path) -> None:
+def export_stock(source: str, config: Any, example: Any, path: Path) -> None:
     """Its head is untrained, which does not change its time."""
-    stock = AlbertForTokenClassification.from_pretrained(source, num_labels=labels, attn_implementation="eager")
+    stock = AlbertForTokenClassification.from_pretrained(source, num_labels=config.num_labels)
+    stock.resize_token_embeddings(config.vocab_size, mean_resizing=False)  # Fine-tuning may have added characters.
     inputs, axes = {name: example[name] for name in _INPUTS}, {name: {0: "batch", 1: "length"} for name in _INPUTS}
     torch.onnx.export(
         stock.eval(), (), path, kwargs=inputs, output_names=["logits"], dynamic_shapes=axes, verbose=False
@@ -51,7 +52,7 @@ def main() -> None:
     sentences = Sentences(args.data, tokenizer, names_of(model.config), every=args.every)
 
     with tempfile.TemporaryDirectory() as name:
-        export_stock(args.source, model.config.num_labels, sentences.batches[-1], path := Path(name, "stock.onnx"))
+        export_stock(args.source, model.config, sentences.batches[-1], path := Path(name, "stock.onnx"))
         taggers = {"stock": tagger(Graph(path, args.threads))}
         for patience in PATIENCES:
             export(args.model, folder := Path(name, str(patience)), halting_patience=patience)
