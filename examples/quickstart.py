@@ -2,6 +2,7 @@
 
 import argparse
 import random
+from statistics import fmean
 
 from datasets import Dataset
 from transformers import (
@@ -16,6 +17,7 @@ from transformers import (
 
 from transformers_ut import UniversalTransformerConfig
 from transformers_ut.data import tokenize_pairs, train_tokenizer
+from transformers_ut.training import PonderCallback
 
 HELD_OUT = 1000
 
@@ -37,7 +39,7 @@ def train(numbers: list[str], output: str, seed: int) -> float:
         intermediate_size=256,
         num_attention_heads=4,
         dropout=0,
-        ponder_weight=0.003,
+        ponder_weight=0.02,
     )
     model = AutoModelForSeq2SeqLM.from_config(config)
     arguments = Seq2SeqTrainingArguments(
@@ -57,6 +59,7 @@ def train(numbers: list[str], output: str, seed: int) -> float:
         DataCollatorForSeq2Seq(tokenizer, model),
         tokenize_pairs(pairs, tokenizer)[0],
         processing_class=tokenizer,
+        callbacks=[PonderCallback(warmup_steps=500)],  # It learns the task first, and then to be quick.
     )
     seconds = trainer.train().metrics["train_runtime"]
     trainer.save_model()
@@ -74,6 +77,9 @@ def show(numbers: list[str], folder: str) -> None:
             print(f"  {'steps':9}", *(f"{count:>4}" for count in result[steps]))
     right = sum(result["generated_text"] == number[::-1] for number, result in zip(numbers, results, strict=True))
     print(f"\nSequence accuracy on {len(numbers)} unseen inputs: {right / len(numbers):.3f}")
+    for stack in ("encoder", "decoder"):
+        mean = fmean(count for result in results for count in result[f"{stack}_ponder_steps"])
+        print(f"Mean steps in the {stack}: {mean:.1f} of {getattr(model.config, f'num_{stack}_steps')}")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def test_every_field_of_our_own_is_a_setting_unless_the_tokenizer_or_the_head_de
 
 @pytest.mark.parametrize(("metric", "greater"), [("cer", False), ("eval_perplexity", False), ("f1", True)])
 def test_the_best_model_has_the_fewest_errors(metric, greater):
-    assert training_arguments(1, False, {"use_cpu": True, "metric_for_best_model": metric}).greater_is_better is greater
+    assert training_arguments(1, {"use_cpu": True, "metric_for_best_model": metric}).greater_is_better is greater
 
 
 def test_the_output_limit_goes_by_its_name_in_generate():
@@ -74,7 +74,7 @@ def test_wrong_settings_are_named(settings, message):
     ],
 )
 def test_the_schedule_follows_the_data(rows, given, steps, interval):
-    args = training_arguments(rows, False, {"use_cpu": True, **given})
+    args = training_arguments(rows, {"use_cpu": True, **given})
     assert (args.max_steps, args.eval_steps, args.save_steps) == (steps, interval, interval)
 
 
@@ -137,7 +137,7 @@ def test_a_flag_spells_any_type_of_setting(text, kind, value):
 
 def test_muon_takes_every_matrix_of_every_layer():
     model = tiny.model(num_prelude_layers=1, num_coda_layers=1, input_injection="concat")
-    groups = Muon(model, training_arguments(1, False, {"use_cpu": True})).param_groups
+    groups = Muon(model, training_arguments(1, {"use_cpu": True})).param_groups
     taken = {weight for group in groups if group["muon"] for weight in group["params"]}
     left = [name for name, weight in model.named_parameters() if weight.dim() == 2 and weight not in taken]
     assert left and all("embed" in name or "halting" in name for name in left)

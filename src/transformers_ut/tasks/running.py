@@ -122,7 +122,7 @@ def _arguments(task: Task, run: Run, place: Path) -> Arguments:
     if task.orders_rows:
         defaults["train_sampling_strategy"] = "sequential"
     given = {"output_dir": str(place / folder.CHECKPOINTS), "seed": run.seed, "load_best_model_at_end": True}
-    args = training_arguments(1, False, defaults | run.arguments | given)
+    args = training_arguments(1, defaults | run.arguments | given)
     args.metric_for_best_model, args.greater_is_better, args.ponder_warmup_steps = (
         "score",
         True,

@@ -80,7 +80,7 @@ def new_model(
     head: type[Head], data: list[Dataset], tokenizer: Any, config: dict[str, Any], untied: bool = False
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """An untrained model. `vocab_size` is the most tokens to learn, and the model takes as many as there are."""
-    config = default_config(len(data[0]), head.defaults(config, untied) | config)
+    config = default_config(len(data[0]), head.defaults(config, untied) | config, untied)
     check_parts(UniversalTransformerConfig(**config), config)  # a wrong value should not wait for the tokenizer
     config = untie(config, head.depths()) if untied else config
     size = config.pop("vocab_size", None)

@@ -47,7 +47,7 @@ _WORDS = {"true": True, "yes": True, "false": False, "no": False, "null": None, 
 # What has no meaning for layers that run once.
 _OF_A_LOOP = ("halting", "ponder_", "max_extra_steps", "depth_distribution", "backprop_steps", "cache_steps")
 
-_MANY_ROWS = 10_000
+_MANY_ROWS, _WIDE = 10_000, 768
 _EPOCHS, _MIN_STEPS, _MAX_STEPS = 20, 1_500, 100_000
 
 logger = logging.getLogger(__name__)
@@ -146,11 +146,17 @@ def _parsed(value: Any) -> Any:
     return value
 
 
-def default_config(rows: int, given: dict[str, Any]) -> dict[str, Any]:
+def default_config(rows: int, given: dict[str, Any], untied: bool) -> dict[str, Any]:
     """A model small enough to train on a CPU, or a wider one if there is data for it."""
     width = given.get("hidden_size", 128 if rows < _MANY_ROWS else 256)
     shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4}
-    return {**shape, "num_encoder_steps": 4, "num_decoder_steps": 4, **given}
+    caps = {"num_encoder_steps": 4, "num_decoder_steps": 4}
+    halting: dict[str, Any] = {}
+    if given.get("halting", "act") == "act" and not untied:
+        halting["ponder_weight"] = 0.01  # At the config's 0.001, a short run ends before tokens have learnt to halt.
+        if not caps.keys() & given.keys():
+            halting["halting_bias"] = -1.0  # They start at this cap, and not beyond it.
+    return shape | caps | halting | given
 
 
 def untie(config: dict[str, Any], depths: list[str]) -> dict[str, Any]:
@@ -166,13 +172,18 @@ def untie(config: dict[str, Any], depths: list[str]) -> dict[str, Any]:
     return {name: value for name, value in config.items() if name not in dropped} | once
 
 
-def training_arguments(rows: int, fine_tuning: bool, given: dict[str, Any]) -> Arguments:
+def fine_tuning_rate(width: int) -> float:
+    """A model as wide as BERT loses what it knows at the rate that suits a small one."""
+    return 3e-4 if width < _WIDE else 7e-5
+
+
+def training_arguments(rows: int, given: dict[str, Any]) -> Arguments:
     """The given arguments, over defaults that suit a small model. The schedule follows the number of rows."""
     batch_size = given.get("per_device_train_batch_size", 32)
     defaults = {
         "per_device_train_batch_size": batch_size,
         "per_device_eval_batch_size": 2 * batch_size,
-        "learning_rate": 3e-4 if fine_tuning else 2e-3 if rows < _MANY_ROWS else 1e-3,
+        "learning_rate": 2e-3 if rows < _MANY_ROWS else 1e-3,
         "warmup_steps": 0.1,
         "adam_beta2": 0.98,
         "weight_decay": 0.01,

@@ -22,7 +22,7 @@ from .driver import draft, fit
 from .evaluation import evaluate
 from .heads import Head, head_for
 from .loading import load_model, open_model
-from .settings import Arguments, sort_settings, training_arguments
+from .settings import Arguments, fine_tuning_rate, sort_settings, training_arguments
 from .transfer import own_weights, trained_model
 
 _CARD_CONFIG = ("hidden_size", "num_encoder_steps", "num_decoder_steps", "halting", "ponder_weight")
@@ -98,7 +98,7 @@ def train(
     chosen = folder.describe(**config, **arguments, **own, **chosen, ponder_warmup_steps=ponder_warmup_steps)
     places = {"output_dir": str(output / folder.CHECKPOINTS), "hub_model_id": output.resolve().name}
     arguments = {**places, **arguments, "ponder_warmup_steps": ponder_warmup_steps}
-    args = _arguments(head, len(data[0]), start_from is not None, arguments)
+    args = _arguments(head, len(data[0]), arguments)
     origins = folder.describe(start_from=start_from, tokenizer=tokenizer)
     prints = {"the training data": data[0]._fingerprint, "the validation data": data[1]._fingerprint}
     run = {**prints, "the number of processes": args.world_size, **origins, **chosen}
@@ -118,7 +118,9 @@ def train(
             logger.warning(f"`ponder_warmup_steps` has no effect, as `halting` is {model.config.halting!r}.")
         vocabulary, encoded = preparation.tokenize(head, whole, data, vocabulary, model.config, lengths)
         if len(encoded[0]) != len(data[0]):  # long texts have become several rows
-            args = _arguments(head, len(encoded[0]), start_from is not None, arguments)
+            args = _arguments(head, len(encoded[0]), arguments)
+        if start_from is not None and "learning_rate" not in arguments:
+            args.learning_rate = fine_tuning_rate(model.config.hidden_size)
         if model.config.is_decoder:  # Trainer would do it, with a warning
             model.config.bos_token_id = model.generation_config.bos_token_id = vocabulary.bos_token_id
         if model.can_generate():
@@ -156,11 +158,12 @@ def train(
     return results
 
 
-def _arguments(head: type[Head], rows: int, fine_tuning: bool, given: dict[str, Any]) -> Arguments:
+def _arguments(head: type[Head], rows: int, given: dict[str, Any]) -> Arguments:
     """A run that validates and saves keeps its best model. It keeps its last checkpoint too, to resume from."""
-    overruled = {"learning_rate": fine_tuning, "max_steps": "num_train_epochs" in given}
-    defaults = {name: value for name, value in head.arguments.items() if not overruled.get(name)}
-    args = training_arguments(rows, fine_tuning, {"save_total_limit": 2} | defaults | given)
+    defaults = dict(head.arguments)
+    if "num_train_epochs" in given:
+        defaults.pop("max_steps", None)
+    args = training_arguments(rows, {"save_total_limit": 2} | defaults | given)
     if given.get("load_best_model_at_end", True) and "no" not in (args.eval_strategy, args.save_strategy):
         args.load_best_model_at_end = True
         if not given.get("metric_for_best_model"):

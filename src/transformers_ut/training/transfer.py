@@ -24,6 +24,8 @@ def trained_model(
     """The model to fine-tune. It keeps its output layer if it has this head and these labels."""
     saved = saved_config(name)
     given = saved.get("calibrated_from", {}) | given  # training goes on with the settings that it had
+    if (rule := given.get("halting", "")) != saved.get("halting"):
+        given = head.adding_a_rule.get(rule, {}) | given
     size = given.pop("vocab_size", None)
     earlier = saved_labels(saved)
     fields = head.configure(data, earlier if (same := saved_head(saved) is head) else None)

@@ -205,10 +205,11 @@ class Confidence(HaltingRule):
 
     In training it halts only with `halting_in_training`, from which the others learn to attend to halted tokens.
     With `halting_whole_rows` a row's tokens halt together, so that each can change its answer until all are sure.
+    Step t's share of the loss goes with t ** `step_loss_exponent`.
     """
 
     reads_head = True
-    settings = {"halting_in_training": False, "halting_whole_rows": False}
+    settings = {"halting_in_training": False, "halting_whole_rows": False, "step_loss_exponent": 0.0}
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
@@ -216,9 +217,12 @@ class Confidence(HaltingRule):
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
-        for name in Confidence.settings:
-            if not isinstance(value := config.part_settings().get(name, False), bool):
-                raise ValueError(f"`{name}` must be True or False, got {value!r}.")
+        given = Confidence.settings | config.part_settings()
+        for name in ("halting_in_training", "halting_whole_rows"):
+            if not isinstance(given[name], bool):
+                raise ValueError(f"`{name}` must be True or False, got {given[name]!r}.")
+        if type(exponent := given["step_loss_exponent"]) not in (int, float) or not 0 <= exponent <= 16:
+            raise ValueError(f"`step_loss_exponent` must be a number from 0 to 16, got {exponent!r}.")
 
     def start(self, state: Tensor) -> Memory:
         return {"streak": state.new_zeros(state.shape[0], 1, dtype=torch.int64)}
@@ -227,9 +231,11 @@ class Confidence(HaltingRule):
         if not self.training:
             return self._decide(step, memory)
         verdict = self._decide(step, memory) if self.config.halting_in_training else Verdict(False, memory)
+        steps = torch.arange(1, step.cap + 1, dtype=_wide(step.state), device=step.state.device)
+        shares = F.normalize((steps / step.cap) ** getattr(self.config, "step_loss_exponent", 0), p=1, dim=0)
         # A token that halts gives this answer at all later steps too.
-        answers = 1 + torch.ones_like(memory["streak"]) * verdict.halts * (step.cap - step.number)
-        return verdict._replace(loss_weight=answers / step.cap)
+        later = torch.ones_like(memory["streak"]) * verdict.halts * shares[step.number :].sum()
+        return verdict._replace(loss_weight=shares[step.number - 1] + later)
 
     def _decide(self, step: Step, memory: Memory) -> Verdict:
         if step.last is True or (logits := step.logits()) is None:

@@ -17,6 +17,9 @@ from ...model.validation import IGNORED
 from ..metrics import entity_scores, label_scores, marks_entities, multi_label_scores, regression_scores
 from .base import Head, Lengths, Output, mean_steps, no_bars, within_positions
 
+# Losses at early steps wear a pretrained block down, so they count for little until a token halts there.
+_EARLY_EXIT = {"confidence": {"halting_in_training": True, "halting_patience": 1, "step_loss_exponent": 2.0}}
+
 logger = logging.getLogger(__name__)
 
 
@@ -32,6 +35,19 @@ def _tag_spaces(row: dict[str, list[int]], spaces: set[int], names: list[str]) -
             prefix, _, kind = names[following].partition("-")
             wanted = f"I-{kind}" if prefix in ("I", "E", "L") else "O"
             labels[at] = names.index(wanted) if wanted in names else following
+    return {"labels": labels}
+
+
+def _tag_the_rest(row: dict[str, list[int]], specials: set[int], names: list[str]) -> dict[str, list[int]]:
+    """A token with no target never becomes sure, and so never halts. A word's later pieces are inside its entity."""
+    labels, outside = list(row["labels"]), names.index("O") if "O" in names else 0
+    carried = outside
+    for at, token in enumerate(row["input_ids"]):
+        if labels[at] == IGNORED:
+            labels[at] = outside if token in specials else carried
+        else:
+            inside = f"I-{names[labels[at]].partition('-')[2]}"
+            carried = names.index(inside) if inside in names else labels[at]
     return {"labels": labels}
 
 
@@ -74,6 +90,7 @@ class Classifier(Labelling):
     scores: ClassVar[tuple[str, ...]] = ("accuracy", "f1")
     pipeline, title, row = "text-classification", "classifier", "text"
     call = '"your text", truncation=True'
+    adding_a_rule = _EARLY_EXIT
     problem_type: ClassVar[str] = SINGLE
 
     @classmethod
@@ -158,14 +175,18 @@ class Tagger(Labelling):
     columns, reader, lengths = ("words", "tags"), "read_tagged", ()  # a cut would lose tags
     scores = ("entity_f1", "entity_precision", "entity_recall", "accuracy", "f1", "exact_match")
     pipeline, title, row = "token-classification", "tagger", "sentence"
-    decodes_in_pieces = True
+    decodes_in_pieces, adding_a_rule = True, _EARLY_EXIT
     call = '"your text", aggregation_strategy="first"'
 
     @classmethod
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
         encoded, names = tokenize_tagged(rows, tokenizer, names_of(config)), names_of(config)
         spaces = {token for piece, token in tokenizer.get_vocab().items() if piece in (" ", "▁", "Ġ")}
-        return encoded.map(_tag_spaces, fn_kwargs={"spaces": spaces, "names": names}, desc="Tagging spaces"), 0
+        encoded = encoded.map(_tag_spaces, fn_kwargs={"spaces": spaces, "names": names}, desc="Tagging spaces")
+        if config.part("halting").reads_head is not False:
+            specials = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+            encoded = encoded.map(_tag_the_rest, fn_kwargs={"specials": specials, "names": names}, desc="Tagging")
+        return encoded, 0
 
     def read(self, texts: list[Any]) -> list[dict[str, Any] | None]:
         sentences = [text.split() if isinstance(text, str) else text for text in texts]
