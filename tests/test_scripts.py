@@ -44,6 +44,7 @@ def test_the_quickstart_trains_saves_and_shows_steps(tmp_path, capsys):
     example["show"](numbers[:2], str(tmp_path))
     printed = capsys.readouterr().out
     assert printed.count("\n  steps ") == 4 and "Sequence accuracy on 2 unseen inputs" in printed
+    assert "Mean steps in the decoder: " in printed
 
 
 def test_the_parity_example_prints_a_row_for_each_length_and_draws_its_picture(run, tmp_path, monkeypatch):

@@ -88,13 +88,16 @@ def test_confidence_trains_every_step_at_full_depth(head):
         assert set(output.get("ponder_steps", output.get("decoder_ponder_steps")).flatten().tolist()) == {0, patience}
 
 
+@pytest.mark.parametrize("exponent", [0, 2])
 @pytest.mark.parametrize("head", list(LABELS)[:-1])
-def test_halting_in_training_has_the_loss_of_the_halting_model_at_every_step(head):
+def test_halting_in_training_has_the_loss_of_the_halting_model_at_every_step(head, exponent):
     tops = torch.stack(tiny.model(head, halting="none")(**tiny.inputs(), **LABELS[head], output_steps=True).step_logits)
     rule = {"halting": "confidence", "halting_patience": 1}
     rule["halting_threshold"] = tops.softmax(-1).amax(-1).quantile(0.6).item()
-    model, plain = tiny.model(head, **rule, halting_in_training=True).train(), tiny.model(head, **rule)
-    output, expected = capped(model, 5), sum(capped(plain, cap).loss for cap in range(1, 6)) / 5
+    model = tiny.model(head, **rule, halting_in_training=True, step_loss_exponent=exponent).train()
+    plain, weights = tiny.model(head, **rule), {cap: cap**exponent for cap in range(1, 6)}
+    expected = sum(weight * capped(plain, cap).loss for cap, weight in weights.items()) / sum(weights.values())
+    output = capped(model, 5)
     assert set(output.get("ponder_steps", output.get("decoder_ponder_steps")).flatten().tolist()) - {0, 5}
     close(output.loss, expected)
     close(tiny.gradients(model, output.loss), tiny.gradients(plain, expected))
@@ -121,6 +124,8 @@ def test_a_confident_classifier_halts_whole_rows(pooling):
         (ut.UniversalTransformerForQuestionAnswering, {}, "unlike question answering"),
         (ut.UniversalTransformerForSequenceClassification, {"num_labels": 1}, "unlike regression"),
         (ut.UniversalTransformerForCausalLM, {"halting_in_training": "yes"}, "must be True or False"),
+        (ut.UniversalTransformerForCausalLM, {"step_loss_exponent": -1}, "must be a number from 0 to 16"),
+        (ut.UniversalTransformerForCausalLM, {"step_loss_exponent": True}, "must be a number from 0 to 16"),
     ],
 )
 def test_confidence_is_refused_where_it_has_no_meaning(head, config, message):

@@ -139,3 +139,11 @@ def test_translation_decodes_once_for_its_scores_steps_and_speed(data):
     scores = task.test(model)
     assert sum(rows) == len(task.tests["test"]) * (1 + len(scores["by_threshold"]))
     assert scores["sentences_a_second"] > 0 and scores["mean_steps"] >= 1
+
+
+def test_translation_joins_pieces_into_the_words_whose_steps_it_draws(data, monkeypatch):
+    task, model = loaded(Translation, "translation", data)
+    made = {"generated_tokens": ["Ein", " Hu", "nd", ".", "</s>"], "decoder_ponder_steps": [1, 4, 1, 2, 1]}
+    rare = {"generated_tokens": ["Katze"], "decoder_ponder_steps": [4]}
+    monkeypatch.setattr(task.head, "generator", lambda *_, **options: [made] * 10 + [rare] * 9)
+    assert task._steps_by_word(model) == [("Ein", 1), ("Hund", 2.5)]

@@ -1,9 +1,12 @@
 """English to German."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
+from statistics import fmean
 from typing import Any, cast
 
 from datasets import Dataset
@@ -13,6 +16,7 @@ from transformers import PreTrainedModel
 from ..card import pipeline_usage
 from ..data import read_pairs, train_tokenizer
 from ..plots import Picture, plot_tradeoff
+from ..plots.words import plot_word_steps
 from ..training import evaluate
 from ..training.heads import Seq2Seq
 from . import sources
@@ -25,6 +29,7 @@ _FILES = {"train": ("train",), "validation": ("val", "newstest2013"), "test": ("
 _THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
 _CAPS = ("num_encoder_steps", "num_decoder_steps")
 _DEPTH_FACTORS = (0, 1, 2, 4)  # Times the configured steps, with 0 for one step.
+_BATCH, _FREQUENT, _SHOWN = 64, 10, 15  # A word that occurs this often may be among so many in the picture.
 
 
 @dataclass
@@ -59,9 +64,11 @@ class Translation(Task):
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
         config, score = model.config, partial(self._scores, model, self.tests["test"], num_beams=self.num_beams)
-        thresholds = [{"halting_threshold": threshold} for threshold in _THRESHOLDS if config.learns_to_halt]
-        loops = config.num_decoder_steps > 1 and config.step_embedding != "learned"
-        depths = [{name: factor * getattr(config, name) or 1 for name in _CAPS} for factor in _DEPTH_FACTORS if loops]
+        rule, deepest = config.part("halting"), config.num_decoder_steps
+        thresholds = [{"halting_threshold": threshold} for threshold in _THRESHOLDS if rule.adaptive]
+        depths = [{"num_decoder_steps": steps} for steps in range(1, deepest + 1) if rule.reads_head]
+        if config.max_extra_steps and config.step_embedding != "learned":  # It was trained for any depth.
+            depths = [{name: factor * getattr(config, name) or 1 for name in _CAPS} for factor in _DEPTH_FACTORS]
         return score() | {
             "by_threshold": [each | score(**each) for each in thresholds],
             # At the highest threshold, the confidence rule halts no token.
@@ -82,13 +89,39 @@ class Translation(Task):
         )
 
     def draw_model(self, model: PreTrainedModel, result: Result) -> dict[str, Picture]:
-        sweep = result["test"]["by_threshold"]
-        return {"bleu-against-steps.png": plot_tradeoff(sweep, "bleu")} if sweep else {}
+        if not (sweep := result["test"]["by_threshold"]):
+            return {}
+        if not model.config.max_extra_steps:
+            sweep = [{"halting": model.config.halting, **each} for each in sweep]
+            sweep += [{"halting": "none", **each} for each in result["test"]["by_depth"]]
+        pictures = {"bleu-against-steps.png": plot_tradeoff(sweep, "bleu")}
+        if words := self._steps_by_word(model):
+            panels = {"Slowest frequent words": dict(words[::-1][:_SHOWN]), "Quickest": dict(words[:_SHOWN])}
+            pictures["words.png"] = plot_word_steps(panels, model.config.num_decoder_steps)
+        return pictures
+
+    def _steps_by_word(self, model: PreTrainedModel) -> list[tuple[str, float]]:
+        """The frequent words of its greedy translations, from the fewest mean steps for a piece to the most."""
+        translate = self.head(model, self.tokenizer, _BATCH).generator
+        options = {"batch_size": _BATCH, "max_new_tokens": self.max_length, "return_ponder_steps": True}
+        words: list[tuple[str, list[int]]] = []
+        for made in translate(self.tests["test"]["source"][:], **options):
+            for at, (piece, steps) in enumerate(
+                zip(made["generated_tokens"], made["decoder_ponder_steps"], strict=True)
+            ):
+                word, taken = words.pop() if at and piece.isalpha() else ("", [])
+                words.append((word + piece.strip(), [*taken, steps]))
+        by_word = defaultdict(list)
+        for word, taken in words:
+            by_word[word].append(fmean(taken))
+        frequent = [(word, fmean(each)) for word, each in by_word.items() if word.isalpha() and len(each) >= _FREQUENT]
+        return sorted(frequent, key=itemgetter(1))
 
     def _scores(self, model: PreTrainedModel, pairs: Any, **options: Any) -> dict[str, Any]:
         start = time.perf_counter()
         scores = evaluate(model, self.tokenizer, pairs, max_new_tokens=self.max_length, **options)
         kept = {name: scores[name] for name in ("bleu", "chrf", "mean_steps", "bleu_signature")}
+        kept["decoder_steps"] = scores["decoder_ponder_steps"]
         return {**kept, "sentences_a_second": len(pairs) / (time.perf_counter() - start)}
 
     def _read(self, split: str) -> Dataset:

@@ -15,13 +15,14 @@ from transformers_ut.export.run import Graph
 from transformers_ut.training import load_model
 from transformers_ut.training.heads.labels import names_of
 
-from .scoring import Sentences, Tagger, race
+from .data import Sentences
+from .timing import Model, race
 
-PATIENCES, THRESHOLDS = (1, 2, 3), (0.7, 0.9)
+THRESHOLDS = (0.9, 0.99)
 _INPUTS = ("input_ids", "attention_mask")
 
 
-def tagger(graph: Graph, threshold: float = 1.0) -> Tagger:
+def tagger(graph: Graph, threshold: float = 1.0) -> Model:
     def run(**batch: Tensor) -> Any:
         batch |= {"token_type_ids": torch.zeros_like(batch["input_ids"]), "halting_threshold": torch.tensor(threshold)}
         outputs = graph({name: value.numpy() for name, value in batch.items()})
@@ -41,7 +42,7 @@ def export_stock(source: str, config: Any, example: Any, path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.tagging.exported", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.albert.exported", description=__doc__)
     parser.add_argument("model", type=Path, help="the folder of a tagger with `halting='confidence'`")
     parser.add_argument("data", type=Path, help="a CoNLL file")
     parser.add_argument("--source", default="albert/albert-base-v2")
@@ -54,17 +55,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         export_stock(args.source, model.config, sentences.batches[-1], path := Path(name, "stock.onnx"))
         taggers = {"stock": tagger(Graph(path, args.threads))}
-        for patience in PATIENCES:
-            export(args.model, folder := Path(name, str(patience)), halting_patience=patience)
-            graph = Graph(folder / "model.onnx", args.threads)
-            taggers |= {f"patience {patience}, threshold {each}": tagger(graph, each) for each in THRESHOLDS}
+        export(args.model, folder := Path(name, "ours"))
+        graph = Graph(folder / "model.onnx", args.threads)
+        taggers |= {f"threshold {each}": tagger(graph, each) for each in THRESHOLDS}
         outputs, seconds = race(taggers, sentences.batches)
 
-    print(f"Stock ALBERT takes {seconds['stock']:.1f} s for {len(sentences.words):,} sentences.\n")
+    print(f"Stock ALBERT takes {seconds['stock']:.1f} s for {len(sentences.rows):,} sentences.\n")
     print("| tagger | F1 | mean steps | time over stock ALBERT's |\n|---|--:|--:|--:|")
     for name in list(taggers)[1:]:
-        scores = sentences.scores(outputs[name], model.config.num_encoder_steps)
-        print(f"| {name} | {scores['f1']:.1f} | {scores['mean_steps']:.1f} | {seconds[name] / seconds['stock']:.2f} |")
+        scores = sentences.scores(outputs[name])
+        print(
+            f"| {name} | {scores['score']:.1f} | {scores['mean_steps']:.1f} | {seconds[name] / seconds['stock']:.2f} |"
+        )
 
 
 if __name__ == "__main__":

@@ -1,1 +1,0 @@
-"""ALBERT that halts against stock ALBERT, as taggers of CoNLL-2003."""

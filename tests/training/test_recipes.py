@@ -1,0 +1,76 @@
+"""The defaults with which `train` makes tokens halt."""
+
+import pytest
+from datasets import Dataset
+from huggingface_hub import ModelCard
+from transformers import BertTokenizer
+
+from transformers_ut import UniversalTransformerConfig
+from transformers_ut.training import train
+from transformers_ut.training.heads import HEADS
+from transformers_ut.training.settings import default_config, fine_tuning_rate
+from transformers_ut.training.transfer import trained_model
+
+from .conftest import pairs
+
+NAMES = ["B-PER", "I-PER", "O", "S-LOC"]
+ROWS = {
+    "tagger": Dataset.from_dict({"words": [["abb", "ab", "ab", "a"]], "tags": [["B-PER", "O", "S-LOC", "I-PER"]]}),
+    "classifier": Dataset.from_dict({"source": ["one", "two"], "label": ["odd", "even"]}),
+    "seq2seq": pairs(),
+}
+
+
+@pytest.mark.parametrize(
+    ("halting", "expected"),
+    [("confidence", "O B-PER I-PER I-PER O O S-LOC S-LOC I-PER O"), ("act", "- B-PER - - O - S-LOC - I-PER -")],
+)
+def test_every_token_gets_a_tag_if_it_must_become_sure(halting, expected):
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "##b"]
+    tokenizer = BertTokenizer(vocab={token: at for at, token in enumerate(tokens)})
+    config = UniversalTransformerConfig(halting=halting, id2label=dict(enumerate(NAMES)))
+    (row,) = HEADS["tagger"].encode(ROWS["tagger"], tokenizer, config, {})[0]
+    assert " ".join("-" if label < 0 else NAMES[label] for label in row["labels"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "untied", "expected"),
+    [
+        ({}, False, {"ponder_weight": 0.01, "halting_bias": -1}),
+        ({"num_decoder_steps": 8}, False, {"ponder_weight": 0.01}),
+        ({"ponder_weight": 0, "halting_bias": 2}, False, {"ponder_weight": 0, "halting_bias": 2}),
+        ({"halting": "gate"}, False, {}),
+        ({}, True, {}),
+    ],
+)
+def test_a_new_model_pays_more_for_steps_under_act_alone(given, untied, expected):
+    config = default_config(100, given, untied)
+    assert {name: config[name] for name in config.keys() & {"ponder_weight", "halting_bias"}} == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("head", "given", "expected"),
+    [
+        ("tagger", {}, (True, 1, 2)),
+        ("classifier", {"halting_patience": 3}, (True, 3, 2)),
+        ("seq2seq", {}, (False, 2, 0)),
+    ],
+)
+def test_a_trained_model_that_gains_the_confidence_rule_learns_to_exit_early(trained, head, given, expected):
+    config = trained_model(HEADS[head], [ROWS[head]], trained[0], {"halting": "confidence", **given})[0].config
+    assert (config.halting_in_training, config.halting_patience, config.step_loss_exponent) == expected
+
+
+@pytest.mark.slow
+def test_fine_tuning_keeps_the_settings_of_a_rule_that_the_model_has(tmp_path):
+    rows, settings = ROWS["classifier"], {"halting": "confidence", "max_steps": 1}
+    train(rows, tmp_path / "first", validation=rows, hidden_size=8, halting_patience=3, **settings)
+    train(rows, tmp_path / "second", validation=rows, start_from=tmp_path / "first", **settings)
+    config = UniversalTransformerConfig.from_pretrained(tmp_path / "second")
+    assert (config.halting_in_training, config.halting_patience) == (False, 3)
+    assert "0.0003" in ModelCard.load(tmp_path / "second" / "README.md").text
+
+
+def test_a_model_as_wide_as_bert_is_fine_tuned_gently():
+    assert [fine_tuning_rate(width) for width in (128, 512, 768, 4096)] == [3e-4, 3e-4, 7e-5, 7e-5]
