@@ -1200,10 +1200,17 @@ class Confidence(HaltingRule):
 
     In training it halts only with `halting_in_training`, from which the others learn to attend to halted tokens.
     With `halting_whole_rows` a row's tokens halt together, so that each can change its answer until all are sure.
+    `halting_dropout` is the share of training rows that run on regardless, so that late steps know easy tokens too.
+    Step t's share of the loss goes with t ** `step_loss_exponent`.
     """
 
     reads_head = True
-    settings = {"halting_in_training": False, "halting_whole_rows": False}
+    settings = {
+        "halting_in_training": False,
+        "halting_whole_rows": False,
+        "halting_dropout": 0.0,
+        "step_loss_exponent": 0.0,
+    }
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
@@ -1211,9 +1218,15 @@ class Confidence(HaltingRule):
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
-        for name in Confidence.settings:
-            if not isinstance(value := config.part_settings().get(name, False), bool):
-                raise ValueError(f"`{name}` must be True or False, got {value!r}.")
+        given = Confidence.settings | config.part_settings()
+        for name in ("halting_in_training", "halting_whole_rows"):
+            if not isinstance(given[name], bool):
+                raise ValueError(f"`{name}` must be True or False, got {given[name]!r}.")
+        for name, most in (("halting_dropout", 1), ("step_loss_exponent", 16)):
+            if type(given[name]) not in (int, float) or not 0 <= given[name] <= most:
+                raise ValueError(f"`{name}` must be a number from 0 to {most}, got {given[name]!r}.")
+        if given["halting_dropout"] and not given["halting_in_training"]:
+            raise ValueError("`halting_dropout` needs `halting_in_training`. Set it to 0, or switch that on.")
 
     def start(self, state: Tensor) -> Memory:
         return {"streak": state.new_zeros(state.shape[0], 1, dtype=torch.int64)}
@@ -1221,10 +1234,21 @@ class Confidence(HaltingRule):
     def forward(self, step: Step, memory: Memory) -> Verdict:
         if not self.training:
             return self._decide(step, memory)
-        verdict = self._decide(step, memory) if self.config.halting_in_training else Verdict(False, memory)
+        verdict = self._decide_in_training(step, memory) if self.config.halting_in_training else Verdict(False, memory)
+        steps = torch.arange(1, step.cap + 1, dtype=_wide(step.state), device=step.state.device)
+        shares = F.normalize((steps / step.cap) ** getattr(self.config, "step_loss_exponent", 0), p=1, dim=0)
         # A token that halts gives this answer at all later steps too.
-        answers = 1 + torch.ones_like(memory["streak"]) * verdict.halts * (step.cap - step.number)
-        return verdict._replace(loss_weight=answers / step.cap)
+        later = torch.ones_like(memory["streak"]) * verdict.halts * shares[step.number :].sum()
+        return verdict._replace(loss_weight=shares[step.number - 1] + later)
+
+    def _decide_in_training(self, step: Step, memory: Memory) -> Verdict:
+        verdict, tokens = self._decide(step, memory), step.metadata.tokens
+        if not (share := getattr(self.config, "halting_dropout", 0)):
+            return verdict
+        if (may_halt := memory.get("may_halt")) is None:
+            rows = torch.rand(tokens.batch, 1, 1, device=step.state.device) >= share
+            may_halt = tokens.pack(rows.expand(-1, tokens.length, -1))
+        return Verdict(may_halt & verdict.halts, verdict.memory | {"may_halt": may_halt})
 
     def _decide(self, step: Step, memory: Memory) -> Verdict:
         if step.last is True or (logits := step.logits()) is None:
@@ -1799,6 +1823,10 @@ class Attention(nn.Module):
             return eager_attention(self, query, keys, values, bias, **settings)[0], None
         if name == "sdpa" and not settings["dropout"] and _compiles_one_query(query):
             return _one_query_attention(query * self.scaling, keys, values, bias), None
+        if name == "sdpa" and query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16:
+            with torch.autocast("cpu", enabled=False):  # SDPA's backward pass is several times as slow in bfloat16.
+                wide = query.float(), keys.float(), values.float(), None if bias is None else bias.float()
+                return self._mix(*wide, metadata, is_causal)[0].to(query.dtype), None
         mixed, weights = (metadata.attention_function or eager_attention)(self, query, keys, values, bias, **settings)
         if running is not None and weights is None:
             raise ValueError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")

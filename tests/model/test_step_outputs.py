@@ -103,6 +103,20 @@ def test_halting_in_training_has_the_loss_of_the_halting_model_at_every_step(hea
     close(tiny.gradients(model, output.loss), tiny.gradients(plain, expected))
 
 
+@pytest.mark.parametrize("layout", [torch.enable_grad, dense_layout])
+@pytest.mark.parametrize("share", [0, 0.25, 1])
+def test_halting_dropout_runs_a_share_of_whole_rows_to_the_cap_in_training_alone(share, layout):
+    rule = {"halting": "confidence", "halting_patience": 2, "halting_threshold": 1e-6, "halting_in_training": True}
+    model = tiny.model(ut.UniversalTransformerForTokenClassification, **rule, halting_dropout=share)
+    inputs = tiny.inputs((2, 3) * 100)
+    real = inputs["labels"] = inputs["attention_mask"]
+    with layout():
+        assert torch.equal(model(**inputs).ponder_steps, 2 * real)
+        steps = model.train()(**inputs).ponder_steps
+    assert torch.equal(steps, steps[:, :1] * real) and set(steps[:, 0].tolist()) <= {2, 5}
+    assert (steps[:, 0] == 5).float().mean() == pytest.approx(share, abs=0.4 * share * (1 - share))
+
+
 @pytest.mark.parametrize("pooling", ["mean", "first"])
 def test_a_confident_classifier_halts_whole_rows(pooling):
     head, inputs = ut.UniversalTransformerForSequenceClassification, tiny.inputs((7, 3, 5, 2, 6, 4), side="left")
@@ -124,6 +138,8 @@ def test_a_confident_classifier_halts_whole_rows(pooling):
         (ut.UniversalTransformerForQuestionAnswering, {}, "unlike question answering"),
         (ut.UniversalTransformerForSequenceClassification, {"num_labels": 1}, "unlike regression"),
         (ut.UniversalTransformerForCausalLM, {"halting_in_training": "yes"}, "must be True or False"),
+        (ut.UniversalTransformerForCausalLM, {"halting_dropout": 1.5}, "must be a number from 0 to 1,"),
+        (ut.UniversalTransformerForCausalLM, {"halting_dropout": 0.5}, "needs `halting_in_training`"),
         (ut.UniversalTransformerForCausalLM, {"step_loss_exponent": -1}, "must be a number from 0 to 16"),
         (ut.UniversalTransformerForCausalLM, {"step_loss_exponent": True}, "must be a number from 0 to 16"),
     ],

@@ -52,14 +52,15 @@ def test_a_new_model_pays_more_for_steps_under_act_alone(given, untied, expected
 @pytest.mark.parametrize(
     ("head", "given", "expected"),
     [
-        ("tagger", {}, (True, 1, 2)),
-        ("classifier", {"halting_patience": 3}, (True, 3, 2)),
-        ("seq2seq", {}, (False, 2, 0)),
+        ("tagger", {}, (True, 0.25, 1, 2)),
+        ("classifier", {"halting_patience": 3}, (True, 0.25, 3, 2)),
+        ("seq2seq", {}, (False, 0, 2, 0)),
     ],
 )
 def test_a_trained_model_that_gains_the_confidence_rule_learns_to_exit_early(trained, head, given, expected):
     config = trained_model(HEADS[head], [ROWS[head]], trained[0], {"halting": "confidence", **given})[0].config
-    assert (config.halting_in_training, config.halting_patience, config.step_loss_exponent) == expected
+    names = ("halting_in_training", "halting_dropout", "halting_patience", "step_loss_exponent")
+    assert tuple(getattr(config, name) for name in names) == expected
 
 
 @pytest.mark.slow

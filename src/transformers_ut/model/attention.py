@@ -158,6 +158,10 @@ class Attention(nn.Module):
             return eager_attention(self, query, keys, values, bias, **settings)[0], None
         if name == "sdpa" and not settings["dropout"] and _compiles_one_query(query):
             return _one_query_attention(query * self.scaling, keys, values, bias), None
+        if name == "sdpa" and query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16:
+            with torch.autocast("cpu", enabled=False):  # SDPA's backward pass is several times as slow in bfloat16.
+                wide = query.float(), keys.float(), values.float(), None if bias is None else bias.float()
+                return self._mix(*wide, metadata, is_causal)[0].to(query.dtype), None
         mixed, weights = (metadata.attention_function or eager_attention)(self, query, keys, values, bias, **settings)
         if running is not None and weights is None:
             raise ValueError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")

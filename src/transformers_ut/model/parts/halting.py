@@ -205,11 +205,17 @@ class Confidence(HaltingRule):
 
     In training it halts only with `halting_in_training`, from which the others learn to attend to halted tokens.
     With `halting_whole_rows` a row's tokens halt together, so that each can change its answer until all are sure.
+    `halting_dropout` is the share of training rows that run on regardless, so that late steps know easy tokens too.
     Step t's share of the loss goes with t ** `step_loss_exponent`.
     """
 
     reads_head = True
-    settings = {"halting_in_training": False, "halting_whole_rows": False, "step_loss_exponent": 0.0}
+    settings = {
+        "halting_in_training": False,
+        "halting_whole_rows": False,
+        "halting_dropout": 0.0,
+        "step_loss_exponent": 0.0,
+    }
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
@@ -221,8 +227,11 @@ class Confidence(HaltingRule):
         for name in ("halting_in_training", "halting_whole_rows"):
             if not isinstance(given[name], bool):
                 raise ValueError(f"`{name}` must be True or False, got {given[name]!r}.")
-        if type(exponent := given["step_loss_exponent"]) not in (int, float) or not 0 <= exponent <= 16:
-            raise ValueError(f"`step_loss_exponent` must be a number from 0 to 16, got {exponent!r}.")
+        for name, most in (("halting_dropout", 1), ("step_loss_exponent", 16)):
+            if type(given[name]) not in (int, float) or not 0 <= given[name] <= most:
+                raise ValueError(f"`{name}` must be a number from 0 to {most}, got {given[name]!r}.")
+        if given["halting_dropout"] and not given["halting_in_training"]:
+            raise ValueError("`halting_dropout` needs `halting_in_training`. Set it to 0, or switch that on.")
 
     def start(self, state: Tensor) -> Memory:
         return {"streak": state.new_zeros(state.shape[0], 1, dtype=torch.int64)}
@@ -230,12 +239,21 @@ class Confidence(HaltingRule):
     def forward(self, step: Step, memory: Memory) -> Verdict:
         if not self.training:
             return self._decide(step, memory)
-        verdict = self._decide(step, memory) if self.config.halting_in_training else Verdict(False, memory)
+        verdict = self._decide_in_training(step, memory) if self.config.halting_in_training else Verdict(False, memory)
         steps = torch.arange(1, step.cap + 1, dtype=_wide(step.state), device=step.state.device)
         shares = F.normalize((steps / step.cap) ** getattr(self.config, "step_loss_exponent", 0), p=1, dim=0)
         # A token that halts gives this answer at all later steps too.
         later = torch.ones_like(memory["streak"]) * verdict.halts * shares[step.number :].sum()
         return verdict._replace(loss_weight=shares[step.number - 1] + later)
+
+    def _decide_in_training(self, step: Step, memory: Memory) -> Verdict:
+        verdict, tokens = self._decide(step, memory), step.metadata.tokens
+        if not (share := getattr(self.config, "halting_dropout", 0)):
+            return verdict
+        if (may_halt := memory.get("may_halt")) is None:
+            rows = torch.rand(tokens.batch, 1, 1, device=step.state.device) >= share
+            may_halt = tokens.pack(rows.expand(-1, tokens.length, -1))
+        return Verdict(may_halt & verdict.halts, verdict.memory | {"may_halt": may_halt})
 
     def _decide(self, step: Step, memory: Memory) -> Verdict:
         if step.last is True or (logits := step.logits()) is None:

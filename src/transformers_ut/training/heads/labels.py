@@ -18,7 +18,14 @@ from ..metrics import entity_scores, label_scores, marks_entities, multi_label_s
 from .base import Head, Lengths, Output, mean_steps, no_bars, within_positions
 
 # Losses at early steps wear a pretrained block down, so they count for little until a token halts there.
-_EARLY_EXIT = {"confidence": {"halting_in_training": True, "halting_patience": 1, "step_loss_exponent": 2.0}}
+_EARLY_EXIT = {
+    "confidence": {
+        "halting_in_training": True,
+        "halting_dropout": 0.25,
+        "halting_patience": 1,
+        "step_loss_exponent": 2.0,
+    }
+}
 
 logger = logging.getLogger(__name__)
 
