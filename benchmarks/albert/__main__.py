@@ -25,7 +25,7 @@ from .timing import Model, race
 from .training import train_ours, train_stock
 
 HEADS = {"tagger": Sentences, "classifier": Texts}
-THRESHOLDS, DEPTHS = (0.7, 0.9, 0.97, 0.999), (1, 2, 3, 4, 6)
+THRESHOLDS, DEPTHS = (0.7, 0.9, 0.97, 0.999), (1, 2, 3, 4, 8)
 _FEW = 10  # `train` scores its model for the card, and a few rows do for that.
 _TIMED = 6  # so many validation batches choose the lower depth
 
@@ -65,23 +65,24 @@ def measure(args: argparse.Namespace, work: Path) -> dict[str, Any]:
     halting, tokenizer = load_model(work / "halting", device=args.device)
     fixed, _ = load_model(work / "halting", device=args.device, halting="none")
     batched = partial(kind, tokenizer=tokenizer, names=names_of(halting.config), device=args.device)
-    models, cap = {"stock": stock("stock"), "halting": halting}, halting.config.num_encoder_steps
+    models, cap = {"stock": (full := stock("stock")), "halting": halting}, halting.config.num_encoder_steps
     validation = batched(args.validation, every=args.every)
 
     def matching_depth() -> int:
         _, seconds = race(models, validation.batches[:: max(len(validation.batches) // _TIMED, 1)])
-        return min(max(round(cap * seconds["halting"] / seconds["stock"]), 1), cap)
+        return min(max(round(full.config.num_hidden_layers * seconds["halting"] / seconds["stock"]), 1), cap)
 
     depth = kept(work / "depth.json", matching_depth)
     models |= {"shallow": stock("shallow", depth), "cut": partial(fixed, num_encoder_steps=depth)}
 
     sweep = {f"threshold {each}": partial(halting, halting_threshold=each) for each in THRESHOLDS}
-    sweep |= {f"steps {each}": partial(fixed, num_encoder_steps=each) for each in DEPTHS if depth != each < cap}
+    sweep |= {f"steps {each}": partial(fixed, num_encoder_steps=each) for each in DEPTHS if depth != each <= cap}
     swept, outputs = compare(models | sweep, validation)
     tested = {size: compare(models, batched(args.test, batch_size=size))[0] for size in kind.batch_sizes}
     return {
         "metric": kind.metric,
         "threshold": halting.config.halting_threshold,
+        "stock_depth": full.config.num_hidden_layers,
         "cap": cap,
         "depth": depth,
         "rows": {"validation": len(validation.rows), "test": len(kind.read(args.test))},
@@ -95,7 +96,7 @@ def measure(args: argparse.Namespace, work: Path) -> dict[str, Any]:
 def summary(result: dict[str, Any]) -> str:
     tests, depth = result["test"], result["depth"]
     names = {
-        "stock": ("stock ALBERT", result["cap"]),
+        "stock": ("stock ALBERT", result["stock_depth"]),
         "halting": ("halting", None),
         "cut": ("the same weights at a fixed depth", depth),
         "shallow": ("stock ALBERT, fine-tuned at that depth", depth),

@@ -17,7 +17,7 @@ from ..commands import is_model
 
 _WARM_UP = 0.1
 # Stock ALBERT computes padding, so it needs batches of like lengths. Ours gets them too.
-_BATCHES = {"train_sampling_strategy": "group_by_length", "eval_strategy": "no"}
+_BATCHES = {"per_device_train_batch_size": 16, "train_sampling_strategy": "group_by_length", "eval_strategy": "no"}
 
 
 class Clock(TrainerCallback):
@@ -46,7 +46,7 @@ def train_ours(source: str, rows: Dataset, validation: Dataset, folder: Path, **
     """What the README's `convert` and `train` do. It does not resume, which would spoil its time."""
     if not is_model(converted := folder.with_name("converted")):
         convert(source, converted)
-    settings |= {"halting": "confidence", "save_strategy": "no", "overwrite": True, **_BATCHES}
+    settings |= {"halting": "confidence", "num_encoder_steps": 8, "save_strategy": "no", "overwrite": True, **_BATCHES}
     train(rows, folder, validation=validation, start_from=converted, callbacks=[clock := Clock()], **settings)
     return clock.record()
 
@@ -56,7 +56,7 @@ def train_stock(
 ) -> dict[str, Any]:
     """With the batch size and learning rate that are usual for ALBERT, and only its first `depth` steps if given."""
     tokenizer, names = load_tokenizer(source), label_names(rows)
-    settings = {"per_device_train_batch_size": 16, "learning_rate": 5e-5, "max_steps": 10**6, "disable_tqdm": True}
+    settings = {"learning_rate": 5e-5, "max_steps": 10**6, "disable_tqdm": True}
     settings |= {"output_dir": str(folder), "save_strategy": "no", "logging_steps": 100, "bf16": bf16, **_BATCHES}
     args, clock = training_arguments(len(rows), settings), Clock(seconds)
     set_seed(args.seed)
