@@ -21,7 +21,6 @@ MODELS = {
     "fixed": "fixed",
     "transformer": "Transformer",
     "early-exit": "early exit",
-    "shallow": "fixed, 3 + 2 steps",
     "paper-act": "ACT, paper's recipe",
     "paper-fixed": "fixed, paper's recipe",
     "paper-transformer": "Transformer, paper's recipe",

@@ -14,6 +14,7 @@ from .picture import Picture
 from .style import BLUE, INK, MUTED, ORANGE, styled
 
 _LABEL_ROOM = (0.065, 0.06)  # As shares of the axes' width and height.
+_CAPS = ("num_encoder_steps", "num_decoder_steps")
 _COSTS = {
     "steps": "most steps for each token",
     "mean_steps": "mean steps for each token",
@@ -60,7 +61,7 @@ def plot_tradeoff(results: Iterable[Mapping[str, Any]], metric: str = "exact_mat
 
 def _draw_settings(axes: Axes, results: list[Mapping[str, Any]], points: np.ndarray) -> None:
     """A line through each rule's thresholds, squares for fewer steps, and a ring around the chosen setting."""
-    caps = ["+".join(str(value) for name, value in each.items() if name.endswith("coder_steps")) for each in results]
+    caps = ["+".join(str(value) for name, value in each.items() if name in _CAPS) for each in results]
     series: dict[tuple[str, bool], list[int]] = {}
     for at, result in enumerate(results):
         rule = str(result.get("halting", "halting"))

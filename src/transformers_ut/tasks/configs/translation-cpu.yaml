@@ -21,11 +21,10 @@ models:
   untied:
     {halting: none, input_injection: true, layers_per_step: 3, num_encoder_steps: 1, num_decoder_steps: 1,
      step_embedding: none, norm_position: post}
-  # Each word stops when the model is sure of it. `shallow` is its baseline, trained at about its mean depth.
+  # Each word stops when the model is sure of it.
   early-exit:
     {halting: confidence, halting_in_training: true, halting_threshold: 0.6, halting_patience: 1, step_loss_exponent: 1.0,
      num_decoder_steps: 4, max_steps: 3000, eval_steps: 1000}
-  shallow: {halting: none, num_decoder_steps: 2, max_steps: 3000, eval_steps: 1000}
   act:
   fixed: {halting: none}
   # As deep, and narrower, for as many parameters.
