@@ -1,6 +1,6 @@
 """Fine-tunes ALBERT with halting, as the README does, and stock ALBERT for as long. Then it scores and times them.
 
-One stock model has all its steps. The other has as many as take the halting model's time on the validation rows.
+One stock model has all its steps. The other has as many as take the halting model's time, in batches of 32.
 Run it on an idle machine. The same command keeps the finished models, and repeats the timed runs.
 """
 
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 
 from transformers_ut.plots.words import plot_word_steps
 from transformers_ut.tasks.record import hardware
@@ -57,22 +58,27 @@ def measure(args: argparse.Namespace, work: Path) -> dict[str, Any]:
     ours = partial(train_ours, args.source, rows, rows.from_dict(few), num_train_epochs=args.epochs, bf16=args.bf16)
     training = {"halting": kept(work / "halting.json", partial(ours, work / "halting"))}
 
-    def stock(name: str, depth: int | None = None) -> Any:
-        settings = (work / name, training["halting"]["cpu_seconds"], args.bf16, depth)
-        training[name] = kept(work / f"{name}.json", partial(train_stock, args.source, kind, rows, *settings))
-        return kind.stock.from_pretrained(work / name).to(args.device)
-
     halting, tokenizer = load_model(work / "halting", device=args.device)
     fixed, _ = load_model(work / "halting", device=args.device, halting="none")
+    full, cap = AutoConfig.from_pretrained(args.source), halting.config.num_encoder_steps
+
+    def stock(name: str, depth: int) -> Model:
+        settings = (work / f"{name}-{depth}", training["halting"]["cpu_seconds"], args.bf16, depth)
+        training[name] = kept(work / f"{name}-{depth}.json", partial(train_stock, args.source, kind, rows, *settings))
+        model = kind.stock.from_pretrained(settings[0]).to(args.device)
+        # `train` gives new characters tokens of their own, which are unknown to this model.
+        known, unknown = full.vocab_size, tokenizer.unk_token_id
+        return lambda input_ids, **rest: model(input_ids.where(input_ids < known, unknown), **rest)
+
     batched = partial(kind, tokenizer=tokenizer, names=names_of(halting.config), device=args.device)
-    models, cap = {"stock": (full := stock("stock")), "halting": halting}, halting.config.num_encoder_steps
+    models = {"stock": stock("stock", full.num_hidden_layers), "halting": halting}
     validation = batched(args.validation, every=args.every)
 
     def matching_depth() -> int:
         _, seconds = race(models, validation.batches[:: max(len(validation.batches) // _TIMED, 1)])
-        return min(max(round(full.config.num_hidden_layers * seconds["halting"] / seconds["stock"]), 1), cap)
+        return min(max(round(full.num_hidden_layers * seconds["halting"] / seconds["stock"]), 1), cap)
 
-    depth = kept(work / "depth.json", matching_depth)
+    depth = kept(work / f"depth-on-{args.device}.json", matching_depth)
     models |= {"shallow": stock("shallow", depth), "cut": partial(fixed, num_encoder_steps=depth)}
 
     sweep = {f"threshold {each}": partial(halting, halting_threshold=each) for each in THRESHOLDS}
@@ -82,7 +88,7 @@ def measure(args: argparse.Namespace, work: Path) -> dict[str, Any]:
     return {
         "metric": kind.metric,
         "threshold": halting.config.halting_threshold,
-        "stock_depth": full.config.num_hidden_layers,
+        "stock_depth": full.num_hidden_layers,
         "cap": cap,
         "depth": depth,
         "rows": {"validation": len(validation.rows), "test": len(kind.read(args.test))},

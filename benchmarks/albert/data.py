@@ -12,6 +12,7 @@ from torch import Tensor
 
 from transformers_ut.data import read_labelled, read_tagged, tokenize_labelled, tokenize_tagged
 from transformers_ut.training.metrics import entity_scores
+from transformers_ut.training.preparation import CUT
 
 _FREQUENT, _SLOWEST = 5, 12  # A word that occurs this often may be among this many.
 
@@ -29,7 +30,7 @@ class Texts:
 
     @staticmethod
     def encode(rows: Dataset, tokenizer: Any, names: list[str]) -> Dataset:
-        return tokenize_labelled(rows, tokenizer, names)[0]
+        return tokenize_labelled(rows, tokenizer, names, max_length=CUT)[0]
 
     def __init__(
         self, path: Path, tokenizer: Any, names: list[str], batch_size: int = 32, device: str = "cpu", every: int = 1

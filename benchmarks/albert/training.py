@@ -52,16 +52,15 @@ def train_ours(source: str, rows: Dataset, validation: Dataset, folder: Path, **
 
 
 def train_stock(
-    source: str, kind: Any, rows: Dataset, folder: Path, seconds: float, bf16: bool, depth: int | None = None
+    source: str, kind: Any, rows: Dataset, folder: Path, seconds: float, bf16: bool, depth: int
 ) -> dict[str, Any]:
-    """With the batch size and learning rate that are usual for ALBERT, and only its first `depth` steps if given."""
+    """With the batch size and learning rate that are usual for ALBERT, and only its first `depth` steps."""
     tokenizer, names = load_tokenizer(source), label_names(rows)
     settings = {"learning_rate": 5e-5, "max_steps": 10**6, "disable_tqdm": True}
     settings |= {"output_dir": str(folder), "save_strategy": "no", "logging_steps": 100, "bf16": bf16, **_BATCHES}
     args, clock = training_arguments(len(rows), settings), Clock(seconds)
     set_seed(args.seed)
-    shape = {"num_hidden_layers": depth} if depth else {}
-    model = kind.stock.from_pretrained(source, id2label=dict(enumerate(names)), **shape)
+    model = kind.stock.from_pretrained(source, id2label=dict(enumerate(names)), num_hidden_layers=depth)
     trainer = Trainer(model, args, kind.collator(tokenizer), kind.encode(rows, tokenizer, names), callbacks=[clock])
     trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.create_optimizer(), clock.rate)
     trainer.train()

@@ -14,7 +14,7 @@ from tests.data.conftest import cache  # noqa: F401
 
 SENTENCES = "a B-PER\nb I-PER\nc O\n\nc O\n\nd B-LOC\nc O\n\n"
 FILES = {
-    "tagger": ("rows.conll", SENTENCES * 6),
+    "tagger": ("rows.conll", SENTENCES.replace("d", "é") * 6),
     "classifier": ("rows.csv", "text,label\n" + "a b,x\nc,y\nd c,x\n" * 6),
 }
 
@@ -48,7 +48,7 @@ def test_from_the_files_to_the_pictures(head, tmp_path, monkeypatch, capsys):
     assert list(result["test"]["32"]) == ["stock", "halting", "shallow", "cut"]
     assert result["rows"] == {"test": 18, "validation": 18}
     assert min(result["training"], key=lambda name: result["training"][name]["cpu_seconds"]) == "halting"
-    shallow = json.loads((tmp_path / f"runs/albert-benchmark/{head}/shallow/config.json").read_text())
+    shallow = json.loads((tmp_path / f"runs/albert-benchmark/{head}/shallow-{result['depth']}/config.json").read_text())
     assert shallow["num_hidden_layers"] == result["test"]["32"]["cut"]["mean_steps"] == result["depth"]
     assert len(list(tmp_path.glob("docs/images/*.png"))) == (2 if head == "tagger" else 1)
 

@@ -1,14 +1,15 @@
 """The defaults with which `train` makes tokens halt."""
 
+import json
+
 import pytest
 from datasets import Dataset
-from huggingface_hub import ModelCard
-from transformers import BertTokenizer
+from transformers import BertTokenizer, TrainerCallback
 
 from transformers_ut import UniversalTransformerConfig
-from transformers_ut.training import train
+from transformers_ut.training import settings, train
 from transformers_ut.training.heads import HEADS
-from transformers_ut.training.settings import default_config, fine_tuning_rate
+from transformers_ut.training.settings import default_config
 from transformers_ut.training.transfer import trained_model
 
 from .conftest import pairs
@@ -38,6 +39,7 @@ def test_every_token_gets_a_tag_if_it_must_become_sure(halting, expected):
     [
         ({}, False, {"ponder_weight": 0.01, "halting_bias": -1}),
         ({"num_decoder_steps": 8}, False, {"ponder_weight": 0.01}),
+        ({"max_extra_steps": 6}, False, {"ponder_weight": 0.01}),
         ({"ponder_weight": 0, "halting_bias": 2}, False, {"ponder_weight": 0, "halting_bias": 2}),
         ({"halting": "gate"}, False, {}),
         ({}, True, {}),
@@ -54,6 +56,7 @@ def test_a_new_model_pays_more_for_steps_under_act_alone(given, untied, expected
     [
         ("tagger", {}, (True, 0.25, 1, 2)),
         ("classifier", {"halting_patience": 3}, (True, 0.25, 3, 2)),
+        ("tagger", {"halting_in_training": False}, (False, 0, 1, 2)),
         ("seq2seq", {}, (False, 0, 2, 0)),
     ],
 )
@@ -64,14 +67,27 @@ def test_a_trained_model_that_gains_the_confidence_rule_learns_to_exit_early(tra
 
 
 @pytest.mark.slow
-def test_fine_tuning_keeps_the_settings_of_a_rule_that_the_model_has(tmp_path):
-    rows, settings = ROWS["classifier"], {"halting": "confidence", "max_steps": 1}
-    train(rows, tmp_path / "first", validation=rows, hidden_size=8, halting_patience=3, **settings)
-    train(rows, tmp_path / "second", validation=rows, start_from=tmp_path / "first", **settings)
-    config = UniversalTransformerConfig.from_pretrained(tmp_path / "second")
-    assert (config.halting_in_training, config.halting_patience) == (False, 3)
-    assert "0.0003" in ModelCard.load(tmp_path / "second" / "README.md").text
+def test_fine_tuning_keeps_the_settings_of_a_rule_that_calibration_has_switched_off(tmp_path):
+    rows, head = ROWS["classifier"], HEADS["classifier"]
+    train(rows, tmp_path, validation=rows, hidden_size=8, halting="confidence", halting_patience=3, max_steps=1)
+    saved = json.loads((path := tmp_path / "config.json").read_text())
+    for changes in ({}, {"halting": "none", "calibrated_from": {"halting": "confidence"}}):
+        path.write_text(json.dumps(saved | changes))
+        for given in ({}, {"halting": "confidence"}):
+            config = trained_model(head, [rows], tmp_path, given)[0].config
+            assert (config.halting, config.halting_in_training, config.halting_patience) == ("confidence", False, 3)
 
 
-def test_a_model_as_wide_as_bert_is_fine_tuned_gently():
-    assert [fine_tuning_rate(width) for width in (128, 512, 768, 4096)] == [3e-4, 3e-4, 7e-5, 7e-5]
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("wide_from", "given", "expected"), [(33, {}, 3e-4), (32, {}, 7e-5), (32, {"learning_rate": 0.5}, 0.5)]
+)
+def test_a_wide_model_is_fine_tuned_gently(trained, tmp_path, monkeypatch, wide_from, given, expected):
+    class Watcher(TrainerCallback):
+        def on_train_begin(self, *_, optimizer, **kwargs):
+            raise InterruptedError(optimizer.defaults["lr"])
+
+    monkeypatch.setattr(settings, "_WIDE", wide_from)  # the trained model's width is 32
+    with pytest.raises(InterruptedError) as stop:
+        train(pairs(), tmp_path, validation=pairs(), start_from=trained[0], callbacks=[Watcher()], **given)
+    assert stop.value.args == (expected,)

@@ -29,7 +29,7 @@ _LOOP = {
     "--num-coda-layers N": "layers that run once after it (default: 0)",
     "--halting NAME": "the rule that stops a token, such as act, confidence, gate or none (default: act)",
     "--halting-threshold T": "lower it for fewer steps (default: 0.99)",
-    "--ponder-weight W": "what a step costs in the loss (default: 0.001)",
+    "--ponder-weight W": "what a step costs in the loss (default: 0.01 under act, else 0.001)",
     "--input-injection [NAME]": "give each step the loop's input: added, or by a part such as concat (default: false)",
     "--state-init NAME": "the first state: input, zeros or random (default: input)",
     "--step-embedding NAME": "what tells a step its number: sinusoidal, learned or none (default: sinusoidal)",

@@ -154,9 +154,15 @@ def default_config(rows: int, given: dict[str, Any], untied: bool) -> dict[str, 
     halting: dict[str, Any] = {}
     if given.get("halting", "act") == "act" and not untied:
         halting["ponder_weight"] = 0.01  # At the config's 0.001, a short run ends before tokens have learnt to halt.
-        if not caps.keys() & given.keys():
+        if not given.keys() & {*caps, "max_extra_steps", "depth_distribution"}:
             halting["halting_bias"] = -1.0  # They start at this cap, and not beyond it.
     return shape | caps | halting | given
+
+
+def early_exit(given: dict[str, Any]) -> dict[str, Any]:
+    """The confidence rule's settings for a pretrained block, whose late steps know the most and so count the most."""
+    recipe = {"halting_in_training": True, "halting_patience": 1, "step_loss_exponent": 2.0} | given
+    return {"halting_dropout": 0.25 * recipe["halting_in_training"]} | recipe
 
 
 def untie(config: dict[str, Any], depths: list[str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..data.tokenization import grow_vocabulary
 from ..errors import count
 from .heads import Head, saved_head
 from .loading import LABELS, open_model, saved_config, saved_labels
-from .settings import check_parts
+from .settings import check_parts, early_exit
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +23,10 @@ def trained_model(
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model to fine-tune. It keeps its output layer if it has this head and these labels."""
     saved = saved_config(name)
-    given = saved.get("calibrated_from", {}) | given  # training goes on with the settings that it had
-    if (rule := given.get("halting", "")) != saved.get("halting"):
-        given = head.adding_a_rule.get(rule, {}) | given
+    trained = saved.get("calibrated_from", {})  # training goes on with the settings that it had
+    if head.exits_early and given.get("halting") == "confidence" != (saved | trained).get("halting"):
+        given = early_exit(given)
+    given = trained | given
     size = given.pop("vocab_size", None)
     earlier = saved_labels(saved)
     fields = head.configure(data, earlier if (same := saved_head(saved) is head) else None)

@@ -52,9 +52,7 @@ class Head:
     lengths: ClassVar[tuple[str, ...]] = ("max_source_length",)
     unused: ClassVar[tuple[str, ...]] = ()  # settings that it would ignore
     arguments: ClassVar[dict[str, Any]] = {}  # for Trainer, where its defaults differ from the other heads'
-    adding_a_rule: ClassVar[
-        dict[str, dict[str, Any]]
-    ] = {}  # by halting rule: defaults for a trained model that gains it
+    exits_early: ClassVar[bool] = False  # whether a trained model that gains the confidence rule gets that recipe
     recipe: ClassVar[Any] = None  # a dataclass of its own settings, if it has any
     decodes_in_pieces: ClassVar[bool] = False  # whether its stock pipeline decodes parts of a text, and joins them
     # For the model card:

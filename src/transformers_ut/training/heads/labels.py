@@ -17,16 +17,6 @@ from ...model.validation import IGNORED
 from ..metrics import entity_scores, label_scores, marks_entities, multi_label_scores, regression_scores
 from .base import Head, Lengths, Output, mean_steps, no_bars, within_positions
 
-# Losses at early steps wear a pretrained block down, so they count for little until a token halts there.
-_EARLY_EXIT = {
-    "confidence": {
-        "halting_in_training": True,
-        "halting_dropout": 0.25,
-        "halting_patience": 1,
-        "step_loss_exponent": 2.0,
-    }
-}
-
 logger = logging.getLogger(__name__)
 
 
@@ -97,7 +87,7 @@ class Classifier(Labelling):
     scores: ClassVar[tuple[str, ...]] = ("accuracy", "f1")
     pipeline, title, row = "text-classification", "classifier", "text"
     call = '"your text", truncation=True'
-    adding_a_rule = _EARLY_EXIT
+    exits_early = True
     problem_type: ClassVar[str] = SINGLE
 
     @classmethod
@@ -182,7 +172,7 @@ class Tagger(Labelling):
     columns, reader, lengths = ("words", "tags"), "read_tagged", ()  # a cut would lose tags
     scores = ("entity_f1", "entity_precision", "entity_recall", "accuracy", "f1", "exact_match")
     pipeline, title, row = "token-classification", "tagger", "sentence"
-    decodes_in_pieces, adding_a_rule = True, _EARLY_EXIT
+    decodes_in_pieces, exits_early = True, True
     call = '"your text", aggregation_strategy="first"'
 
     @classmethod
