@@ -1,11 +1,12 @@
 """Fine-tunes ALBERT with halting, as the README does, and stock ALBERT for as long. Then it scores and times them.
 
-One stock model has all its steps. The other has as many as take the halting model's time, in batches of 32.
+One stock model has all its steps, and the other the fewest that take as long as halting does in batches of 32.
 Run it on an idle machine. The same command keeps the finished models, and repeats the timed runs.
 """
 
 import argparse
 import json
+import math
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
@@ -76,7 +77,7 @@ def measure(args: argparse.Namespace, work: Path) -> dict[str, Any]:
 
     def matching_depth() -> int:
         _, seconds = race(models, validation.batches[:: max(len(validation.batches) // _TIMED, 1)])
-        return min(max(round(full.num_hidden_layers * seconds["halting"] / seconds["stock"]), 1), cap)
+        return min(math.ceil(full.num_hidden_layers * seconds["halting"] / seconds["stock"]), cap)
 
     depth = kept(work / f"depth-on-{args.device}.json", matching_depth)
     models |= {"shallow": stock("shallow", depth), "cut": partial(fixed, num_encoder_steps=depth)}
@@ -122,7 +123,7 @@ def main() -> None:
     for name in ("train", "validation", "test"):
         parser.add_argument(name, type=Path, help="a file")
     parser.add_argument("--source", default="albert/albert-base-v2")
-    parser.add_argument("--epochs", type=float, default=2, help="of the model that halts")
+    parser.add_argument("--epochs", type=float, default=3, help="of the model that halts")
     parser.add_argument("--bf16", action="store_true", help="in training")
     parser.add_argument("--every", type=int, default=1, help="scores one validation row in so many")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for scoring and timing")
