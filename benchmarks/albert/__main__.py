@@ -79,7 +79,7 @@ def measure(args: argparse.Namespace, work: Path) -> dict[str, Any]:
         _, seconds = race(models, validation.batches[:: max(len(validation.batches) // _TIMED, 1)])
         return min(math.ceil(full.num_hidden_layers * seconds["halting"] / seconds["stock"]), cap)
 
-    depth = kept(work / f"depth-on-{args.device}.json", matching_depth)
+    depth = args.depth or kept(work / f"depth-on-{args.device}.json", matching_depth)
     models |= {"shallow": stock("shallow", depth), "cut": partial(fixed, num_encoder_steps=depth)}
 
     sweep = {f"threshold {each}": partial(halting, halting_threshold=each) for each in THRESHOLDS}
@@ -124,6 +124,7 @@ def main() -> None:
         parser.add_argument(name, type=Path, help="a file")
     parser.add_argument("--source", default="albert/albert-base-v2")
     parser.add_argument("--epochs", type=float, default=3, help="of the model that halts")
+    parser.add_argument("--depth", type=int, help="of the shallow model, in place of the one that takes as long")
     parser.add_argument("--bf16", action="store_true", help="in training")
     parser.add_argument("--every", type=int, default=1, help="scores one validation row in so many")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for scoring and timing")
@@ -133,8 +134,8 @@ def main() -> None:
     args = parser.parse_args()
     if missing := [str(file) for file in (args.train, args.validation, args.test) if not file.is_file()]:
         parser.error(f"there is no file {', '.join(missing)}")
-    if args.epochs <= 0 or args.every < 1:
-        parser.error("--epochs and --every must be above 0")
+    if args.epochs <= 0 or args.every < 1 or (args.depth or 1) < 1:
+        parser.error("--epochs, --every and --depth must be above 0")
     work = args.work / args.head
     recipe = {"source": args.source, "train": args.train.name, "epochs": args.epochs, "bf16": args.bf16}
     if (earlier := kept(work / "recipe.json", lambda: recipe)) != recipe:

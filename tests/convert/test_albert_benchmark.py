@@ -52,7 +52,7 @@ def test_from_the_files_to_the_pictures(head, tmp_path, monkeypatch, capsys):
     assert shallow["num_hidden_layers"] == result["test"]["32"]["cut"]["mean_steps"] == result["depth"]
     assert len(list(tmp_path.glob("docs/images/*.png"))) == (2 if head == "tagger" else 1)
 
-    monkeypatch.setattr("sys.argv", [*words, "--epochs", "3"])
+    monkeypatch.setattr("sys.argv", [*words, "--epochs", "1"])
     with pytest.raises(SystemExit):
         benchmark.main()
     assert "Choose another --work" in capsys.readouterr().err
