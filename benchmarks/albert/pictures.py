@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 from transformers_ut.plots import Picture
 from transformers_ut.plots.style import BLUE, INK, ORANGE, styled
 
-_CURVES = {"threshold": ("halting, by threshold", BLUE), "steps": ("the same weights, by fixed steps", ORANGE)}
+_SHARES = (0.05, 0.1, 0.2, 0.5, 1)
+_CURVES = {"threshold": ("thresholds", BLUE), "steps": ("the same weights at steps", ORANGE)}
 
 
 def score_against_time(result: dict[str, Any]) -> Picture:
@@ -21,13 +22,12 @@ def score_against_time(result: dict[str, Any]) -> Picture:
         axes.set_ylabel(f"{result['metric']} on {result['rows']['validation']:,} validation rows")
         for kind, (label, colour) in _CURVES.items():
             curve = sorted((float(name.split()[1]), at) for name, at in points.items() if name.startswith(kind))
+            label += " " + ", ".join(f"{setting:g}" for setting, _ in curve)
             axes.plot(*zip(*(at for _, at in curve), strict=True), "o-", color=colour, markersize=4, label=label)
-            offset, side = ((-3, 6), "right") if kind == "threshold" else ((5, -12), "left")
-            for setting, at in curve:
-                axes.annotate(f"{setting:g}", at, offset, textcoords="offset points", ha=side, color=colour)
         axes.plot(*points["stock"], "s", color=INK, label="stock ALBERT")
         axes.plot(*points["shallow"], "D", color=INK, fillstyle="none", label=f"fine-tuned at {result['depth']} steps")
-        axes.margins(0.08)
-        axes.set_xlim(left=0)
+        axes.set_xscale("log")
+        axes.set_xticks(_SHARES, list(map(str, _SHARES)))
+        axes.minorticks_off()
         axes.legend(loc="lower right")
     return Picture(figure, title)
