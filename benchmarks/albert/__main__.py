@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from transformers_ut.inference.heads.labels import names_of
 from transformers_ut.plots.words import plot_word_steps
 from transformers_ut.tasks.record import hardware
 from transformers_ut.training import load_model
-from transformers_ut.training.heads.labels import names_of
 
 from .data import Sentences, Texts
 from .pictures import score_against_time

@@ -12,8 +12,8 @@ from transformers.utils import ModelOutput
 
 from transformers_ut.export import export
 from transformers_ut.export.run import Graph
+from transformers_ut.inference.heads.labels import names_of
 from transformers_ut.training import load_model
-from transformers_ut.training.heads.labels import names_of
 
 from .data import Sentences
 from .timing import Model, race

@@ -24,6 +24,8 @@ from huggingface_hub.dataclasses import type_validator  # noqa: E402
 from transformers import PreTrainedConfig  # noqa: E402
 from transformers.activations import ACT2CLS  # noqa: E402
 
+from .errors import UsageError  # noqa: E402
+
 FORMAT_VERSION = 2
 MAX_STEPS = 100_000
 CALL_SETTINGS = ("num_encoder_steps", "num_decoder_steps", "halting_threshold")  # One call can override these.
@@ -91,7 +93,7 @@ def _switch(default: bool) -> Any:
 
 def _require(holds: bool, name: str, value: Any, accepted: str) -> None:
     if not holds:
-        raise ValueError(f"`{name}` must be {accepted}, got {value!r}.")
+        raise UsageError(f"`{name}` must be {accepted}, got {value!r}.")
 
 
 def check_count(name: str, value: Any) -> None:
@@ -205,7 +207,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
         check_field(name, value)
         if name == "format_version":  # The first of our fields, as a newer format may hold values that we don't know.
             if value > FORMAT_VERSION:
-                raise ValueError(
+                raise UsageError(
                     f"This checkpoint has `format_version` {value}, but this release of transformers-ut reads "
                     f"versions up to {FORMAT_VERSION}. Upgrade transformers-ut."
                 )
@@ -261,7 +263,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
 
     @num_hidden_layers.setter
     def num_hidden_layers(self, value: int) -> None:
-        raise ValueError(
+        raise UsageError(
             "`num_hidden_layers` cannot be set: use `num_encoder_steps`, `num_decoder_steps` and `layers_per_step`."
         )
 
@@ -304,7 +306,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
             if part := self.part(name):
                 part.check(self)
             elif parts and not unknown_parts:  # A checkpoint's config file loads before the code with the parts.
-                raise ValueError(
+                raise UsageError(
                     f"`{name}` must be one of {', '.join(map(repr, parts))}, or a name given to `{REGISTER[name]}` "
                     f"beforehand, got {getattr(self, name)!r}. If a checkpoint carries this part's code, and you trust "
                     "it, pass `trust_remote_code=True` when you load it."

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 
 
-class DataError(ValueError):
+class UsageError(ValueError):
+    """A mistake in what the caller gave. Any other error from this package is a bug in it."""
+
+
+class DataError(UsageError):
     """Data or a tokenizer cannot be used. The message is one line that names the cause and the fix."""
 
     def __init__(self, message: str) -> None:

@@ -15,6 +15,7 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 from transformers.utils import ModelOutput, can_return_tuple, logging
 
 from .configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig, check_field
+from .errors import UsageError
 from .integrations.compat import outside_graphs, slice_logits_to_keep, warns_of_old_cache_name
 from .integrations.generation import UniversalTransformerGenerationMixin
 from .integrations.onednn import cpu_kernels
@@ -94,7 +95,7 @@ def _options(config: UniversalTransformerConfig, kwargs: dict[str, Any]) -> Opti
 def shift_right(config: UniversalTransformerConfig, ids: Tensor, positions: Tensor | None = None) -> Tensor:
     """A decoder's input: each document begins with the start token."""
     if (start := config.decoder_start_token_id) is None:
-        raise ValueError("Set `decoder_start_token_id` in the config, or pass `decoder_input_ids`.")
+        raise UsageError("Set `decoder_start_token_id` in the config, or pass `decoder_input_ids`.")
     earlier = ids[:, :-1].masked_fill(ids[:, :-1] == IGNORED, config.pad_token_id or 0)
     if positions is not None:
         check_positions("decoder_position_ids", positions, *ids.shape)
@@ -195,9 +196,9 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         stack = self._first_stack()
         stack.recurrence.snapshot.check(self.config)
         if any(given is not None for given in others):
-            raise ValueError("This model has a single stack, which reads `input_ids` or `inputs_embeds`.")
+            raise UsageError("This model has a single stack, which reads `input_ids` or `inputs_embeds`.")
         if (options.num_encoder_steps if self.config.is_decoder else options.num_decoder_steps) is not None:
-            raise ValueError(f"This model has a single stack, whose depth is `{stack.steps_name}`.")
+            raise UsageError(f"This model has a single stack, whose depth is `{stack.steps_name}`.")
         return stack(**inputs, **(caching if self.config.is_decoder else {}), options=options, return_dict=True)
 
     def _both_stacks(
@@ -231,7 +232,7 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
     def _source_as_target(self, source: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
         """As BART does for feature extraction, the decoder reads the input."""
         if source["input_ids"] is None:
-            raise ValueError("Pass `decoder_input_ids` or `decoder_inputs_embeds`.")
+            raise UsageError("Pass `decoder_input_ids` or `decoder_inputs_embeds`.")
         positions = source["position_ids"] if target["position_ids"] is None else target["position_ids"]
         ids, mask = shift_right(self.config, source["input_ids"], positions), target["attention_mask"]
         if mask is None and source["attention_mask"] is not None:
@@ -300,7 +301,7 @@ class Stack(nn.Module):
             check_grid(f"{self.prefix}inputs_embeds", given := embeddings, self.width)
             unread = []
         else:
-            raise ValueError(f"Pass exactly one of `{self.prefix}input_ids` and `{self.prefix}inputs_embeds`.")
+            raise UsageError(f"Pass exactly one of `{self.prefix}input_ids` and `{self.prefix}inputs_embeds`.")
         if types is not None and self.embed_types is not None:
             check_shape("token_type_ids", types, *given.shape[:2])
             unread.append(Ids("token_type_ids", types, "type_vocab_size", self.config.type_vocab_size))
@@ -315,7 +316,7 @@ class Stack(nn.Module):
         cap = (getattr(self.config, self.steps_name) if steps is None else steps) + options.extra_steps[self.causal]
         table = self.recurrence.coordinates.steps
         if table is not None and cap > table.num_embeddings:
-            raise ValueError(
+            raise UsageError(
                 f"The call needs {cap} steps (`{self.steps_name}`), but the learned step table has "
                 f"{table.num_embeddings}. Only a sinusoidal `step_embedding`, or none, runs deeper than it was built."
             )
@@ -362,17 +363,17 @@ class Encoder(Stack):
             metadata = metadata.at(check_positions("position_ids", position_ids, batch, length).expand(batch, -1))
         packed = metadata.segment_ids is not None and can_read(metadata.segment_ids)
         if packed and options.pools_rows:
-            raise ValueError("This head gives one answer for a row, so its `position_ids` must not restart.")
+            raise UsageError("This head gives one answer for a row, so its `position_ids` must not restart.")
         if (separator := self.config.position_restart_token_id) is not None:
             if input_ids is None:
-                raise ValueError("With `position_restart_token_id` the encoder needs `input_ids`, to find that token.")
+                raise UsageError("With `position_restart_token_id` the encoder needs `input_ids`, to find that token.")
             metadata = metadata.restarted(input_ids == separator)
 
         steps = options.num_encoder_steps
         if self.recurrence.halting.sets_depth:
             if steps is not None:
                 halting = self.config.halting
-                raise ValueError(f"`num_encoder_steps` cannot be set with `halting={halting!r}`: the input decides.")
+                raise UsageError(f"`num_encoder_steps` cannot be set with `halting={halting!r}`: the input decides.")
             steps = int(metadata.segment_lengths().max()) if packed else max(*(padding.lengths or [length]), 1)
         fields = self.recurrence(
             self._with_types(embeddings, token_type_ids), metadata, self._cap(steps, options), options
@@ -389,9 +390,9 @@ class Decoder(Stack):
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         if config.part("halting").sets_depth and not config.is_encoder_decoder:
-            raise ValueError(f"`halting={config.halting!r}` is a rule for the encoder, and this model has none.")
+            raise UsageError(f"`halting={config.halting!r}` is a rule for the encoder, and this model has none.")
         if config.position_restart_token_id is not None and not config.is_encoder_decoder:
-            raise ValueError("`position_restart_token_id` is a setting of the encoder, and this model has none.")
+            raise UsageError("`position_restart_token_id` is a setting of the encoder, and this model has none.")
         super().__init__(config, causal=True)
 
     @can_return_tuple
@@ -417,7 +418,7 @@ class Decoder(Stack):
         refuse_unknown(kwargs, position_ids)
         source = encoder_hidden_states
         if self.prefix and (source is None or (inputs_embeds is None and embed is None)):
-            raise ValueError("Called alone, this decoder needs `inputs_embeds` and `encoder_hidden_states`.")
+            raise UsageError("Called alone, this decoder needs `inputs_embeds` and `encoder_hidden_states`.")
         given, unread = self._given(input_ids, inputs_embeds, token_type_ids)
         batch, length = given.shape[:2]
         cap, cache = self._cap(options.num_decoder_steps, options), self._cache_to_use(cache, use_cache)
@@ -427,7 +428,7 @@ class Decoder(Stack):
         if source is not None:
             check_grid("encoder_outputs", source, self.config.hidden_size)
             if source.shape[0] != batch:
-                raise ValueError(f"The encoder's input has {len(source)} rows, but the decoder's has {batch}.")
+                raise UsageError(f"The encoder's input has {len(source)} rows, but the decoder's has {batch}.")
             if known is None:
                 source_mask = mask_of("attention_mask", encoder_attention_mask, batch, 0, source.shape[1])
         metadata, source_padding = self._metadata(attention_mask, first, given, [source_mask, *unread])
@@ -463,7 +464,7 @@ class Decoder(Stack):
             return AttentionMetadata.counted(padding, past + length, length, past, given.device, causal=True), other
         keys, held = first.max_cache_len, first.length.clone()
         if mask is not None and (mask.dim() != 2 or mask.shape[0] != batch or mask.shape[1] > keys):
-            raise ValueError(f"`{name}` must have {batch} rows of at most {keys} entries, got {tuple(mask.shape)}.")
+            raise UsageError(f"`{name}` must have {batch} rows of at most {keys} entries, got {tuple(mask.shape)}.")
         room = CacheRoom(name, held, length, keys, keys if mask is None else mask.shape[1])
         padding, other, *_ = inspect_inputs(None if mask is None else MaskValues(name, mask, length), *unread, room)
         if padding.mask is not None:
@@ -477,7 +478,7 @@ class Decoder(Stack):
             if cache is not None or use_cache:
                 logger.warning_once("Activation checkpointing cannot write to a cache, so none is used.")
             if cache is not None and cache.get_seq_length():
-                raise ValueError("A filled `cache` cannot be continued while training with activation checkpointing.")
+                raise UsageError("A filled `cache` cannot be continued while training with activation checkpointing.")
             return None
         return new_cache(self.config.is_encoder_decoder) if cache is None and use_cache else cache
 
@@ -550,7 +551,7 @@ class _ModelWithHead(UniversalTransformerPreTrainedModel):
 
     def _read_for_halting(self, states: Tensor, tokens: Tokens) -> Tensor:
         if self._is_sharded() and self.config.tie_word_embeddings:  # FSDP2 makes one unit of tied embeddings.
-            raise ValueError(
+            raise UsageError(
                 "Under FSDP, a halting rule cannot read a tied head in training, as `halting_in_training` does. "
                 "Use DDP, or `tie_word_embeddings=False`."
             )
@@ -634,7 +635,7 @@ _ONLY_WITHOUT_HEAD = (
 class _LanguageModel(_ModelWithHead):
     def __init__(self, config: UniversalTransformerConfig) -> None:
         if config.tie_word_embeddings and config.embedding_size not in (None, config.hidden_size):
-            raise ValueError("With an `embedding_size` of its own, this head needs `tie_word_embeddings=False`.")
+            raise UsageError("With an `embedding_size` of its own, this head needs `tie_word_embeddings=False`.")
         super().__init__(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
@@ -688,7 +689,7 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
                 check_shape("labels", labels, *given.shape[:2])
             decoder_attention_mask = _mask_for_labels(decoder_attention_mask, labels, cached=cache is not None)
         elif no_target and (self.training or "num_items_in_batch" in kwargs):
-            raise ValueError(
+            raise UsageError(
                 "A loss needs `labels` or `decoder_input_ids`. Where Trainer keeps the labels from the model, "
                 "`DataCollatorForSeq2Seq(tokenizer, model=model)` makes the decoder's input."
             )
@@ -787,7 +788,7 @@ class _EncoderWithHead(_ModelWithHead):
 
     def _refuse_rule_that_reads(self, what: str) -> None:
         if self.config.part("halting").reads_head:
-            raise ValueError(f"`halting={self.config.halting!r}` needs one choice among classes, unlike {what}.")
+            raise UsageError(f"`halting={self.config.halting!r}` needs one choice among classes, unlike {what}.")
 
     @can_return_tuple
     def forward(
@@ -942,10 +943,10 @@ class UniversalTransformerForQuestionAnswering(_EncoderWithHead):
         ends = None
         if start_positions is not None and end_positions is not None:
             if self.config.label_smoothing:
-                raise ValueError("`label_smoothing` must be 0 for question answering.")
+                raise UsageError("`label_smoothing` must be 0 for question answering.")
             ends = torch.stack((start_positions.flatten(), end_positions.flatten()), dim=1)
         elif start_positions is not None or end_positions is not None:
-            raise ValueError("Pass both `start_positions` and `end_positions`, or neither.")
+            raise UsageError("Pass both `start_positions` and `end_positions`, or neither.")
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
         inputs |= {"position_ids": position_ids, "token_type_ids": token_type_ids}
         fields, ponder_loss = self._run(ends, 0.0, 0, **inputs, **kwargs)

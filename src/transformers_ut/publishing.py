@@ -22,10 +22,13 @@ from transformers.utils import CONFIG_NAME
 
 from . import UniversalTransformerConfig
 from .card import CARD, TAG
-from .errors import gist
+from .errors import UsageError, gist
 from .integrations.remote_code import CODE_FILES, PART_FILES
 
 _STAGE, _LOCK = ".publishing", ".transformers-ut.lock"
+CHECKPOINTS = "checkpoints"
+# Trainer's pushes in mid-training leave out names that start with an underscore.
+RUN_RECORD = f"{CHECKPOINTS}/_run.json"
 DRAFT, _OLD, _JOURNAL = f"{_STAGE}/new", f"{_STAGE}/old", f"{_STAGE}/renames.json"
 
 # Transformers would load these with any model in the folder.
@@ -43,14 +46,14 @@ logger = logging.getLogger(__name__)
 def claim(folder: Path) -> Iterator[None]:
     """Keeps other commands out of the folder. One that it made is removed again if it stays empty."""
     if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file. Give a folder for the model.")
+        raise UsageError(f"{folder} is a file. Give a folder for the model.")
     with ExitStack() as undo:
         for made in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
             undo.callback(_remove, made)
         try:
             undo.enter_context(FileLock(folder / _LOCK, blocking=False))
         except Timeout:
-            raise ValueError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
+            raise UsageError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
         undo.callback(_remove, folder / _LOCK)
         undo.callback(_settle, folder)
         _settle(folder)
@@ -151,14 +154,14 @@ def write_json(path: Path, value: Any) -> None:
 
 def check_empty(folder: Path) -> None:
     if names := sorted(name for name in os.listdir(folder) if not name.startswith(".")):
-        raise ValueError(f"{folder} is not empty: it holds {names[0]}. Choose another folder.")
+        raise UsageError(f"{folder} is not empty: it holds {names[0]}. Choose another folder.")
 
 
 def check_free(folder: Path, needed: Iterable[str] = ()) -> None:
     """Raises if a file of the user's has one of these names, or one that every model needs."""
     for name in sorted({*os.listdir(folder)} - {*model_files(folder)}):
         if name in (*needed, *CODE_FILES, CARD) or _LOADED.fullmatch(name):
-            raise ValueError(
+            raise UsageError(
                 f"The model needs the name of {folder / name}, which transformers-ut did not write. "
                 "Move it away, and run again."
             )
@@ -195,3 +198,15 @@ def checksums(path: Path) -> dict[str, str]:
 def _remove(path: Path) -> None:
     with suppress(OSError):  # a folder that holds something, or a lock on Windows, which removes no open file
         path.rmdir() if path.is_dir() else path.unlink()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    with suppress(OSError, ValueError):
+        if isinstance(found := json.loads(path.read_bytes()), dict):
+            return found
+    return {}
+
+
+def is_unfinished(output: Path) -> bool:
+    return read_json(output / RUN_RECORD).get("finished") is False

@@ -103,7 +103,7 @@ def test_evaluate_sweeps_and_draws(command, model, data, tmp_path):
 
 
 def test_calibrate_shows_the_sweep_and_saves_its_choice(command, model, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers_ut.training.calibration._ENOUGH_SECONDS", 0)
+    monkeypatch.setattr("transformers_ut.inference.calibration._ENOUGH_SECONDS", 0)
     folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("checkpoints"))
     sweep = json.loads(command("evaluate", folder, "--data", data, "--sweep", "--json").out)
     status, out, err = command("calibrate", folder, "--data", data, "--max-drop", 0, "--plot", tmp_path / "a.svg")

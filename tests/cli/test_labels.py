@@ -8,8 +8,8 @@ import torch
 from transformers import pipeline
 
 from transformers_ut.data import read_labelled
+from transformers_ut.inference.batches import without_gross_padding
 from transformers_ut.training import evaluate, load_model
-from transformers_ut.training.batches import without_gross_padding
 
 TEXTS = ["".join(letters) for letters in product("abc", repeat=3)]
 SETTINGS = ["--hidden-size", 32, "--num-encoder-steps", 2, "--learning-rate", 5e-3, "--dropout", 0, "--max-steps", 60]

@@ -15,8 +15,8 @@ from transformers_ut.cli import main
 from transformers_ut.export import export, run
 from transformers_ut.export.check import deviation
 from transformers_ut.export.passes import quantize
+from transformers_ut.inference.batches import by_length
 from transformers_ut.training import generate, load_model, train
-from transformers_ut.training.batches import by_length
 
 from .conftest import needs_loops
 

@@ -10,8 +10,8 @@ from datasets import Dataset
 from huggingface_hub import ModelCard
 from transformers import AutoTokenizer, BertTokenizer, pipeline
 
+from transformers_ut.inference.heads import HEADS
 from transformers_ut.training import evaluate, generate, load_model, train
-from transformers_ut.training.heads import HEADS
 from transformers_ut.training.transfer import trained_model
 
 from .conftest import pairs

@@ -7,8 +7,8 @@ from datasets import Dataset
 from transformers import BertTokenizer, TrainerCallback
 
 from transformers_ut import UniversalTransformerConfig
+from transformers_ut.inference.heads import HEADS
 from transformers_ut.training import settings, train
-from transformers_ut.training.heads import HEADS
 from transformers_ut.training.settings import default_config
 from transformers_ut.training.transfer import trained_model
 

@@ -47,8 +47,7 @@ def test_the_output_limit_goes_by_its_name_in_generate():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"hiden_size": 8}, "Did you mean `hidden_size`"),
-        ({"batch_size": 8}, "Did you mean `per_device_train_batch_size`"),
+        ({"hiden_size": 8}, "`hiden_size` is neither"),
         ({"max_steps": "1.5"}, "`max_steps` must be an integer, got 1.5"),
         ({"max_steps": 0}, "`max_steps` must be above 0"),
         ({"learning_rate": "true"}, "`learning_rate` must be a number"),

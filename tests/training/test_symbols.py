@@ -13,8 +13,8 @@ from transformers import AutoTokenizer, TrainerCallback, pipeline
 
 from tests.processes import python
 from transformers_ut import UniversalTransformerForTokenClassification
+from transformers_ut.inference.heads import Tagger, head_of
 from transformers_ut.training import evaluate, generate, load_model, train
-from transformers_ut.training.heads import Tagger, head_of
 
 from .conftest import pairs
 

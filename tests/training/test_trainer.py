@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback, pipeline
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
+from transformers_ut.inference.heads import HEADS
 from transformers_ut.training import generate, load_model, train
-from transformers_ut.training.heads import HEADS
 
 from .conftest import TINY, WORDS, pairs
 

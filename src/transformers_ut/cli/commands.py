@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from ..errors import UsageError
 from .messages import logger
 from .tables import result_table, score_table, sweep_table
 from .values import text
@@ -52,7 +53,7 @@ def train(args: Namespace) -> None:
 
 def generate(args: Namespace) -> None:
     if args.texts and args.input:
-        raise ValueError("Give texts or --input, not both.")
+        raise UsageError("Give texts or --input, not both.")
     reading, sampling = _given(args, *_READING), _given(args, *_SAMPLING)
     groups: Iterable[Iterable[str]]
     if args.input not in (None, "-"):
@@ -63,7 +64,7 @@ def generate(args: Namespace) -> None:
         logger.info(report)
         groups = [inputs[inputs.column_names[0]]]
     elif reading:
-        raise ValueError(f"`{next(iter(reading))}` applies to a file. Give one with --input.")
+        raise UsageError(f"`{next(iter(reading))}` applies to a file. Give one with --input.")
     elif args.texts:
         groups = [args.texts]
     else:  # someone who types wants each answer at once
@@ -72,7 +73,7 @@ def generate(args: Namespace) -> None:
     model, tokenizer = _load(args)
     samples = sampling or (model.can_generate() and model.generation_config.do_sample)
     if args.seed is not None and not samples and model.config.state_init != "random":
-        raise ValueError("--seed applies to sampling. Set --temperature, --top-k or --top-p.")
+        raise UsageError("--seed applies to sampling. Set --temperature, --top-k or --top-p.")
     import torch
 
     from ..training import generate
@@ -87,14 +88,14 @@ def generate(args: Namespace) -> None:
 def evaluate(args: Namespace) -> None:
     sweeps_threshold = not args.sweep_steps and (args.sweep is not None or args.plot)
     if args.sweep_steps and args.sweep is not None:
-        raise ValueError("Give --sweep or --sweep-steps, not both.")
+        raise UsageError("Give --sweep or --sweep-steps, not both.")
     if sweeps_threshold and args.halting_threshold:
-        raise ValueError("A sweep sets the threshold itself. Leave out --halting-threshold.")
+        raise UsageError("A sweep sets the threshold itself. Leave out --halting-threshold.")
     if args.plot_metric and not args.plot:
-        raise ValueError("--plot-metric applies to a picture. Give its file with --plot.")
+        raise UsageError("--plot-metric applies to a picture. Give its file with --plot.")
     head = _head_in(args.model)
     if args.plot_metric not in (None, *head.scores):
-        raise ValueError(f"--plot-metric must be one of {', '.join(head.scores)}, got {args.plot_metric!r}.")
+        raise UsageError(f"--plot-metric must be one of {', '.join(head.scores)}, got {args.plot_metric!r}.")
     rows = _rows_to_score(args, head, "test")
     model, tokenizer = _load(args)
     from ..training import compare_settings, evaluate, sweep_steps, sweep_threshold
@@ -145,7 +146,7 @@ def preview(args: Namespace) -> None:
 
 def plot(args: Namespace) -> None:
     if not args.text:
-        raise ValueError("The text is empty.")
+        raise UsageError("The text is empty.")
     model, tokenizer = _load(args)
     from ..plots import plot_thinking
 
@@ -174,16 +175,16 @@ def convert(args: Namespace) -> None:
 def export(args: Namespace) -> None:
     _hide_loading_bars()
     from ..export import export
-    from ..training.settings import sort_settings
+    from ..inference.settings import split_config
 
-    config = sort_settings(args.settings)[0] | _given(args, *_GENERATING)
+    config = split_config(args.settings)[0] | _given(args, *_GENERATING)
     export(args.model, args.output, int8=args.int8, trust_remote_code=args.trust_remote_code, **config)
 
 
 def _settings(args: Namespace, *taken: str) -> dict[str, Any]:
     """The further flags. None may have the name of one of the function's own arguments."""
     if clash := args.settings.keys() & taken:
-        raise ValueError(f"There is no flag --{clash.pop().replace('_', '-')}.")
+        raise UsageError(f"There is no flag --{clash.pop().replace('_', '-')}.")
     return args.settings
 
 
@@ -204,10 +205,10 @@ def _given(args: Namespace, *names: str) -> dict[str, Any]:
 def _read(head: str, files: list[str], options: dict[str, Any]) -> Any:
     if len(files) > (1 if head == "causal" else 2):
         advice = "one" if head == "causal" else "one with both sides, or one of sources and one of targets"
-        raise ValueError(f"Got {len(files)} files. Give {advice}.")
+        raise UsageError(f"Got {len(files)} files. Give {advice}.")
     applies = {"target_column": head != "causal", "paragraphs": head == "causal", "problem_type": head == "classifier"}
     if unused := [name for name in options if not applies.get(name, True)]:
-        raise ValueError(f"`{unused[0]}` does not apply to --head {head}.")
+        raise UsageError(f"`{unused[0]}` does not apply to --head {head}.")
     import transformers_ut.data as data  # `from .. import data` would load the whole package
 
     rows, report = getattr(data, f"read_{KINDS_OF_DATA[head]}")(*files, **options)
@@ -219,8 +220,8 @@ def _grid(head: str, settings: dict[str, Any], model: str | None) -> dict[str, A
     """The shape that rows of symbols must fill. The reader is told, as it can name the line of one that does not."""
     if head != "symbols":
         return {}
-    from ..training.loading import saved_config
-    from ..training.settings import convert
+    from ..inference.loading import saved_config
+    from ..inference.settings import convert
 
     saved = saved_config(model) if model else {}
     shape = settings.get("grid_shape", saved.get("grid_shape") if saved.get("position_embedding") == "grid" else None)
@@ -228,7 +229,7 @@ def _grid(head: str, settings: dict[str, Any], model: str | None) -> dict[str, A
 
 
 def _head_in(model: str) -> Any:
-    from ..training.loading import head_in
+    from ..inference.loading import head_in
 
     return head_in(model)
 
@@ -238,25 +239,25 @@ def _standard_input() -> Iterator[str]:
         try:
             yield text(line.decode("utf-8-sig"))
         except (UnicodeDecodeError, ArgumentTypeError) as error:
-            raise ValueError(f"Line {number} of standard input is not UTF-8. Give the file with --input.") from error
+            raise UsageError(f"Line {number} of standard input is not UTF-8. Give the file with --input.") from error
 
 
 def _load(args: Namespace) -> tuple[Any, Any]:
     _hide_loading_bars()
     import torch
 
+    from ..inference.settings import check_parts, split_config
     from ..training import load_model
-    from ..training.settings import check_parts, sort_settings
 
-    config = sort_settings(args.settings)[0]
+    config = split_config(args.settings)[0]
     options = _given(args, "device", "trust_remote_code")
     model, tokenizer = load_model(args.model, new_parts=False, **options, **config)
     check_parts(model.config, config)
     if args.halting_threshold and not model.config.learns_to_halt:
-        raise ValueError(f"--halting-threshold has no effect, as this model's halting is {model.config.halting!r}.")
+        raise UsageError(f"--halting-threshold has no effect, as this model's halting is {model.config.halting!r}.")
     if cut := getattr(args, "max_source_length", None):
         if not (head := _head_in(args.model)).lengths:
-            raise ValueError(f"--max-source-length does not apply to a {head.title}, whose rows are never cut.")
+            raise UsageError(f"--max-source-length does not apply to a {head.title}, whose rows are never cut.")
         tokenizer.model_max_length = cut
     torch.manual_seed(0)  # a random first state should not change the answer from one call to the next
     return model, tokenizer

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
+from ..errors import UsageError
+
 
 def _number(kind: type, accepted: str, holds: Callable[[float], bool]) -> Callable[[str], float]:
     def number(value: str) -> float:
@@ -57,9 +59,9 @@ def flags_in_file(path: str) -> list[str]:
         # YAML would read `no` as false and `007` as 7, so plain values stay text, as flags are.
         plain, typed = yaml.load(content, yaml.BaseLoader), yaml.safe_load(content)
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
+        raise UsageError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(plain, dict):
-        raise ValueError(f"{path} must hold lines such as 'learning_rate: 0.001'.")
+        raise UsageError(f"{path} must hold lines such as 'learning_rate: 0.001'.")
     flags: list[str] = []
     for name, value in plain.items():
         flag = "--" + name.replace("_", "-")
@@ -75,7 +77,7 @@ def flags_in_file(path: str) -> list[str]:
 def import_file(file: str) -> None:
     """Runs a file as a module. By its name it hides no other, and its refusals are shown as ours are."""
     if not (path := Path(file).expanduser().resolve()).is_file():
-        raise ValueError(f"{file}: no such file to import. Check the path.")
+        raise UsageError(f"{file}: no such file to import. Check the path.")
     module = ModuleType(f"transformers_ut_import_{len(sys.modules)}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     exec(compile(path.read_bytes(), path, "exec"), vars(module))

@@ -15,6 +15,7 @@ from .. import (
     UniversalTransformerForSequenceClassification,
     UniversalTransformerForTokenClassification,
 )
+from ..errors import UsageError
 from .folding import halting_fields, halting_unit
 from .source import Source
 from .weights import OUTPUT_LAYER, State, Weights, in_turn, under
@@ -48,7 +49,7 @@ def from_albert(name: str | os.PathLike[str], *, halting: str = "none") -> PreTr
         source.require(field, needed)
     kind = _HEADS[source.architecture(*_HEADS)]
     if halting == "confidence" and kind is UniversalTransformerEncoderModel:
-        raise ValueError(f"`halting` cannot be 'confidence': {source.name} has no head that could be sure.")
+        raise UsageError(f"`halting` cannot be 'confidence': {source.name} has no head that could be sure.")
     config, weights = _config(source, halting), source.weights
     body = "albert." if any(key.startswith("albert.") for key in weights.left) else ""
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from ..data.configs import read_config
+from ..errors import UsageError
 from ..publishing import check_empty, claim, save
 from . import albert, llama, looped, t5
 from .card import card_files, origin_of
@@ -71,7 +72,7 @@ def convert(
     for name in options:
         takers = [other for other, each in _CONVERTERS.items() if name in inspect.signature(each).parameters]
         if family not in takers:
-            raise ValueError(f"`{name}` applies to {', '.join(takers)}, but {source} is of the family {family}.")
+            raise UsageError(f"`{name}` applies to {', '.join(takers)}, but {source} is of the family {family}.")
 
     model = _CONVERTERS[family](source, **options)
     tokenizer = None if family == "tensor2tensor" else read_tokenizer(source)
@@ -90,6 +91,6 @@ def _family(source: str) -> str:
     if (Path(source) / HPARAMS).exists():
         return "tensor2tensor"
     if Path(source).is_dir() and not (Path(source) / CONFIG_NAME).exists():
-        raise ValueError(f"{source} has neither a {CONFIG_NAME} nor tensor2tensor's {HPARAMS}.")
+        raise UsageError(f"{source} has neither a {CONFIG_NAME} nor tensor2tensor's {HPARAMS}.")
     families = {kind: family for family, kinds in _KINDS.items() for kind in kinds}
     return families[model_type(source, read_config(source), families)]

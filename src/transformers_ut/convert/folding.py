@@ -9,6 +9,7 @@ import torch
 
 from .. import UniversalTransformerConfig
 from ..configuration_universal_transformer import check_count
+from ..errors import UsageError
 from .weights import State, in_turn
 
 # Of `depth` layers, those that are averaged into one `place` of a block of `size`.
@@ -33,12 +34,12 @@ def block_size(
     check_count("layers_per_step", size)
     sizes = [number for number in range(1, min(depths) + 1) if not any(depth % number for depth in depths)]
     if size not in sizes:
-        raise ValueError(f"`layers_per_step` must divide {described}: choose from {sizes}, got {size}.")
+        raise UsageError(f"`layers_per_step` must divide {described}: choose from {sizes}, got {size}.")
     if fold is not None and fold not in FOLDS:
-        raise ValueError(f"`fold` must be one of {', '.join(map(repr, FOLDS))}, got {fold!r}.")
+        raise UsageError(f"`fold` must be one of {', '.join(map(repr, FOLDS))}, got {fold!r}.")
     if size == max(depths) and (fold is not None or halting != "none"):
         idle = "halting" if fold is None else "fold"
-        raise ValueError(f"`{idle}` has no effect with all layers in one step. Set `layers_per_step` below {size}.")
+        raise UsageError(f"`{idle}` has no effect with all layers in one step. Set `layers_per_step` below {size}.")
     return size
 
 
@@ -62,7 +63,7 @@ def _mean(layers: list[State]) -> State:
 
 def halting_fields(halting: str, steps: int, rules: Sequence[str] = ("none", "act", "confidence")) -> dict[str, Any]:
     if halting not in rules:
-        raise ValueError(f"`halting` must be one of {', '.join(map(repr, rules))}, got {halting!r}.")
+        raise UsageError(f"`halting` must be one of {', '.join(map(repr, rules))}, got {halting!r}.")
     return {"halting": halting, "halting_bias": round(math.log(_EARLY_SHARE / steps), 1)}
 
 

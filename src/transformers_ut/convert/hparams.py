@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import UniversalTransformerConfig
-from ..errors import gist
+from ..errors import UsageError, gist
 
 HPARAMS = "hparams.json"
 
@@ -57,9 +57,9 @@ class HParams:
         try:
             self.values = json.loads(self.path.read_bytes())
         except (OSError, ValueError) as error:
-            raise ValueError(f"{self.path} cannot be read: {gist(error)}.") from error
+            raise UsageError(f"{self.path} cannot be read: {gist(error)}.") from error
         if not isinstance(self.values, dict):
-            raise ValueError(f"{self.path} must hold a JSON object of settings.")
+            raise UsageError(f"{self.path} must hold a JSON object of settings.")
 
     def choice(self, name: str) -> Any:
         supported = _SUPPORTED[name]
@@ -107,10 +107,10 @@ class HParams:
 
     def _get(self, name: str, default: Any) -> Any:
         if default is None and name not in self.values:
-            raise ValueError(f"{self.path} lacks the setting {name!r}.")
+            raise UsageError(f"{self.path} lacks the setting {name!r}.")
         return self.values.get(name, default)
 
     def _require(self, holds: bool, name: str, value: Any, supported: str) -> Any:
         if not holds:
-            raise ValueError(f"{self.path} sets {name!r} to {json.dumps(value)}, but only {supported} is supported.")
+            raise UsageError(f"{self.path} sets {name!r} to {json.dumps(value)}, but only {supported} is supported.")
         return value

@@ -7,6 +7,7 @@ import torch
 from transformers import LlamaConfig, MistralConfig, Olmo2Config, Qwen2Config, Qwen3Config
 
 from .. import UniversalTransformerConfig, UniversalTransformerForCausalLM
+from ..errors import UsageError
 from .folding import block_of, block_size, halting_fields, halting_unit
 from .source import Source
 from .weights import OUTPUT_LAYER, State, in_turn, under
@@ -64,9 +65,9 @@ def _loop(depth: int, first: int, last: int, size: int | None, fold: str | None,
     ends = {"num_prelude_layers": first, "num_coda_layers": last}
     for field, value in ends.items():
         if type(value) is not int or value < 0:
-            raise ValueError(f"`{field}` must be an integer of at least 0, got {value!r}.")
+            raise UsageError(f"`{field}` must be an integer of at least 0, got {value!r}.")
     if (middle := depth - first - last) < 1:
-        raise ValueError(f"`num_prelude_layers` and `num_coda_layers` leave none of the {depth} layers for the loop.")
+        raise UsageError(f"`num_prelude_layers` and `num_coda_layers` leave none of the {depth} layers for the loop.")
     size = block_size([middle], f"the {middle} layers between prelude and coda", size, fold, halting)
     steps = middle // size
     return {**ends, "layers_per_step": size, "num_decoder_steps": steps, **halting_fields(halting, steps)}

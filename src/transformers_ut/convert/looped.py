@@ -10,6 +10,7 @@ from transformers import LlamaConfig, Qwen2Config
 
 from .. import UniversalTransformerForCausalLM
 from ..configuration_universal_transformer import check_count
+from ..errors import UsageError
 from .llama import decoder_config, language_model, read_layers
 from .source import TOKEN_IDS, Source, read_tokenizer
 from .weights import State, Weights, in_turn, under
@@ -58,9 +59,9 @@ class _RavenConfig:
     def from_dict(settings: dict[str, Any]) -> LlamaConfig:
         needed = [*_RAVEN_NAMES.values(), "n_layers_in_prelude", "n_layers_in_coda", "mean_recurrence", "init_values"]
         if missing := [name for name in [*needed, "mean_backprop_depth", "qk_bias"] if name not in settings]:
-            raise ValueError(f"it lacks {', '.join(missing)}.")
+            raise UsageError(f"it lacks {', '.join(missing)}.")
         if not all(type(settings["init_values"].get(name)) in (int, float) for name in ("std", "embed_scale")):
-            raise ValueError("its init_values must have the numbers std and embed_scale.")
+            raise UsageError("its init_values must have the numbers std and embed_scale.")
         renamed = {llama: settings[raven] for llama, raven in _RAVEN_NAMES.items()}
         return LlamaConfig.from_dict(dict.fromkeys(TOKEN_IDS) | settings | renamed)
 
@@ -108,7 +109,7 @@ def _nanbeige(source: Source) -> UniversalTransformerForCausalLM:
     source.architecture("NanbeigeForCausalLM")
     for field in _NANBEIGE_EXTENSIONS:
         if source.settings.get(field):
-            raise ValueError(f"{source.name} sets {field!r} to {source.settings[field]!r}, which is not supported.")
+            raise UsageError(f"{source.name} sets {field!r} to {source.settings[field]!r}, which is not supported.")
     normed = not source.settings.get("skip_loop_final_norm")
     config = decoder_config(source, **_loops(source, "num_loops", 1), norm_between_steps=normed)
     return language_model(source, config, in_turn("layers", read_layers(source, config)))

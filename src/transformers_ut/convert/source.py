@@ -16,7 +16,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHT
 
 from ..data import load_tokenizer
 from ..data.configs import read_config
-from ..errors import gist
+from ..errors import UsageError, gist
 from .weights import Readers, Weights
 
 TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
@@ -32,7 +32,7 @@ def find_file(name: str, file: str) -> str | None:
 def model_type(name: str, settings: dict[str, Any], known: Collection[str]) -> str:
     if not isinstance(found := settings.get("model_type"), str) or found not in known:
         choices = ", ".join(map(repr, known))
-        raise ValueError(f"{name} cannot be converted: its model_type is {found!r}, and not one of {choices}.")
+        raise UsageError(f"{name} cannot be converted: its model_type is {found!r}, and not one of {choices}.")
     return found
 
 
@@ -46,7 +46,7 @@ class Source:
         try:
             self.config: Any = kinds[self.type].from_dict(dict(self.settings))
         except Exception as error:  # the errors of strict configs have no narrower base class
-            raise ValueError(f"{self.name} has a damaged config: {' '.join(str(error).split())}") from error
+            raise UsageError(f"{self.name} has a damaged config: {' '.join(str(error).split())}") from error
         self.require("quantization_config", None)
 
     def require(self, field: str, *supported: Any, within: dict[str, Any] | None = None) -> None:
@@ -54,13 +54,13 @@ class Source:
         value = getattr(self.config, field, supported[0]) if within is None else within.get(field, supported[0])
         if value not in supported:
             choices = " or ".join(map(repr, supported))
-            raise ValueError(f"{self.name} sets {field!r} to {value!r}, but only {choices} is supported.")
+            raise UsageError(f"{self.name} sets {field!r} to {value!r}, but only {choices} is supported.")
 
     def architecture(self, *supported: str) -> str:
         """A config that names none has the first."""
         name = (self.config.architectures or supported)[0]
         if name not in supported:
-            raise ValueError(f"{self.name} has the architecture {name}, but only {', '.join(supported)} can convert.")
+            raise UsageError(f"{self.name} has the architecture {name}, but only {', '.join(supported)} can convert.")
         return str(name)
 
     def token_ids(self) -> dict[str, Any]:
@@ -78,9 +78,9 @@ class Source:
         try:
             readers = {name: read for path in self._weight_files() for name, read in _readers(path).items()}
         except Exception as error:  # the Hub client, safetensors and pickle share no base class
-            raise ValueError(f"No weights load from {self.name}: {gist(error)}.") from error
+            raise UsageError(f"No weights load from {self.name}: {gist(error)}.") from error
         if not readers:
-            raise ValueError(f"{self.name} has no weights: neither {SAFE_WEIGHTS_NAME} nor {WEIGHTS_NAME}.")
+            raise UsageError(f"{self.name} has no weights: neither {SAFE_WEIGHTS_NAME} nor {WEIGHTS_NAME}.")
         return Weights(self.name, readers)
 
     def _weight_files(self) -> list[str]:
@@ -129,9 +129,9 @@ def read_tokenizer(name: str) -> Any:
         else:  # With a blank config, since Transformers may fail to read this model's.
             tokenizer = AutoTokenizer.from_pretrained(name, config=PreTrainedConfig(), trust_remote_code=False)
     except Exception as error:  # the Hub client and the tokenizer classes share no base class
-        raise ValueError(f"No tokenizer loads from {name}: {gist(error)}.") from error
+        raise UsageError(f"No tokenizer loads from {name}: {gist(error)}.") from error
     if "auto_map" in tokenizer.init_kwargs:
-        raise ValueError(f"The tokenizer of {name} sets 'auto_map': it has code of its own, which is not run.")
+        raise UsageError(f"The tokenizer of {name} sets 'auto_map': it has code of its own, which is not run.")
     return tokenizer
 
 

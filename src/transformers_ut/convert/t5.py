@@ -6,6 +6,7 @@ import torch
 from transformers import MT5Config, T5Config
 
 from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
+from ..errors import UsageError
 from ..model.parts.positions import RelativeBias
 from .folding import block_of, block_size, halting_fields, halting_unit
 from .rescaling import fit_float16
@@ -61,7 +62,7 @@ def _config(source: Source, layers_per_step: int | None, fold: str | None, halti
     depths = (t5.num_layers, t5.num_decoder_layers)
     described = f"num_layers {depths[0]} and num_decoder_layers {depths[1]}"
     if layers_per_step is None and depths[0] != depths[1]:
-        raise ValueError(f"This T5 has {described}, but both blocks have one size. Fold it with `layers_per_step`.")
+        raise UsageError(f"This T5 has {described}, but both blocks have one size. Fold it with `layers_per_step`.")
     size = block_size(depths, described, layers_per_step, fold, halting)
     return UniversalTransformerConfig(
         vocab_size=t5.vocab_size,
@@ -94,7 +95,7 @@ def _embeddings(weights: Weights, config: UniversalTransformerConfig, head_requi
     table = weights.take("shared.weight", *shape)
     for name in (f"{stack}.embed_tokens.weight" for stack in STACKS):
         if name in weights.left and not torch.equal(weights.take(name, *shape), table):
-            raise ValueError(f"In {weights.origin}, {name} differs from shared.weight, but both stacks need one table.")
+            raise UsageError(f"In {weights.origin}, {name} differs from shared.weight, but both stacks need one table.")
     return {EMBEDDING: table / config.hidden_size**0.5} | weights.output_layer("lm_head.weight", table, head_required)
 
 

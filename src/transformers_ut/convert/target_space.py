@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 
+from ..errors import UsageError
 from .hparams import HParams
 
 TARGET_SPACES = 32
@@ -21,12 +22,12 @@ def target_space(given: int | None, hparams: HParams, slots: list[np.ndarray]) -
     elif trained is not None:
         row, name = trained, "the optimizer's state"
     else:
-        raise ValueError(
+        raise UsageError(
             f"The files in {hparams.path.parent} do not tell which target space was trained. Set `target_space_id` to "
             "that of the problem: 0 for most text problems, translation included, and 11 for algorithmic ones."
         )
     if type(row) is not int or not 0 <= row < TARGET_SPACES:
-        raise ValueError(f"{name} must be an integer from 0 to {TARGET_SPACES - 1}, got {row!r}.")
+        raise UsageError(f"{name} must be an integer from 0 to {TARGET_SPACES - 1}, got {row!r}.")
     logger.info(f"Of target_space_embedding, kept only row {row}, as {name} says.")
     if trained not in (None, row):
         logger.warning(f"The optimizer's state shows that row {trained} was trained, not row {row}.")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
+from ..errors import UsageError
 from .hparams import HParams
 from .target_space import TARGET_SPACES, target_space
 from .variables import read_variables
@@ -48,7 +49,7 @@ def from_tensor2tensor(
         row = target_space(target_space_id, hparams, slots)
         state["model.encoder.recurrence.coordinates.steps.weight"][0] += spaces[row]
     elif target_space_id is not None:
-        raise ValueError(f"`target_space_id` has no effect: {hparams.path} turns 'use_target_space_embedding' off.")
+        raise UsageError(f"`target_space_id` has no effect: {hparams.path} turns 'use_target_space_embedding' off.")
     return weights.build(UniversalTransformerForSeq2SeqLM, config, state)
 
 
@@ -56,11 +57,11 @@ def _vocabulary_size(weights: Weights) -> int:
     """From the table's name. The problem decides it, and what is shared, only after the settings have been saved."""
     if not any(name.startswith(f"{_ROOT}/") for name in weights.left):
         roots = some({name.partition("/")[0] for name in weights.left}) or "none"
-        raise ValueError(f"{weights.origin} is not of the model {_ROOT}: its variables' scopes are {roots}.")
+        raise UsageError(f"{weights.origin} is not of the model {_ROOT}: its variables' scopes are {roots}.")
     found = (re.match(rf"{_ROOT}/(symbol_modality_(\d+)_\d+/\w+)/", name) for name in weights.left)
     tables = {match[1]: int(match[2]) for match in found if match}
     if [name.rpartition("/")[2] for name in tables] != ["shared"]:
-        raise ValueError(
+        raise UsageError(
             f"Inputs, targets and softmax must share one vocabulary, but the tables in {weights.origin} are: "
             f"{some(tables) or 'none'}."
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import count, gist
+from ..errors import UsageError, count, gist
 from .weights import Weights, some
 
 _ARCHIVE = "weights.npz"
@@ -35,7 +35,7 @@ def read_variables(folder: Path, watched: str) -> tuple[Weights, list[np.ndarray
     except ImportError:
         raise
     except Exception as error:  # zip files, NumPy and TensorFlow share no base class
-        raise ValueError(f"No weights load from {path}: {gist(error)}.") from error
+        raise UsageError(f"No weights load from {path}: {gist(error)}.") from error
     logger.info(f"Read {count(len(tensors), 'tensor')} from {path}.")
     if ignored:
         logger.info(f"Left out the state of training: {some(ignored, 3)}.")
@@ -46,7 +46,7 @@ def _latest_checkpoint(folder: Path) -> Path:
     """By the step in its name. TensorFlow's own list has the paths of the machine that trained."""
     indexes = sorted(folder.glob("*.index"), key=lambda path: ([*map(int, re.findall(r"\d+", path.name))], path.name))
     if not indexes:
-        raise ValueError(f"{folder} has no weights: neither {_ARCHIVE} nor a checkpoint's .index file.")
+        raise UsageError(f"{folder} has no weights: neither {_ARCHIVE} nor a checkpoint's .index file.")
     return indexes[-1].with_suffix("")
 
 

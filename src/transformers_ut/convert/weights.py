@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .. import UniversalTransformerConfig
+from ..errors import UsageError
 
 State = dict[str, Tensor]
 Readers = dict[str, Callable[[], Tensor]]
@@ -31,14 +32,14 @@ class Weights:
 
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self.left:
-            raise ValueError(f"{self.origin} lacks the tensor {name}.")
+            raise UsageError(f"{self.origin} lacks the tensor {name}.")
         tensor = self.left.pop(name)()
         if tensor.shape != shape:
-            raise ValueError(f"In {self.origin}, {name} has the shape {tuple(tensor.shape)}, where {shape} is needed.")
+            raise UsageError(f"In {self.origin}, {name} has the shape {tuple(tensor.shape)}, where {shape} is needed.")
         if tensor.dtype not in _PRECISIONS:
-            raise ValueError(f"In {self.origin}, {name} holds {tensor.dtype}, but must be floats of 16 bits or more.")
+            raise UsageError(f"In {self.origin}, {name} holds {tensor.dtype}, but must be floats of 16 bits or more.")
         if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-            raise ValueError(f"In {self.origin}, {name} holds numbers that are not finite.")
+            raise UsageError(f"In {self.origin}, {name} holds numbers that are not finite.")
         self.precision = torch.promote_types(self.precision or tensor.dtype, tensor.dtype)
         return tensor.to(self.precision)
 
@@ -60,7 +61,7 @@ class Weights:
 
     def build(self, kind: type[Model], config: UniversalTransformerConfig, state: State) -> Model:
         if self.left:
-            raise ValueError(f"{self.origin} has tensors that its settings give no place: {some(self.left)}.")
+            raise UsageError(f"{self.origin} has tensors that its settings give no place: {some(self.left)}.")
         return build(kind, config, {name: tensor.to(self.precision) for name, tensor in state.items()})
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..errors import UsageError
 from ..model.outputs import CACHE
 from .graphs import results
 from .run import Model, Values
@@ -38,13 +39,13 @@ def check(model: Any, folder: Path) -> None:
             wrong &= _agreeing(expected, _replay(model, calls, noise))
         if wrong.any():
             shape = tuple(calls[0].arguments["input_ids"].shape)
-            raise ValueError(
+            raise UsageError(
                 f"The exported graph does not give the model's results for inputs of shape {shape}, so it is not "
                 "saved. If the model has a part of your own, that must not branch on a tensor's size or value."
             )
         compared += agrees.sum()
     if not compared:
-        raise ValueError("The model's results change with rounding, so no export can be checked. Lower its steps.")
+        raise UsageError("The model's results change with rounding, so no export can be checked. Lower its steps.")
 
 
 def deviation(model: Any, folder: Path) -> float:
@@ -109,7 +110,7 @@ def _agreeing(expected: list[Values], found: list[Values]) -> np.ndarray:
     for wanted, outputs in zip(expected, found, strict=True):
         for name, value in wanted.items():
             if outputs[name].shape != value.shape:
-                raise ValueError(f"The exported graph's {name} has the shape {outputs[name].shape}, not {value.shape}.")
+                raise UsageError(f"The exported graph's {name} has the shape {outputs[name].shape}, not {value.shape}.")
             close = np.isclose(outputs[name], value, _TOLERANCE * (value.dtype.kind == "f"), _TOLERANCE)
             each.append(close.reshape(len(value), -1).all(1))
     return np.all(each, axis=0)

@@ -15,14 +15,15 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from .. import publishing
 from ..configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig
 from ..data.token_ids import MAX_ROW_TOKENS
+from ..errors import UsageError
+from ..inference.heads import Seq2Seq, head_of
+from ..inference.heads.base import within_positions
+from ..inference.heads.labels import names_of
+from ..inference.heads.symbols import grid_of
+from ..inference.loading import open_model
+from ..inference.settings import check_parts, part_settings
 from ..integrations.compat import generation_arguments
 from ..model.graph_loop import HAS_LOOPS
-from ..training.heads import Seq2Seq, head_of
-from ..training.heads.base import within_positions
-from ..training.heads.labels import names_of
-from ..training.heads.symbols import grid_of
-from ..training.loading import open_model
-from ..training.settings import check_parts, part_settings
 from . import run
 from .check import check, deviation
 from .graphs import graphs_of, to_onnx
@@ -77,7 +78,7 @@ def _open(name: str | os.PathLike[str], changes: dict[str, Any], trust_remote_co
     model, tokenizer = open_model(name, fields, trust_remote_code, new_parts=False)
     config = model.config
     if unknown := fields.keys() - UniversalTransformerConfig.__annotations__.keys() - part_settings().keys():
-        raise ValueError(f"`{min(unknown)}` is not a field of the config.")
+        raise UsageError(f"`{min(unknown)}` is not a field of the config.")
     check_parts(config, fields)
     applies = {
         "num_encoder_steps": config.is_encoder_decoder or not config.is_decoder,
@@ -86,7 +87,7 @@ def _open(name: str | os.PathLike[str], changes: dict[str, Any], trust_remote_co
     }
     for setting in CALL_SETTINGS:
         if setting in changes and not applies[setting]:
-            raise ValueError(f"`{setting}` has no effect on this model.")
+            raise UsageError(f"`{setting}` has no effect on this model.")
         # `generate` prefers the generation config's value to the config's.
         value = changes.get(setting, getattr(getattr(model, "generation_config", None), setting, None))
         if value is not None:
@@ -97,7 +98,7 @@ def _open(name: str | os.PathLike[str], changes: dict[str, Any], trust_remote_co
 def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path, int8: bool = False) -> None:
     """The model is changed on the way: to float32, to attention that is written out, and in whether it loops."""
     if not HAS_LOOPS:
-        raise ValueError(f"Exporting needs torch 2.13 or later, for the loop. This is {torch.__version__}.")
+        raise UsageError(f"Exporting needs torch 2.13 or later, for the loop. This is {torch.__version__}.")
     model.float().eval().set_attn_implementation("eager")
     graphs = graphs_of(model)
     settings = {"graphs": [graph.file for graph in graphs], **_model_settings(model)}
@@ -119,7 +120,7 @@ def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, fol
         for graph in graphs:
             quantize(folder / graph.file)
         if not (share := deviation(model, folder)) < _MAX_DEVIATION:
-            raise ValueError(f"In 8 bits, this model's outputs are off by {share:.0%}. Leave out `int8`.")
+            raise UsageError(f"In 8 bits, this model's outputs are off by {share:.0%}. Leave out `int8`.")
         logger.info(f"In 8 bits, the outputs are off by {share:.1%} on random tokens. Score them on your own data.")
 
 
@@ -147,7 +148,7 @@ def _head_settings(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[str, 
         logger.info("The model has no head that gives texts, labels or tags, so call its graph from your own code.")
         return {"head": None}
     if not tokenizer.is_fast:
-        raise ValueError("The script of an export needs a fast tokenizer, which this model does not have.")
+        raise UsageError("The script of an export needs a fast tokenizer, which this model does not have.")
     limit = head.tokenizer.model_max_length if head.lengths else within_positions(model.config, MAX_ROW_TOKENS)
     settings = {"head": head.name, "max_input_tokens": limit, "prefix": ""}
     settings |= {name: getattr(tokenizer, name) for name in ("truncation_side", "split_special_tokens", "unk_token_id")}

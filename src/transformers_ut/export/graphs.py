@@ -10,6 +10,7 @@ from torch._dynamo.exc import TorchDynamoException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..configuration_universal_transformer import PARTS
+from ..errors import UsageError
 from ..model.cache import SourceCacheLayer, cache_depths, new_cache, own_cache
 from ..model.outputs import CACHE
 from ..model.packing import Tokens
@@ -159,7 +160,7 @@ def _ones(length: int, name: str) -> tuple[Tensor, dict[int, str]]:
 def graphs_of(model: Any) -> list[Graph]:
     if model.config.is_encoder_decoder:
         if model.config.state_init == "random":
-            raise ValueError("A seq2seq model with a random first state cannot be exported. A single stack can.")
+            raise UsageError("A seq2seq model with a random first state cannot be exported. A single stack can.")
         return [EncoderGraph(model), DecoderGraph(model), OneRowDecoderGraph(model)]
     return [DecoderGraph(model) if model.config.is_decoder else Graph(model)]
 
@@ -175,7 +176,7 @@ def to_onnx(graph: Graph) -> Any:
     try:
         program = _traced(graph, loops=False)
     except GuardOnDataDependentSymNode as error:
-        raise ValueError(
+        raise UsageError(
             "A part of your own branches on a tensor's value or on the threshold, which no graph can. Use torch.where."
         ) from error
     logger.warning(

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList,
 from transformers.cache_utils import Cache, StaticCache
 
 from ..configuration_universal_transformer import CALL_SETTINGS, check_field
+from ..errors import UsageError
 from ..model.cache import MIN_DEPTH, StaticStepCacheLayer, cache_depths, new_cache, open_cache, own_cache
 from ..model.outputs import CACHE
 from .onednn import cpu_kernels, is_hooked
@@ -145,12 +146,12 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             _generation_state.reset(earlier)
         if return_ponder_steps:
             if not state.steps:
-                raise ValueError("`return_ponder_steps` cannot follow this `custom_generate` loop.")
+                raise UsageError("`return_ponder_steps` cannot follow this `custom_generate` loop.")
             state.report(output, self.config.is_encoder_decoder)
         return output
 
     def generate_batch(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError(
+        raise UsageError(
             "Continuous batching needs a paged cache, which has no slot for each step. Use `generate` on a padded "
             "batch, where finished rows cost nothing."
         )
@@ -172,7 +173,7 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
     def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> tuple[GenerationConfig, dict[str, Any]]:
         settings, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
         if (state := _generation_state.get()) and state.keeps_steps and not settings.return_dict_in_generate:
-            raise ValueError("`return_ponder_steps` needs `return_dict_in_generate=True`.")
+            raise UsageError("`return_ponder_steps` needs `return_dict_in_generate=True`.")
         # A keyword that the generation config also holds stays in it, and would never reach `forward`.
         return settings, {**_call_settings(settings), **model_kwargs}
 
@@ -245,7 +246,7 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         size = rows * length * slots * 2 * heads * config.attention_head_size * self.dtype.itemsize
         if size > (memory := _memory_of(self.device)):
             name = "max_length" if settings.max_new_tokens is None else "max_new_tokens"
-            raise ValueError(
+            raise UsageError(
                 f"With `{name}={getattr(settings, name)}` the cache needs {size / 2**30:,.0f} GiB, but the device "
                 f"has {memory / 2**30:,.0f} GiB. Lower `{name}`, `num_decoder_steps` or the batch size."
             )
@@ -267,7 +268,7 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             new = inputs.get("decoder_input_ids" if self.config.is_encoder_decoder else "input_ids")
             length = (inputs["inputs_embeds"] if new is None else new).shape[1]
             if first.dim() != 3 or first.shape[1] < start + length:
-                raise ValueError(f"`initial_state` must cover the prompt and all new tokens, got {tuple(first.shape)}.")
+                raise UsageError(f"`initial_state` must cover the prompt and all new tokens, got {tuple(first.shape)}.")
             inputs["initial_state"] = first[:, start : start + length]
         if state := _generation_state.get():
             state.offered = input_ids.shape[1]
@@ -311,7 +312,7 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
     ) -> Any:
         """A draft runs with its own step settings. Under `assistant_early_exit` it is this model, with fewer steps."""
         if self.config.cache_steps is not None:
-            raise ValueError("With `cache_steps`, checking several drafted tokens at once would change the text.")
+            raise UsageError("With `cache_steps`, checking several drafted tokens at once would change the text.")
         settings = copy.copy(generation_config)
         for name in CALL_SETTINGS:
             vars(settings).pop(name, None)

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM, GenerationConfig, Pipeline, pipelines
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
+from ..errors import UsageError
 from .compat import REMOVED_TASKS, generation_arguments
 
 _STOCK_NAME = "text2text-generation"
@@ -68,7 +69,7 @@ class UniversalTransformerPipeline(Pipeline):
             kwargs.setdefault("tokenizer", self.tokenizer)
         if return_ponder_steps:
             if not hasattr(self.model.config, "halting"):
-                raise ValueError("`return_ponder_steps` needs a Universal Transformer.")
+                raise UsageError("`return_ponder_steps` needs a Universal Transformer.")
             kwargs.update(return_ponder_steps=True, return_dict_in_generate=True)
         generated: Any = self.model.generate(**inputs, **kwargs)
         sequences = generated if isinstance(generated, Tensor) else generated.sequences

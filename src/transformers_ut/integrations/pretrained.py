@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers import initialization as init
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..errors import UsageError
 from ..model.modules import ScaledEmbedding
 from ..model.parts.halting import HaltingRule
 from ..model.parts.injection import Injection
@@ -106,7 +107,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
         if any(kind in (attn_implementation or "") for kind in ("flash", "flex", "paged")):
-            raise ValueError(
+            raise UsageError(
                 f"`attn_implementation={attn_implementation!r}` cannot take the masks that halted tokens need. Use "
                 "'sdpa', which picks a fused kernel where it can, 'eager', or a function given to `AttentionInterface`."
             )
@@ -128,7 +129,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         if self._given_stacks != _stacks_of(self.config) and any(k.endswith(vital) for k in loading_info.missing_keys):
             saved_as = (self.config.architectures or ["UniversalTransformerEncoderModel"])[0]
             holds = _HOLDS[self._given_stacks].format(saved_as=saved_as)
-            raise ValueError(f"{type(self).__name__} cannot open this checkpoint, which holds {holds}.")
+            raise UsageError(f"{type(self).__name__} cannot open this checkpoint, which holds {holds}.")
         if not any("recurrence.halting." in name for name, _ in self.named_parameters()):  # This rule has no weights.
             loading_info.unexpected_keys = {k for k in loading_info.unexpected_keys if "recurrence.halting." not in k}
         super()._adjust_missing_and_unexpected_keys(loading_info)
@@ -153,7 +154,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
                 if not isinstance(module, interface) or is_from_checkpoint(type(module)):
                     continue
                 if not is_same_part(type(module), config.part(name)):
-                    raise ValueError(
+                    raise UsageError(
                         f"The model holds a {type(module).__name__}, but `{name}={getattr(config, name)!r}` "
                         f"would reload as {config.part(name).__name__}. Register the class, and name it in the config."
                     )

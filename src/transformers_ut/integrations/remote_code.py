@@ -17,6 +17,7 @@ from typing import Any
 from transformers.utils import cached_file
 
 from ..configuration_universal_transformer import PARTS, REGISTER, UniversalTransformerConfig, part_name
+from ..errors import UsageError
 from ..model.parts.registry import PART_SOURCES, is_built_in, is_from_checkpoint
 
 _MARK = "# Part of transformers-ut"
@@ -60,7 +61,7 @@ class _Bundle:
         for node in heading:
             if not (isinstance(node, ast.ImportFrom) and node.level):
                 self.imports.add(ast.unparse(node))
-            elif node.module == _CONFIGURATION:
+            elif node.module in (_CONFIGURATION, "errors"):
                 self.from_config.update(alias.name for alias in node.names)
             else:
                 self.add(path.parents[node.level - 1] / f"{str(node.module).replace('.', '/')}.py")
@@ -89,7 +90,10 @@ def shipped_code() -> dict[str, bytes]:
         bundle = _Bundle()
         bundle.add(modeling)
         code = bundle.text()
-    return {configuration.name: configuration.read_bytes(), modeling.name: code.encode()}
+    settings = configuration.read_text(encoding="utf-8")
+    if line := re.search(r"^from \.errors import .*\n", settings, re.MULTILINE):
+        settings = settings.replace(line[0], f"\n{inspect.getsource(UsageError)}\n")
+    return {configuration.name: settings.encode(), modeling.name: code.encode()}
 
 
 def _globals_read(code: str) -> set[str]:
@@ -182,7 +186,7 @@ def load_parts(checkpoint: Any, kwargs: dict[str, Any]) -> None:
             if path := cached_file(checkpoint, PART_FILES[field], _raise_exceptions_for_missing_entries=False, **hub):
                 _run_part_file(path)
         elif known:  # Another checkpoint brought a part of this name, which need not be the same.
-            raise ValueError(f"`{field}={value!r}` is a checkpoint's own code, which needs `trust_remote_code=True`.")
+            raise UsageError(f"`{field}={value!r}` is a checkpoint's own code, which needs `trust_remote_code=True`.")
 
 
 def _write_code(folder: Path, files: dict[str, bytes | None]) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..errors import UsageError
 from .compat import outside_graphs
 
 
@@ -99,7 +100,7 @@ def report_missing_labels(setting: str, in_trainer: bool) -> None:
         "the stock Trainer does, or pass `output_steps=True` and score `step_logits`."
     )
     if in_trainer:
-        raise ValueError(message)
+        raise UsageError(message)
     warnings.warn(message, stacklevel=2)
 
 
@@ -116,7 +117,7 @@ def refuse_redrawn_dropout(loop: nn.Module) -> None:
     if getattr(getattr(loop, "checkpoint_fn", None), "keywords", {}).get("preserve_rng_state") is not False:
         return
     if loop.config.state_init == "random" or any(isinstance(m, nn.Dropout) and m.p for m in loop.modules()):  # type: ignore[union-attr]
-        raise ValueError(
+        raise UsageError(
             "The `activation_checkpointing` of FSDP's config draws dropout anew in the backward pass, and a random "
             "first state too, so the gradient would be wrong. Use the training argument of that name."
         )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..errors import UsageError
 from .masks import AttentionMetadata, Mask
 from .modules import Dropout, new_norm
 from .packing import Tokens, take
@@ -46,7 +47,7 @@ class Neighbours:
         """
         metadata, tokens = self._metadata, self._metadata.tokens
         if after and metadata.causal:
-            raise ValueError(f"A causal transition cannot see the future, so `after` must be 0, got {after}.")
+            raise UsageError(f"A causal transition cannot see the future, so `after` must be 0, got {after}.")
         row = self.update(x[:, None])[:, 0]  # (batch, keys, size)
         # A graph must serve a past of any length, even one that is shorter than the window.
         is_known = isinstance(metadata.past, int) and not (metadata.causal and is_exporting())
@@ -164,7 +165,7 @@ class Attention(nn.Module):
                 return self._mix(*wide, metadata, is_causal)[0].to(query.dtype), None
         mixed, weights = (metadata.attention_function or eager_attention)(self, query, keys, values, bias, **settings)
         if running is not None and weights is None:
-            raise ValueError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")
+            raise UsageError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")
         return mixed, None if running is None else weights * running
 
     def _in_blocks(self, query: Tensor, keys: Tensor, values: Tensor, mask: Any, metadata: AttentionMetadata) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache, StaticCache, StaticLayer
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..errors import UsageError
 from .parts.halting import reads_coda
 from .validation import can_read
 
@@ -23,7 +24,7 @@ MIN_DEPTH = 8
 
 def _check_crop(tokens_to_remove: int) -> None:
     if tokens_to_remove > 0:
-        raise ValueError(f"`crop` takes the negative number of tokens to remove, got {tokens_to_remove}.")
+        raise UsageError(f"`crop` takes the negative number of tokens to remove, got {tokens_to_remove}.")
 
 
 class StepCacheLayer(DynamicLayer):
@@ -152,7 +153,7 @@ class StaticStepCacheLayer(StaticLayer):
             self.channels[channel] = _fixed_in_place(new.new_zeros(shape))
         buffer, slot = self.channels[channel], (step - 1) % self.slots
         if buffer.shape[1] != new.shape[0]:
-            raise ValueError(f"This static cache was made for {buffer.shape[1]} rows, but the call has {new.shape[0]}.")
+            raise UsageError(f"This static cache was made for {buffer.shape[1]} rows, but the call has {new.shape[0]}.")
         if isinstance(slot, Tensor):
             buffer[slot.view(1), :, :, self.columns(new)] = new.permute(2, 0, 1, 3)
             return buffer.index_select(0, slot.view(1))[0]
@@ -232,7 +233,7 @@ def open_cache(cache: Cache, config: UniversalTransformerConfig, steps: int, dev
     own, paired = own_cache(cache), isinstance(cache, EncoderDecoderCache)
     if not isinstance(own, DynamicCache | StaticCache) or own.offloading or config.is_encoder_decoder != paired:
         wanted = "an EncoderDecoderCache of two caches, each " if config.is_encoder_decoder else ""
-        raise ValueError(
+        raise UsageError(
             f"The Universal Transformer keeps a cache slot for each step and needs {wanted}a DynamicCache or a "
             f"StaticCache, got {type(own).__name__}. Quantized, offloaded and paged caches are not supported: leave "
             "`cache_implementation` unset, or set it to 'static'."
@@ -246,10 +247,10 @@ def open_cache(cache: Cache, config: UniversalTransformerConfig, steps: int, dev
             return first
     elif first is not None and first.is_initialized and own.get_seq_length():
         if looped is None:
-            raise ValueError("This cache was filled by another model, or by prefix tuning, which is not supported.")
+            raise UsageError("This cache was filled by another model, or by prefix tuning, which is not supported.")
         if looped.steps == steps:
-            raise ValueError(f"The cache was filled with {looped.slots} slots, and `cache_steps` has changed since.")
-        raise ValueError(
+            raise UsageError(f"The cache was filled with {looped.slots} slots, and `cache_steps` has changed since.")
+        raise UsageError(
             f"The cache was filled with `num_decoder_steps` {looped.steps} and cannot continue with {steps}."
         )
     if isinstance(own, StaticCache):

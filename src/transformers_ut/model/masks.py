@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..errors import UsageError
 from .packing import Gathered, Packed, Rows, Tokens, take
 from .validation import Padding, can_read
 
@@ -72,7 +73,7 @@ class AttentionMetadata(NamedTuple):
         if can_read(positions):
             lowest, several = torch.stack(((positions * self._is_token(positions)).min(), segment_ids.max())).tolist()
             if lowest < 0:
-                raise ValueError(f"`position_ids` must not be negative, got {lowest}.")
+                raise UsageError(f"`position_ids` must not be negative, got {lowest}.")
             if not several:
                 return self._replace(positions=positions.clamp(min=0))
         return self._replace(positions=positions.clamp(min=0), segment_ids=segment_ids)

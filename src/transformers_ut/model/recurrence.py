@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..errors import UsageError
 from .graph_loop import can_loop_in_graph, loop_in_graph
 from .layer import Block, KeyValues, Layer, new_blocks
 from .masks import AttentionMetadata
@@ -171,7 +172,7 @@ class Recurrence(nn.Module):
     def _check_that_it_learns(self, loop: LoopState, detached: int) -> None:
         self.idle_passes = (self.idle_passes or 0) + 1 if loop.running is None else None
         if self.idle_passes == 16:
-            raise ValueError(
+            raise UsageError(
                 f"With `backprop_steps={self.config.backprop_steps}` gradients begin at step {detached + 1}, but in 16 "
                 "passes all tokens halted before that, so the loop learns nothing. Raise `backprop_steps`, lower the "
                 "cap or `halting_bias`, or set `halting='none'`."
@@ -194,7 +195,7 @@ class Recurrence(nn.Module):
 
         def head() -> Tensor:
             if self.coda and context.coda is None:
-                raise ValueError(f"{type(self.halting).__name__} reads the head, but declares `reads_head = False`.")
+                raise UsageError(f"{type(self.halting).__name__} reads the head, but declares `reads_head = False`.")
             return options.head(self._closing_norm(read), tokens)  # type: ignore[misc]
 
         step = Step(
@@ -237,7 +238,7 @@ class Recurrence(nn.Module):
         if context.options.output_final_state and self.is_last:
             results["state"] = state
         if loop.halted and loop.halted.keys() != results.keys():
-            raise ValueError("A halting rule must give a `cost` at every step or at none.")
+            raise UsageError("A halting rule must give a `cost` at every step or at none.")
         halted = {
             name: halting.overwrite(loop.halted.get(name), tokens.narrow(halting, x)) for name, x in results.items()
         }
@@ -319,7 +320,7 @@ class Recurrence(nn.Module):
         fields = {"last_hidden_state": output, "final_state": loop.halted.get("state"), **recorder.fields(cap)}
         if recorder.outputs:
             if self.coda and cache is not None and (isinstance(metadata.past, Tensor) or metadata.past):
-                raise ValueError("With a coda, each step's output needs a pass without a filled or static cache.")
+                raise UsageError("With a coda, each step's output needs a pass without a filled or static cache.")
             early = [finish(each, coda_at_each_step._replace(caches=())) for each in recorder.outputs[:-1]]
             fields["step_states"] = (*early, *[output] * (cap - loop.number + 1))
         return fields | self._costs(loop.halted, metadata, options)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..errors import UsageError
 
 IGNORED = -100  # The label that Transformers leaves out of a loss.
 # Trainer, tokenizers, pipelines and decoding loops send these to every model.
@@ -26,7 +27,7 @@ is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compili
 
 def require_as_built(name: str, value: Any, built: Any) -> None:
     if value != built:
-        raise ValueError(
+        raise UsageError(
             f"`config.{name}` is {value!r}, but the model was built with {built!r}. Set it back, or build another "
             f"model, for instance with `from_pretrained(..., {name}={value!r})`."
         )
@@ -74,7 +75,7 @@ class Ids(NamedTuple):
 
     def measure(self) -> list[Tensor]:
         if self.values.dtype not in (torch.int64, torch.int32):
-            raise ValueError(f"`{self.name}` must hold integer ids, got {self.values.dtype}.")
+            raise UsageError(f"`{self.name}` must hold integer ids, got {self.values.dtype}.")
         ids = self.values.masked_fill(self.values == IGNORED, 0) if self.ignored else self.values
         return [ids.flatten()] if ids.numel() <= 64 else [torch.stack(torch.aminmax(ids))]
 
@@ -82,7 +83,7 @@ class Ids(NamedTuple):
         low, high = min(values), max(values)
         if low < 0 or high >= self.limit:
             wrong = low if low < 0 else high
-            raise ValueError(f"`{self.name}` holds the id {wrong}, but `{self.limit_name}` is {self.limit}.")
+            raise UsageError(f"`{self.name}` holds the id {wrong}, but `{self.limit_name}` is {self.limit}.")
 
 
 class Padding(NamedTuple):
@@ -111,7 +112,7 @@ class MaskValues(NamedTuple):
         invalid, gaps, holes, full, *lengths = values
         if invalid:
             low, high = self.values.min().item(), self.values.max().item()
-            raise ValueError(f"`{self.name}` must be 1 at tokens and 0 at padding, got values from {low} to {high}.")
+            raise UsageError(f"`{self.name}` must be 1 at tokens and 0 at padding, got values from {low} to {high}.")
         return Padding() if full else Padding(self.values.bool(), lengths, bool(gaps), bool(holes))
 
 
@@ -130,9 +131,9 @@ class CacheRoom(NamedTuple):
     def judge(self, values: list[int]) -> None:
         total = values[0] + self.new
         if total > self.capacity:
-            raise ValueError(f"The static cache's `max_cache_len` is {self.capacity}, but the call needs {total}.")
+            raise UsageError(f"The static cache's `max_cache_len` is {self.capacity}, but the call needs {total}.")
         if self.mask_width < total:
-            raise ValueError(f"`{self.mask_name}` has {self.mask_width} entries for {total} tokens, cached included.")
+            raise UsageError(f"`{self.mask_name}` has {self.mask_width} entries for {total} tokens, cached included.")
 
 
 def inspect_inputs(*inputs: Ids | MaskValues | CacheRoom | None) -> list[Padding]:
@@ -156,17 +157,17 @@ def check_grid(name: str, tensor: Tensor, *features: int) -> None:
     """Requires the shape (batch, length, *features), and that it is not empty."""
     if tensor.dim() != 2 + len(features) or tensor.shape[2:] != features or 0 in tensor.shape:
         wanted = ", ".join(map(str, ("batch", "length", *features)))
-        raise ValueError(f"`{name}` must have the shape ({wanted}) and not be empty, got {tuple(tensor.shape)}.")
+        raise UsageError(f"`{name}` must have the shape ({wanted}) and not be empty, got {tuple(tensor.shape)}.")
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int) -> None:
     if tensor.shape != shape:
-        raise ValueError(f"`{name}` must have the shape {shape}, got {tuple(tensor.shape)}.")
+        raise UsageError(f"`{name}` must have the shape {shape}, got {tuple(tensor.shape)}.")
 
 
 def check_positions(name: str, positions: Tensor, batch: int, length: int) -> Tensor:
     if (kind := getattr(positions, "dtype", type(positions))) not in (torch.int64, torch.int32):
-        raise ValueError(f"`{name}` must be a tensor of integers, got {kind}.")
+        raise UsageError(f"`{name}` must be a tensor of integers, got {kind}.")
     if positions.shape != (1, length):
         check_shape(name, positions, batch, length)
     return positions
@@ -176,7 +177,7 @@ def mask_of(name: str, mask: Tensor | None, batch: int, past: int, length: int) 
     if mask is None:
         return None
     if mask.shape != (batch, past + length):
-        raise ValueError(
+        raise UsageError(
             f"`{name}` must have the shape {(batch, past + length)}, an entry for each token, cached ones included; "
             f"got {tuple(mask.shape)}."
         )

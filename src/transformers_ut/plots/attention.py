@@ -8,6 +8,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
+from ..errors import UsageError
 from .style import BLUES, INK, MUTED, TOKEN_FONT, cut, heading, sheet, token_width
 from .trace import Attention
 
@@ -40,7 +41,7 @@ def draw_attention(attentions: list[Attention]) -> Figure:
     across = sum(widths) < sum(heights)  # The tables go side by side if that is closer to a square.
     width, height = (sum(widths), max(heights)) if across else (max(widths), sum(heights))
     if max(width, height) > _LONGEST_SIDE or width * height > _LARGEST_AREA:
-        raise ValueError(
+        raise UsageError(
             f"Every step and head of this text would fill {width:.0f} by {height:.0f} inches. Shorten the text, "
             "or leave out the kind and save as .html, which shows one step at a time."
         )

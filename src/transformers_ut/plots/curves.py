@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
+from ..errors import UsageError
 from .labels import readable
 from .picture import Picture
 from .style import BLUE, ORANGE, styled
@@ -43,20 +44,20 @@ def plot_learning_curves(log_history: Iterable[Mapping[str, Any]]) -> Picture:
 
 def _panels(log_history: Any) -> dict[str, Curves]:
     if isinstance(log_history, str | Mapping) or not isinstance(log_history, Iterable):
-        raise ValueError(f"`log_history` must be a list of dicts, as Trainer keeps, got {type(log_history).__name__}.")
+        raise UsageError(f"`log_history` must be a list of dicts, as Trainer keeps, got {type(log_history).__name__}.")
     panels: dict[str, Curves] = {}
     for number, entry in enumerate(log_history):
         if not isinstance(entry, Mapping) or not isinstance(entry.get("step"), Real):
-            raise ValueError(f"Entry {number} of `log_history` is not a dict with a number under 'step'.")
+            raise UsageError(f"Entry {number} of `log_history` is not a dict with a number under 'step'.")
         for key, value in entry.items():
             name = str(key).removeprefix("eval_")
             if isinstance(value, Real) and not isinstance(value, bool) and not _BOOKKEEPING.fullmatch(name):
                 curve = panels.setdefault(name, {}).setdefault("training" if name == key else "validation", [])
                 curve.append((entry["step"], float(value) if math.isfinite(value) else math.nan))
     if not panels:
-        raise ValueError("`log_history` holds no loss or metric. Train for at least `logging_steps` steps.")
+        raise UsageError("`log_history` holds no loss or metric. Train for at least `logging_steps` steps.")
     if len(panels) > _MOST_PANELS:
-        raise ValueError(f"`log_history` holds {len(panels)} quantities. Keep at most {_MOST_PANELS} for one picture.")
+        raise UsageError(f"`log_history` holds {len(panels)} quantities. Keep at most {_MOST_PANELS} for one picture.")
     return panels
 
 

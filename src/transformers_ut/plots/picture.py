@@ -9,6 +9,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from ..errors import UsageError
 from .style import styled
 
 _SUFFIXES = (".png", ".svg", ".html")
@@ -32,13 +33,13 @@ class Picture:
         path = Path(path).expanduser()
         suffix = path.suffix.lower()
         if suffix not in _SUFFIXES:
-            raise ValueError(f"Cannot tell the format of {str(path)!r}. End its name in .png, .svg or .html.")
+            raise UsageError(f"Cannot tell the format of {str(path)!r}. End its name in .png, .svg or .html.")
         content = self._html().encode() if suffix == ".html" else self._render(suffix[1:])
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
         except OSError as error:
-            raise ValueError(f"Cannot write {str(path)!r}: {error.strerror}.") from error
+            raise UsageError(f"Cannot write {str(path)!r}: {error.strerror}.") from error
 
     def __repr__(self) -> str:
         return f"<Picture: {self._title}>"

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from ..errors import UsageError
 from .attention import draw_attention
 from .board import draw_board, write_board_page
 from .page import write_page
@@ -27,7 +28,7 @@ def plot_thinking(
         **generate_kwargs: For `generate`. Models that write no text take the step count and `halting_threshold`.
     """
     if kind not in (None, "ponder", "attention"):
-        raise ValueError(f"`kind` must be 'ponder', 'attention' or None, got {kind!r}.")
+        raise UsageError(f"`kind` must be 'ponder', 'attention' or None, got {kind!r}.")
     trace = watch(model, tokenizer, text, generate_kwargs, as_board=kind is None)
     if isinstance(trace, Board):
         with styled():

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..errors import UsageError
+
 MAX_TOKENS = 1024
 MAX_WEIGHTS = 8_000_000  # A page of about 21 MB.
 MAX_GUESSES = 1_000_000  # of a board: its cells times the cap
@@ -46,7 +48,7 @@ class Thinking:
 
     def require_attentions(self) -> list[Attention]:
         if not self.attentions:
-            raise ValueError(
+            raise UsageError(
                 f"The attention of {sum(len(side.tokens) for side in self.sides)} tokens at every step and head is "
                 f"over {MAX_WEIGHTS:,} weights. Shorten the text, or save the ponder steps as .png or .svg."
             )

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..errors import UsageError
 from .labels import readable
 from .picture import Picture
 from .style import BLUE, INK, MUTED, ORANGE, styled
@@ -31,9 +32,9 @@ def plot_tradeoff(results: Iterable[Mapping[str, Any]], metric: str = "exact_mat
         metric: The key of the quality to draw.
     """
     if isinstance(results, str | Mapping) or not isinstance(results, Iterable):
-        raise ValueError(f"`results` must be a list with a dict for each threshold, got {type(results).__name__}.")
+        raise UsageError(f"`results` must be a list with a dict for each threshold, got {type(results).__name__}.")
     if not (results := list(results)):
-        raise ValueError("`results` is empty. Evaluate at one halting threshold or more.")
+        raise UsageError("`results` is empty. Evaluate at one halting threshold or more.")
     scores = [_number(result, metric, at) for at, result in enumerate(results)]
     by_depth = "steps" in results[0] and "halting_threshold" not in results[0]
     costs = ["steps"] if by_depth else ["mean_steps", "ms_per_row"] if "ms_per_row" in results[0] else ["mean_steps"]
@@ -87,11 +88,11 @@ def _draw_settings(axes: Axes, results: list[Mapping[str, Any]], points: np.ndar
 
 def _number(result: Any, key: str, at: int) -> float:
     if not isinstance(result, Mapping):
-        raise ValueError(f"Result {at} must be a dict, got {type(result).__name__}.")
+        raise UsageError(f"Result {at} must be a dict, got {type(result).__name__}.")
     if key not in result:
-        raise ValueError(f"Result {at} has no {key!r}. It has {', '.join(map(repr, result)) or 'no keys'}.")
+        raise UsageError(f"Result {at} has no {key!r}. It has {', '.join(map(repr, result)) or 'no keys'}.")
     if not isinstance(value := result[key], Real) or not math.isfinite(value):
-        raise ValueError(f"Result {at} has {readable(repr(value))} under {key!r}, where a finite number belongs.")
+        raise UsageError(f"Result {at} has {readable(repr(value))} under {key!r}, where a finite number belongs.")
     return float(value)
 
 

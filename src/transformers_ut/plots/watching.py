@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig, check_count
+from ..errors import UsageError
 from .labels import readable, token_labels
 from .trace import MAX_GUESSES, MAX_TOKENS, MAX_WEIGHTS, Attention, Board, Side, Thinking
 
@@ -22,15 +23,15 @@ def watch(model: Any, tokenizer: Any, text: str, options: dict[str, Any], as_boa
     """With `as_board`, a model that labels the cells of a grid gives its board."""
     config = getattr(model, "config", None)
     if getattr(config, "model_type", None) != UniversalTransformerConfig.model_type:
-        raise ValueError(f"Only a Universal Transformer's thinking can be drawn, got {type(model).__name__}.")
+        raise UsageError(f"Only a Universal Transformer's thinking can be drawn, got {type(model).__name__}.")
     if not hasattr(tokenizer, "convert_ids_to_tokens"):
-        raise ValueError(f"`tokenizer` must be the model's tokenizer, got {type(tokenizer).__name__}.")
+        raise UsageError(f"`tokenizer` must be the model's tokenizer, got {type(tokenizer).__name__}.")
     if not isinstance(text, str):
-        raise ValueError(f"`text` must be one string, got {type(text).__name__}.")
+        raise UsageError(f"`text` must be one string, got {type(text).__name__}.")
     if not text:
-        raise ValueError("The text is empty.")
+        raise UsageError("The text is empty.")
     if any("\ud800" <= character <= "\udfff" for character in text):
-        raise ValueError("The text holds bytes that are not valid Unicode. Give it as UTF-8.")
+        raise UsageError("The text holds bytes that are not valid Unicode. Give it as UTF-8.")
     run = _Run(model, tokenizer, text, options)
     with _evaluating(model), torch.no_grad():
         if as_board and model.config.position_embedding == "grid" and _labels_tokens(model):
@@ -47,7 +48,7 @@ class _Run:
 
     def two_stacks(self) -> Thinking:
         if not self.model.can_generate():
-            raise ValueError(f"{type(self.model).__name__} writes no text. Load it with AutoModelForSeq2SeqLM.")
+            raise UsageError(f"{type(self.model).__name__} writes no text. Load it with AutoModelForSeq2SeqLM.")
         start, *written = self._generate(_NEW_TOKENS)
         inputs, outputs = token_labels(self.tokenizer, self.ids), token_labels(self.tokenizer, written)
         caps = self._cap(_ENCODER_STEPS), self._cap(_DECODER_STEPS)
@@ -70,9 +71,9 @@ class _Run:
     def board(self) -> Board:
         cap, cells = self._cap(self._own_steps()), math.prod(self.config.grid_shape)
         if len(self.ids) != cells:
-            raise ValueError(f"The text has {len(self.ids):,} tokens, but the model's grid has {cells:,} cells.")
+            raise UsageError(f"The text has {len(self.ids):,} tokens, but the model's grid has {cells:,} cells.")
         if cap * cells > MAX_GUESSES:
-            raise ValueError(f"This board can be drawn for {MAX_GUESSES // cells:,} steps. Lower `num_encoder_steps`.")
+            raise UsageError(f"This board can be drawn for {MAX_GUESSES // cells:,} steps. Lower `num_encoder_steps`.")
         result = self.model(input_ids=self._batch(self.ids), **self.settings, output_steps=True, return_dict=True)
         guesses = torch.cat(result.step_logits[: int(result.ponder_steps.max())]).argmax(-1).tolist()
         names = [str(self.config.id2label[label]) for label in range(self.config.num_labels)]
@@ -85,7 +86,7 @@ class _Run:
         own, other = (_DECODER_STEPS, _ENCODER_STEPS) if self.config.is_decoder else (_ENCODER_STEPS, _DECODER_STEPS)
         for name, value in self.options.items():
             if value is not None and (name == other or not (self.model.can_generate() or name in CALL_SETTINGS)):
-                raise ValueError(f"`{name}` does not apply to {type(self.model).__name__}.")
+                raise UsageError(f"`{name}` does not apply to {type(self.model).__name__}.")
         self.settings.pop(other, None)
         return own
 
@@ -172,7 +173,7 @@ def _labels_tokens(model: Any) -> bool:
 
 def _checked(name: str, ids: list[int]) -> list[int]:
     if not 0 < len(ids) <= MAX_TOKENS:
-        raise ValueError(f"The {name} has {len(ids):,} tokens, and a picture holds 1 to {MAX_TOKENS:,}.")
+        raise UsageError(f"The {name} has {len(ids):,} tokens, and a picture holds 1 to {MAX_TOKENS:,}.")
     return ids
 
 

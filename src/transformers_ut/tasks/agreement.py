@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from ..card import pipeline_usage
 from ..data import DataError, train_tokenizer
-from ..training.heads import Classifier
+from ..inference.heads import Classifier
 from . import sources
 from .task import Row, Task
 

@@ -15,10 +15,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..data import DataError, train_tokenizer
+from ..errors import UsageError
+from ..inference.heads import Classifier
 from ..model.validation import IGNORED
 from ..plots import Picture
 from ..plots.facts import plot_facts
-from ..training.heads import Classifier
 from . import sources
 from .batches import Batched
 from .matching import start_matching
@@ -92,7 +93,7 @@ class Babi(Task):
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         if not 0 <= self.matching <= 1:
-            raise ValueError(f"`matching` must be from 0 to 1, got {self.matching}.")
+            raise UsageError(f"`matching` must be from 0 to 1, got {self.matching}.")
         name, _, variant = self.part.partition("-")
         training: list[Row] = []
         validation: list[Row] = []

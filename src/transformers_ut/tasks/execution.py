@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from ..errors import UsageError
 from .strings import Strings, accuracies, character_tokenizer
 from .task import Generated, Row
 
@@ -99,7 +100,7 @@ class Execution(Strings):
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         if self.nesting > 25:
-            raise ValueError(f"`nesting` must be at most 25, as variables have one letter; got {self.nesting}.")
+            raise UsageError(f"`nesting` must be at most 25, as variables have one letter; got {self.nesting}.")
         self.tokenizer = character_tokenizer(_ALPHABET)
         self.validation = self._hardest("validation", self.validation_rows)
         self._test = self._hardest("test", self.test_rows)
@@ -111,7 +112,7 @@ class Execution(Strings):
                 row = example(self.part, rng.randint(1, self.length), rng.randint(1, self.nesting), rng)
                 if row["source"] not in held_out:
                     return row
-            raise ValueError("Nearly every example of this size is held out. Raise `length` or `nesting`.")
+            raise UsageError("Nearly every example of this size is held out. Raise `length` or `nesting`.")
 
         self.training = Generated(f"training {seed}", rows, mixed)
         return {"vocab_size": len(self.tokenizer)}

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 
 from ..card import pipeline_usage
 from ..data import DataError, train_tokenizer
+from ..inference.heads import Causal
 from ..model.validation import IGNORED
-from ..training.heads import Causal
 from . import sources
 from .task import Row, Task
 

@@ -8,7 +8,9 @@ from typing import Any
 import yaml
 
 from .. import UniversalTransformerConfig
-from ..training.settings import check_parts, convert, sort_settings
+from ..errors import UsageError
+from ..inference.settings import check_parts, convert
+from ..training.settings import sort_settings
 from .agreement import Agreement
 from .algorithmic import Algorithmic
 from .babi import Babi
@@ -66,9 +68,9 @@ def plan(
     if task in Algorithmic.parts:
         task, parts = "algorithmic", parts or [task]
     if task not in TASKS:
-        raise ValueError(f"There is no task {task!r}. Choose from {', '.join([*Algorithmic.parts, *TASKS])}.")
+        raise UsageError(f"There is no task {task!r}. Choose from {', '.join([*Algorithmic.parts, *TASKS])}.")
     if "seed" in given:
-        raise ValueError("A task can run with several seeds. Set `seeds`.")
+        raise UsageError("A task can run with several seeds. Set `seeds`.")
     found = _read(task, preset)
     each_part = found.get("parts") or {task: None}
     _chosen("part", each_part, TASKS[task].parts)
@@ -94,18 +96,18 @@ def _read(task: str, preset: str) -> dict[str, Any]:
     built_in = {path.stem.removeprefix(f"{task}-"): path for path in sorted(_FOLDER.glob(f"{task}-*.yaml"))}
     path = built_in.get(preset, Path(preset).expanduser())
     if not path.is_file():
-        raise ValueError(f"{task} has no preset {preset!r}. Choose from {', '.join(built_in)}, or give a YAML file.")
+        raise UsageError(f"{task} has no preset {preset!r}. Choose from {', '.join(built_in)}, or give a YAML file.")
     try:
         found = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
+        raise UsageError(f"{path} is not valid YAML: {error}") from error
     if not (
         isinstance(found, dict)
         and all(isinstance(value, _SECTIONS.get(name, ())) for name, value in found.items())
         and found.get("models")
         and all(isinstance(each, dict | None) for name in ("models", "parts") for each in found.get(name, {}).values())
     ):
-        raise ValueError(f"{path} must map 'models', and may map 'parts', to their settings; and list 'seeds'.")
+        raise UsageError(f"{path} must map 'models', and may map 'parts', to their settings; and list 'seeds'.")
     return {"settings": {}, **found}
 
 
@@ -113,29 +115,29 @@ def _chosen(kind: str, names: Iterable[str] | None, known: Iterable[str]) -> lis
     names = [names] if isinstance(names, str) else list(dict.fromkeys(known if names is None else names))
     for name in names:
         if name not in known:
-            raise ValueError(f"There is no {kind} {name!r}. Choose from {', '.join(map(str, known))}.")
+            raise UsageError(f"There is no {kind} {name!r}. Choose from {', '.join(map(str, known))}.")
     return names
 
 
 def _run(task: str, part: str, model: str, seed: int, settings: dict[str, Any]) -> Run:
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
-        raise ValueError(f"`seeds` must be integers from 0 to 2**32 - 1, got {seed!r}.")
+        raise UsageError(f"`seeds` must be integers from 0 to 2**32 - 1, got {seed!r}.")
     options = {}
     for field in own_fields(task):
         value = options[field.name] = convert(field.name, settings.pop(field.name, field.default), field.type)
         if field.type is int and value < 1:
-            raise ValueError(f"`{field.name}` must be at least 1, got {value}.")
+            raise UsageError(f"`{field.name}` must be at least 1, got {value}.")
     warmup = convert("ponder_warmup_steps", settings.pop("ponder_warmup_steps", 0), int)
     if warmup < 0:
-        raise ValueError(f"`ponder_warmup_steps` must be at least 0, got {warmup}.")
+        raise UsageError(f"`ponder_warmup_steps` must be at least 0, got {warmup}.")
     config, arguments = sort_settings(settings)
     if fixed := arguments.keys() & _FIXED:
-        raise ValueError(
+        raise UsageError(
             f"`{fixed.pop()}` cannot be set for a task, whose runs are chosen on validation data and stay local."
         )
     if "vocab_size" in config:
-        raise ValueError("`vocab_size` cannot be set: this task's data decides it.")
+        raise UsageError("`vocab_size` cannot be set: this task's data decides it.")
     if arguments.get("max_steps", 0) < 1:
-        raise ValueError("A task's budget is a number of updates. Set `max_steps`.")
+        raise UsageError("A task's budget is a number of updates. Set `max_steps`.")
     check_parts(UniversalTransformerConfig(**config), config)
     return Run(task, part, str(model), seed, options, config, arguments, warmup)

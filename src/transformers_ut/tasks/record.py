@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..card import PAPER, code_block, table, write_card
+from ..errors import UsageError
 from ..integrations.compat import cpu_capabilities
 from ..integrations.model_card import code_span
 from ..publishing import DRAFT, writing
@@ -32,7 +33,7 @@ def _read(path: Path) -> Result:
         result = json.loads(path.read_bytes())
         identity(result)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged, or is not the result of a run. Move it away.") from error
+        raise UsageError(f"{path} is damaged, or is not the result of a run. Move it away.") from error
     return result
 
 
@@ -60,10 +61,10 @@ def earlier_result(place: Path, wanted: Result, overwrite: bool) -> Result | Non
         return None
     result = _read(place / RESULT)
     if result["task"] != wanted["task"]:
-        raise ValueError(f"{place} holds a run of {result['task']}. Give each task its own folder.")
+        raise UsageError(f"{place} holds a run of {result['task']}. Give each task its own folder.")
     changed = differences(identity(result), identity(wanted))
     if changed and not overwrite:
-        raise ValueError(
+        raise UsageError(
             f"{place} holds a finished run that differs in {changed}. Choose another folder, or set `overwrite`."
         )
     return None if changed else result

@@ -13,6 +13,7 @@ from transformers import set_seed
 
 from .. import UniversalTransformerConfig
 from ..card import CARD
+from ..errors import UsageError
 from ..publishing import DRAFT, card_files, publish, writing
 from ..training import output as folder
 from ..training.callbacks import KeepBest
@@ -56,11 +57,11 @@ def reproduce(
     """
     runs = plan(task, os.fspath(preset), parts, models, seeds, settings)
     if not runs:
-        raise ValueError("Nothing to run: `parts`, `models` or `seeds` is empty.")
+        raise UsageError("Nothing to run: `parts`, `models` or `seeds` is empty.")
     kind, output = TASKS[runs[0].task], Path(output).expanduser()
     if kind.needs_data != (data is not None):
         need = "needs its files: set `data`" if kind.needs_data else "generates its data: leave out `data`"
-        raise ValueError(f"The task {task} {need}.")
+        raise UsageError(f"The task {task} {need}.")
     source = None if data is None else os.path.expanduser(data)
 
     results, code = (

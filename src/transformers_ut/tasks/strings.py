@@ -11,10 +11,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..card import pipeline_usage
 from ..data import train_tokenizer
+from ..inference.heads import Seq2Seq
+from ..inference.heads.base import decode
 from ..model.validation import IGNORED
 from ..training import ExactMatch, TokenAccuracy
-from ..training.heads import Seq2Seq
-from ..training.heads.base import decode
 from .task import Row, Task
 
 _BATCH = 100

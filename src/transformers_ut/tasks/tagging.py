@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from ..inference.heads import Tagger
 from ..model.validation import IGNORED
 from ..plots import Picture
 from ..plots.depth import Problem, plot_depth
-from ..training.heads import Tagger
 from .task import Generated, Result, Row, Task
 
 _USAGE = """import transformers_ut

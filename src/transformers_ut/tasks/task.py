@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..inference.heads import Head
 from ..plots import Picture
-from ..training.heads import Head
 
 Row = dict[str, Any]
 Result = dict[str, Any]  # what `result.json` holds

@@ -15,10 +15,10 @@ from transformers import PreTrainedModel
 
 from ..card import pipeline_usage
 from ..data import read_pairs, train_tokenizer
+from ..inference.heads import Seq2Seq
 from ..plots import Picture, plot_tradeoff
 from ..plots.words import plot_word_steps
 from ..training import evaluate
-from ..training.heads import Seq2Seq
 from . import sources
 from .batches import Batched
 from .strings import collate_pairs

@@ -1,9 +1,9 @@
 """Training, generating and scoring with the stock Trainer and pipeline."""
 
-from .calibration import calibrate, compare_settings
-from .evaluation import evaluate, generate, sweep_steps, sweep_threshold
-from .loading import load_model
-from .metrics import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
+from ..inference.calibration import calibrate, compare_settings
+from ..inference.evaluation import evaluate, generate, sweep_steps, sweep_threshold
+from ..inference.loading import load_model
+from ..inference.metrics import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
 from .ponder import PonderCallback
 from .trainer import train
 

@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 
 from ..card import CURVES, PAPER, code_block, pipeline_usage, write_card
 from ..errors import count
+from ..inference.heads import head_of
 from ..integrations.model_card import code_span, credit
-from .heads import head_of
 
 
 def model_card(

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..configuration_universal_transformer import check_count, part_name
+from ..errors import UsageError
 from ..model.validation import IGNORED
 from .driver import CheckedTrainer
 
@@ -39,9 +40,9 @@ class Recipe:
         check_count("steps_per_update", self.steps_per_update)
         check_count("carry_updates", self.carry_updates)
         if type(self.carry_pool) is not int or self.carry_pool < 0:
-            raise ValueError(f"`carry_pool` must be an integer of at least 0, got {self.carry_pool!r}.")
+            raise UsageError(f"`carry_pool` must be an integer of at least 0, got {self.carry_pool!r}.")
         if not 0 <= (self.reveal or 0) <= 1:
-            raise ValueError(f"`reveal` must be a number from 0 to 1, got {self.reveal}.")
+            raise UsageError(f"`reveal` must be a number from 0 to 1, got {self.reveal}.")
 
     def steps(self, config: Any) -> int:
         return min(self.steps_per_update, config.num_encoder_steps)
@@ -52,10 +53,10 @@ class Recipe:
 
     def check_model(self, config: Any) -> None:
         if config.part("halting").sets_depth:
-            raise ValueError(f"A model of symbols needs one cap for all rows, unlike `halting` {config.halting!r}.")
+            raise UsageError(f"A model of symbols needs one cap for all rows, unlike `halting` {config.halting!r}.")
         starts_blank = config.state_init != "input" or part_name(config.input_injection) == "add"
         if self.steps(config) < config.num_encoder_steps and not (starts_blank and config.step_embedding == "none"):
-            raise ValueError(
+            raise UsageError(
                 "To go on from a carried state, a model needs `input_injection` true or a `state_init` of zeros, and "
                 "`step_embedding` none. To do without one, give `steps_per_update` and `num_encoder_steps` one value."
             )

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, ProgressCallback, Seq2SeqTrainer, Trai
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from ..errors import gist
+from ..errors import UsageError, gist
 from ..publishing import DRAFT, writing
 from . import output as folder
 from .callbacks import Progress, SaveOnSignal
@@ -40,7 +40,7 @@ class CheckedTrainer(Seq2SeqTrainer):
 
     def check(self, what: str, value: Tensor | float) -> None:
         if not math.isfinite(value):
-            raise ValueError(
+            raise UsageError(
                 f"Training has diverged: after update {self.state.global_step:,}, {what} is {float(value)}. "
                 f"No model was saved. Lower `learning_rate`, which is {self.args.learning_rate:g}."
             )
@@ -100,7 +100,7 @@ def fit(
     try:
         trainer = kind(model, args, callbacks=callbacks, optimizers=(optimizer, None), **parts)
     except Exception as error:  # a missing integration, a refused token or no network, with no base class in common
-        raise ValueError(f"Training cannot start: {gist(error)}.") from error
+        raise UsageError(f"Training cannot start: {gist(error)}.") from error
     trainer.passes, trainer.score = passes, score
     for integration in get_reporting_integration_callbacks(args.report_to):
         trainer.add_callback(trainer.pop_callback(integration))  # behind the ponder callback, to see its values
@@ -109,7 +109,7 @@ def fit(
             trainer.add_callback(progress)
         _train(trainer, checkpoint)
     if not trainer.state.global_step:
-        raise ValueError("Training made no update, as the rows fill no batch. Leave out `dataloader_drop_last`.")
+        raise UsageError("Training made no update, as the rows fill no batch. Leave out `dataloader_drop_last`.")
     # No training step has met the weights of the last update.
     batch = next(iter(trainer.get_eval_dataloader()))
     trainer.model.eval()

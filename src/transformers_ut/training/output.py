@@ -8,7 +8,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,12 @@ from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 
 from .. import publishing
-from ..publishing import check_free, checksums, write_json
+from ..errors import UsageError
+from ..publishing import CHECKPOINTS, RUN_RECORD, check_free, checksums, is_unfinished, read_json, write_json
 from ..publishing import publish as publish
 from ..publishing import writing as writing
 
-CHECKPOINTS = "checkpoints"
-# Trainer's pushes in mid-training leave out names that start with an underscore.
-_RECORD, _CHECKSUMS = f"{CHECKPOINTS}/_run.json", "_checksums.json"
+_CHECKSUMS = "_checksums.json"
 _AGAIN = "Restore it from a copy, or set `overwrite` to start again."
 
 # These do not change what is learnt, so a run may resume with other values.
@@ -42,10 +41,6 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     return ", ".join(name if " " in name else f"`{name}`" for name in old | new if old.get(name) != new.get(name))
 
 
-def is_unfinished(output: Path) -> bool:
-    return _read(output / _RECORD).get("finished") is False
-
-
 @contextmanager
 def claim(output: Path) -> Iterator[None]:
     """The main process holds the folder for all."""
@@ -56,24 +51,24 @@ def claim(output: Path) -> Iterator[None]:
 
 def find_checkpoint(output: Path, run: dict[str, Any], overwrite: bool, *needed: str) -> Path | None:
     """The checkpoint from which this run resumes, or None for a fresh start. Raises if that would lose something."""
-    recorded, checkpoints = (output / _RECORD).exists(), _checkpoints(output)
+    recorded, checkpoints = (output / RUN_RECORD).exists(), _checkpoints(output)
     if foreign := [path for path in checkpoints if not (recorded and _step(path))]:
-        raise ValueError(f"Trainer would delete {foreign[0]}, which transformers-ut did not write. Move it away.")
-    earlier = _read(output / _RECORD).get("run")
+        raise UsageError(f"Trainer would delete {foreign[0]}, which transformers-ut did not write. Move it away.")
+    earlier = read_json(output / RUN_RECORD).get("run")
     resumes = is_unfinished(output) and isinstance(earlier, dict) and not differences(earlier, run)
     if not (resumes or overwrite):
         if checkpoints and not isinstance(earlier, dict):
-            raise ValueError(f"{output / _RECORD}, which tells what run this is, is damaged. {_AGAIN}")
+            raise UsageError(f"{output / RUN_RECORD}, which tells what run this is, is damaged. {_AGAIN}")
         if checkpoints and earlier and is_unfinished(output):
-            raise ValueError(
+            raise UsageError(
                 f"{output} holds an unfinished run that differs in {differences(earlier, run)}. "
                 "Repeat that run to resume it, or set `overwrite` to start again."
             )
         if any(output.glob("*.safetensors")):
-            raise ValueError(f"{output} already holds a model. Choose another folder, or set `overwrite`.")
+            raise UsageError(f"{output} already holds a model. Choose another folder, or set `overwrite`.")
         names = {path.name for path in output.iterdir() if not path.name.startswith(".")}
         if names - {CHECKPOINTS} or (not recorded and any(output.glob(f"{CHECKPOINTS}/[!_]*"))):
-            raise ValueError(f"{output} is not empty. Choose another folder, or set `overwrite` to write into it.")
+            raise UsageError(f"{output} is not empty. Choose another folder, or set `overwrite` to write into it.")
     check_free(output, needed)
     return _last_whole(checkpoints, overwrite) if resumes and checkpoints else None
 
@@ -93,7 +88,7 @@ def begin(output: Path, run: dict[str, Any], checkpoint: Path | None) -> None:
 def write_record(output: Path, run: dict[str, Any], finished: bool) -> None:
     with writing(output):
         (output / CHECKPOINTS).mkdir(exist_ok=True)
-        write_json(output / _RECORD, {"finished": finished, "run": run})
+        write_json(output / RUN_RECORD, {"finished": finished, "run": run})
 
 
 def write_checksums(checkpoint: Path) -> None:
@@ -122,15 +117,15 @@ def _last_whole(checkpoints: list[Path], overwrite: bool) -> Path | None:
         damaged += files
     # One without checksums was being saved when the run was killed.
     if not overwrite and any((checkpoint / _CHECKSUMS).exists() for checkpoint in checkpoints):
-        raise ValueError(f"{damaged[0]} is missing or damaged, and no earlier checkpoint is whole. {_AGAIN}")
+        raise UsageError(f"{damaged[0]} is missing or damaged, and no earlier checkpoint is whole. {_AGAIN}")
     logger.warning(f"{damaged[0]} is missing or damaged, and no earlier checkpoint is whole. The run starts again.")
     return None
 
 
 def _damaged(checkpoint: Path, weights_only: bool = False) -> list[Path]:
     if not (checkpoint / _CHECKSUMS).exists():  # a kill came before them; of its own files, Trainer writes this last
-        return [] if _read(checkpoint / TRAINER_STATE_NAME) else [checkpoint / TRAINER_STATE_NAME]
-    if not (saved := _read(checkpoint / _CHECKSUMS)):
+        return [] if read_json(checkpoint / TRAINER_STATE_NAME) else [checkpoint / TRAINER_STATE_NAME]
+    if not (saved := read_json(checkpoint / _CHECKSUMS)):
         return [checkpoint / _CHECKSUMS]
     names = [name for name in saved if not weights_only or name.startswith(("model", "config.json"))]
     return [checkpoint / name for name in names if checksums(checkpoint / name).get(".") != saved[name]]
@@ -145,11 +140,3 @@ def _step(checkpoint: Path) -> int:
     """0 for a name that Trainer did not give."""
     step = checkpoint.name.removeprefix("checkpoint-")
     return int(step) if step.isdecimal() else 0
-
-
-def _read(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
-    with suppress(OSError, ValueError):
-        if isinstance(found := json.loads(path.read_bytes()), dict):
-            return found
-    return {}

@@ -8,6 +8,7 @@ from accelerate.utils import reduce
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..errors import UsageError
 from ..model.validation import IGNORED
 
 _STEPS = ("encoder_ponder_steps", "decoder_ponder_steps", "ponder_steps")
@@ -27,7 +28,7 @@ class PonderCallback(TrainerCallback):
 
     def __init__(self, warmup_steps: int = 0) -> None:
         if isinstance(warmup_steps, bool) or not isinstance(warmup_steps, int) or warmup_steps < 0:
-            raise ValueError(f"`warmup_steps` must be an integer of at least 0, got {warmup_steps!r}.")
+            raise UsageError(f"`warmup_steps` must be an integer of at least 0, got {warmup_steps!r}.")
         self.warmup_steps = warmup_steps
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._passes: list[Tensor] = []  # of each, a sum and a count for everything that is logged
@@ -40,7 +41,7 @@ class PonderCallback(TrainerCallback):
     ) -> None:
         body = next((module for module in model.modules() if "ponder_share" in dir(type(module))), None)
         if body is None:
-            raise ValueError(f"PonderCallback needs a Universal Transformer, got {type(model).__name__}.")
+            raise UsageError(f"PonderCallback needs a Universal Transformer, got {type(model).__name__}.")
         self.on_train_end()  # an interrupted run never got there
         self._body, self._threaded = body, args.n_gpu > 1
         self._hooks = [

@@ -17,10 +17,11 @@ from .. import UniversalTransformerConfig
 from ..configuration_universal_transformer import check_count
 from ..data import check_lengths, load_tokenizer, train_tokenizer
 from ..data.token_ids import MAX_ROW_TOKENS
-from ..errors import count
-from .heads import HEADS, Head
-from .heads.base import Lengths, within_positions
-from .settings import check_parts, convert, default_config, untie
+from ..errors import UsageError, count
+from ..inference.heads import HEADS, Head
+from ..inference.heads.base import Lengths, within_positions
+from ..inference.settings import check_parts, convert
+from .settings import default_config, untie
 from .transfer import grow
 
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 1000
@@ -45,7 +46,7 @@ def hold_out(rows: Dataset) -> tuple[Dataset, Dataset]:
     """Training and validation rows. A hash of the source decides, so repeats of one text stay on the same side."""
     _, groups, sizes = np.unique(_hashes(rows), return_inverse=True, return_counts=True)
     if len(sizes) == 1:
-        raise ValueError("All rows have the same source, so none can be held out. Add rows, or give `validation` data.")
+        raise UsageError("All rows have the same source, so none can be held out. Add rows, or give `validation` data.")
     room, held = min(max(round(_HELD_OUT_SHARE * len(rows)), 1), _MAX_HELD_OUT), np.zeros(len(sizes), bool)
     for group in np.flatnonzero(sizes <= room):
         if sizes[group] <= room:
@@ -104,7 +105,7 @@ def take_recipe(head: type[Head], settings: dict[str, Any]) -> dict[str, Any]:
     for owner in HEADS.values():
         for field in fields(owner.recipe) if owner.recipe else ():
             if field.name in settings and owner is not head:
-                raise ValueError(f"`{field.name}` applies only if `head` is {owner.name!r}.")
+                raise UsageError(f"`{field.name}` applies only if `head` is {owner.name!r}.")
             if field.name in settings:
                 own[field.name] = convert(field.name, settings.pop(field.name), field.type)
     return own
@@ -115,12 +116,12 @@ def check_settings(head: type[Head], lengths: Lengths, settings: dict[str, Any])
     given = {name: length for name, length in lengths.items() if length is not None}
     if unused := [name for name in given if name not in head.lengths] + [n for n in head.unused if n in settings]:
         name = "max_new_tokens" if unused[0] == "generation_max_length" else unused[0]
-        raise ValueError(f"`{name}` does not apply to a {head.title}.")
+        raise UsageError(f"`{name}` does not apply to a {head.title}.")
     for name, length in given.items():
         check_count(name, length)
     scores = ("loss", *head.scores)
     if (best := settings.get("metric_for_best_model")) and best.removeprefix("eval_") not in scores:
-        raise ValueError(f"`metric_for_best_model` must be one of {', '.join(scores)}, got {best!r}.")
+        raise UsageError(f"`metric_for_best_model` must be one of {', '.join(scores)}, got {best!r}.")
 
 
 def tokenize(

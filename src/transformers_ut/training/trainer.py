@@ -12,16 +12,16 @@ from huggingface_hub import HfApi
 from transformers import Trainer, TrainerCallback, set_seed
 
 from ..card import CARD, CURVES
-from ..errors import count, gist
+from ..errors import UsageError, count, gist
+from ..inference.batches import without_gross_padding
+from ..inference.evaluation import evaluate
+from ..inference.heads import Head, head_for
+from ..inference.loading import load_model, open_model
 from . import output as folder
 from . import preparation
-from .batches import without_gross_padding
 from .callbacks import KeepBest
 from .card import model_card
 from .driver import draft, fit
-from .evaluation import evaluate
-from .heads import Head, head_for
-from .loading import load_model, open_model
 from .settings import Arguments, fine_tuning_rate, sort_settings, training_arguments
 from .transfer import own_weights, trained_model
 
@@ -83,13 +83,13 @@ def train(
         head, lengths, config | arguments | ({} if tokenizer is None else {"tokenizer": tokenizer})
     )
     if start_from is not None and (untied or tokenizer is not None):
-        raise ValueError(
+        raise UsageError(
             f"A trained model keeps its layers and tokens. Leave out `{'untied' if untied else 'tokenizer'}`."
         )
     if untied and (looped := own.keys() & {"steps_per_update", "carry_updates", "carry_pool"}):
-        raise ValueError(f"`{min(looped)}` does not apply to `untied` layers, which run once.")
+        raise UsageError(f"`{min(looped)}` does not apply to `untied` layers, which run once.")
     if start_from is None and trust_remote_code:
-        raise ValueError("`trust_remote_code` applies only to the model of `start_from`.")
+        raise UsageError("`trust_remote_code` applies only to the model of `start_from`.")
     whole = [pairs] if validation is None else [pairs, validation]
     head.check(whole[-1])
     data, origin = preparation.split(pairs, validation)
@@ -190,7 +190,7 @@ def _parts(
         if args.predict_with_generate or not model.config.is_encoder_decoder:
             results = head(model, tokenizer, args.per_device_eval_batch_size, **options).evaluate(validation)
         if (best := (args.metric_for_best_model or "loss").removeprefix("eval_")) not in ("loss", "merit", *results):
-            raise ValueError(f"This run does not score {best}. Choose another `metric_for_best_model`.")
+            raise UsageError(f"This run does not score {best}. Choose another `metric_for_best_model`.")
         return {name: results[name] for name in head.scores if name in results}
 
     return {

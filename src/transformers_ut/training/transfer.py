@@ -10,10 +10,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import UniversalTransformerConfig
 from ..data.tokenization import grow_vocabulary
-from ..errors import count
-from .heads import Head, saved_head
-from .loading import LABELS, open_model, saved_config, saved_labels
-from .settings import check_parts, early_exit
+from ..errors import UsageError, count
+from ..inference.heads import Head, saved_head
+from ..inference.loading import LABELS, open_model, saved_config, saved_labels
+from ..inference.settings import check_parts
+from .settings import early_exit
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def trained_model(
 
 def grow(tokenizer: PreTrainedTokenizerBase, rows: Dataset, vocab_size: int | None) -> None:
     if vocab_size is not None and vocab_size < len(tokenizer):
-        raise ValueError(f"The tokenizer has {len(tokenizer):,} tokens already. Raise `vocab_size`, or leave it out.")
+        raise UsageError(f"The tokenizer has {len(tokenizer):,} tokens already. Raise `vocab_size`, or leave it out.")
     if added := grow_vocabulary(tokenizer, rows, vocab_size):
         logger.info(f"Added {count(added, 'token')} that the tokenizer did not know.")
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...configuration_universal_transformer import UniversalTransformerConfig
+from ...errors import UsageError
 from ..masks import AttentionMetadata
 from .registry import Part, register_part
 
@@ -80,7 +81,7 @@ def check_verdict(verdict: Verdict, rule: "HaltingRule", count: int) -> None:
         else:
             found = repr(value)
         wanted = "a boolean tensor" if name == "halts" else "a tensor"
-        raise ValueError(f"{type(rule).__name__}'s `{name}` must be {wanted} of shape ({count}, 1), got {found}.")
+        raise UsageError(f"{type(rule).__name__}'s `{name}` must be {wanted} of shape ({count}, 1), got {found}.")
 
 
 class HaltingRule(Part):
@@ -127,7 +128,7 @@ class InputLength(HaltingRule):
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
         if config.backprop_steps or config.depth_distribution != "uniform":
-            raise ValueError("`backprop_steps` and `depth_distribution` need one cap, unlike `halting='input_length'`.")
+            raise UsageError("`backprop_steps` and `depth_distribution` need one cap, unlike `halting='input_length'`.")
 
     def forward(self, step: Step, memory: Memory) -> Verdict:
         return Verdict(halts=False if step.causal else step.lengths() + step.extra <= step.number)
@@ -226,12 +227,12 @@ class Confidence(HaltingRule):
         given = Confidence.settings | config.part_settings()
         for name in ("halting_in_training", "halting_whole_rows"):
             if not isinstance(given[name], bool):
-                raise ValueError(f"`{name}` must be True or False, got {given[name]!r}.")
+                raise UsageError(f"`{name}` must be True or False, got {given[name]!r}.")
         for name, most in (("halting_dropout", 1), ("step_loss_exponent", 16)):
             if type(given[name]) not in (int, float) or not 0 <= given[name] <= most:
-                raise ValueError(f"`{name}` must be a number from 0 to {most}, got {given[name]!r}.")
+                raise UsageError(f"`{name}` must be a number from 0 to {most}, got {given[name]!r}.")
         if given["halting_dropout"] and not given["halting_in_training"]:
-            raise ValueError("`halting_dropout` needs `halting_in_training`. Set it to 0, or switch that on.")
+            raise UsageError("`halting_dropout` needs `halting_in_training`. Set it to 0, or switch that on.")
 
     def start(self, state: Tensor) -> Memory:
         return {"streak": state.new_zeros(state.shape[0], 1, dtype=torch.int64)}
@@ -263,7 +264,7 @@ class Confidence(HaltingRule):
         halts = streak >= self.config.halting_patience
         if getattr(self.config, "halting_whole_rows", False):
             if step.causal:
-                raise ValueError(
+                raise UsageError(
                     "`halting_whole_rows` is for an encoder. A decoder's token cannot wait for later ones."
                 )
             halts = step.whole_rows(halts)
@@ -286,7 +287,7 @@ class ExitGate(AdaptiveComputationTime):
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
         if config.loss_at_every_step:
-            raise ValueError("`halting='gate'` weighs each step's loss itself, so `loss_at_every_step` must be False.")
+            raise UsageError("`halting='gate'` weighs each step's loss itself, so `loss_at_every_step` must be False.")
 
     def start(self, state: Tensor) -> Memory:
         zeros = super().start(state)["total"]

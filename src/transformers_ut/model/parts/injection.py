@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...configuration_universal_transformer import UniversalTransformerConfig
+from ...errors import UsageError
 from .registry import Part, register_part
 
 
@@ -37,7 +38,7 @@ class NoInjection(Injection):
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
         if config.state_init != "input":
-            raise ValueError(f"`state_init={config.state_init!r}` needs `input_injection`, or the input is never read.")
+            raise UsageError(f"`state_init={config.state_init!r}` needs `input_injection`, or the input is never read.")
 
     def forward(self, state: Tensor, inputs: Tensor, number: Any) -> Tensor:
         return state

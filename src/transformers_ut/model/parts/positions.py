@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...configuration_universal_transformer import UniversalTransformerConfig, check_count
+from ...errors import UsageError
 from ..validation import Ids, can_read, inspect_inputs
 from .registry import Part, register_part
 
@@ -66,13 +67,13 @@ class PositionEmbedding(Part):
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
         if config.position_restart_token_id is not None and not cls.restarts:
-            raise ValueError(
+            raise UsageError(
                 "`position_restart_token_id` must be None unless `position_embedding` can restart, as 'sinusoidal' "
                 f"and 'aligned' can, got {config.position_restart_token_id}."
             )
         if hasattr(cls, "angles") and (size := config.attention_head_size) % 2:
             name = "hidden_size / num_attention_heads" if config.head_size is None else "head_size"
-            raise ValueError(f"`{name}` must be even for rotary positions, got {size}.")
+            raise UsageError(f"`{name}` must be even for rotary positions, got {size}.")
 
     def check_positions(self, positions: Tensor) -> None:
         """Raises `ValueError` for a position that it cannot serve."""
@@ -144,7 +145,7 @@ class Rotary(PositionEmbedding):
         # The frequencies of the other types depend on the text's length, so no cache could be exact.
         known = isinstance(scaling, dict) and scaling.get("rope_type") in ("linear", "llama3", "yarn")
         if not known or not scaling.get("factor") or scaling.keys() & {"rope_theta", "partial_rotary_factor"}:
-            raise ValueError(
+            raise UsageError(
                 "`rotary_scaling` must be None or a dict with a `factor`, a `rope_type` of 'linear', 'llama3' or "
                 f"'yarn', and no `rope_theta` or `partial_rotary_factor`, got {scaling!r}."
             )
@@ -156,7 +157,7 @@ class Rotary(PositionEmbedding):
             with torch.device("cpu"):
                 frequencies, scale = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](stock)
         except KeyError as missing:
-            raise ValueError(f"`rotary_scaling` lacks {missing}.") from None
+            raise UsageError(f"`rotary_scaling` lacks {missing}.") from None
         return tuple(frequencies.tolist()), scale
 
     def angles(self, positions: Tensor) -> Tensor:
@@ -242,11 +243,11 @@ class Grid(PositionEmbedding):
         if not (
             isinstance(shape, list | tuple) and 1 <= len(shape) <= 12 and all(type(n) is int and n > 0 for n in shape)
         ):
-            raise ValueError(f"`grid_shape` must be 1 to 12 sizes, such as [3, 3, 3, 3] for Sudoku, got {shape!r}.")
+            raise UsageError(f"`grid_shape` must be 1 to 12 sizes, such as [3, 3, 3, 3] for Sudoku, got {shape!r}.")
 
     def check_positions(self, positions: Tensor) -> None:
         if can_read(positions) and (last := int(positions.max())) >= (cells := math.prod(self.shape)):
-            raise ValueError(f"A row reaches position {last}, but `grid_shape` {list(self.shape)} has {cells} cells.")
+            raise UsageError(f"A row reaches position {last}, but `grid_shape` {list(self.shape)} has {cells} cells.")
 
     def bias(self, queries: Tensor, keys: Tensor) -> Tensor:
         shared: Any = 0  # a bit for each axis

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from transformers import initialization as init
 
 from ...configuration_universal_transformer import PARTS, UniversalTransformerConfig
+from ...errors import UsageError
 
 # For each of a user's parts: the text of its file when it was registered, and that file's globals.
 PART_SOURCES: dict[type, tuple[str, dict[str, Any]]] = {}
@@ -73,16 +74,16 @@ def fill_as_written(part: Part) -> None:
 
 def register_part(field: str, interface: type[Part], name: str, cls: type[Part]) -> None:
     if not isinstance(name, str) or not name:
-        raise ValueError(f"The name of a {interface.__name__} must be a string, got {name!r}.")
+        raise UsageError(f"The name of a {interface.__name__} must be a string, got {name!r}.")
     if not (isinstance(cls, type) and issubclass(cls, interface)):
         raise TypeError(f"{name!r} must be a subclass of {interface.__name__}, got {cls!r}.")
     for owner in (UniversalTransformerConfig, GenerationConfig()):
         if clashes := [setting for setting in cls.settings if hasattr(owner, setting)]:
             kind = "config" if owner is UniversalTransformerConfig else "generation config"
-            raise ValueError(f"The {kind} has a `{clashes[0]}` already, so {cls.__name__} cannot have it as a setting.")
+            raise UsageError(f"The {kind} has a `{clashes[0]}` already, so {cls.__name__} cannot have it as a setting.")
     taken = PARTS[field].get(name, cls)
     if not (is_same_part(taken, cls) or is_from_checkpoint(taken)):  # It would change saved models.
-        raise ValueError(f"`{field}={name!r}` is {taken.__name__} already. Choose another name.")
+        raise UsageError(f"`{field}={name!r}` is {taken.__name__} already. Choose another name.")
     PARTS[field][name] = cls
     if not is_built_in(cls):
         _note_source(cls)

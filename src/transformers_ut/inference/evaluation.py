@@ -10,6 +10,7 @@ from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration_universal_transformer import check_count, check_threshold
+from ..errors import UsageError
 from .heads import Head, head_of
 
 Result = dict[str, Any]
@@ -74,7 +75,7 @@ def sweep_threshold(
     By default the thresholds are the model's own and some others, each of which gives another number of steps.
     """
     if not model.config.learns_to_halt:
-        raise ValueError(f"This model has no threshold to sweep, as its halting is {model.config.halting!r}.")
+        raise UsageError(f"This model has no threshold to sweep, as its halting is {model.config.halting!r}.")
     thresholds = distinct_thresholds(model, tokenizer, pairs, **options) if thresholds is None else list(thresholds)
     for threshold in thresholds:
         check_threshold(threshold)
@@ -92,7 +93,7 @@ def sweep_steps(
     """
     depths, steps = head_of(model).depths(), list(steps)
     if not (swept := [name for name in depths if name not in options]):
-        raise ValueError(f"A sweep sets the steps itself. Leave out `{depths[-1]}`.")
+        raise UsageError(f"A sweep sets the steps itself. Leave out `{depths[-1]}`.")
     for cap in steps:
         check_count("steps", cap)
     results = score([new_head(model, tokenizer, **dict.fromkeys(swept, cap), **options) for cap in steps], pairs)

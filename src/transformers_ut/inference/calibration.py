@@ -20,7 +20,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from .. import UniversalTransformerConfig, publishing
 from ..card import CARD
 from ..configuration_universal_transformer import CALL_SETTINGS, PARTS
-from ..errors import count
+from ..errors import UsageError, count
 from ..integrations.model_card import code_span
 from ..integrations.remote_code import PART_FILES, part_code
 from ..model.parts.registry import is_built_in
@@ -29,7 +29,7 @@ from .evaluation import Result, call_setting, distinct_thresholds, new_head, sco
 from .heads import Head, head_of
 from .loading import head_in, load_model
 from .metrics import LOWER_IS_BETTER
-from .settings import check_parts, sort_settings
+from .settings import check_parts, split_config
 
 Settings = dict[str, Any]  # config fields
 _EARLIER = "calibrated_from"  # in the config: the values that calibration has replaced
@@ -63,15 +63,15 @@ def calibrate(
         What `compare_settings` does, with `chosen` true in one result.
     """
     if not 0 <= max_drop < math.inf:
-        raise ValueError(f"`max_drop` must be a number of at least 0, got {max_drop}.")
+        raise UsageError(f"`max_drop` must be a number of at least 0, got {max_drop}.")
     if not (folder := Path(folder).expanduser()).is_dir():
-        raise ValueError(f"{folder} is no folder. Calibration changes a model's files, so download it first.")
+        raise UsageError(f"{folder} is no folder. Calibration changes a model's files, so download it first.")
     if metric not in (None, *(head := head_in(folder)).scores):
-        raise ValueError(f"`metric` must be one of {', '.join(head.scores)}, got {metric!r}.")
+        raise UsageError(f"`metric` must be one of {', '.join(head.scores)}, got {metric!r}.")
     calls = {name: options.pop(name) for name in list(options) if hasattr(GenerationConfig(), name)}
-    options, arguments = sort_settings(options)
+    options, arguments = split_config(options)
     if unused := [*arguments, *options.keys() & head.unused]:
-        raise ValueError(f"`{unused[0]}` does not apply to calibrating a {head.title}.")
+        raise UsageError(f"`{unused[0]}` does not apply to calibrating a {head.title}.")
 
     with publishing.claim(folder):
         saved, held = _read(folder / CONFIG_NAME), _held_for_generate(folder)
@@ -84,13 +84,13 @@ def calibrate(
         other = _with_rule(model, rule or model.config.halting)
         check_parts(other.config, options)
         if "halting_threshold" in options and not other.config.learns_to_halt:
-            raise ValueError(f"`halting_threshold` has no effect, as this model's halting is {other.config.halting!r}.")
+            raise UsageError(f"`halting_threshold` has no effect, as this model's halting is {other.config.halting!r}.")
         calls |= {name: getattr(model.config, name) for name in (*head.depths(), "halting_threshold")}
 
         results = compare_settings(model, tokenizer, rows, halting=rule, batch_size=batch_size, **calls)
         given = [name for name in head.scores if name in results[0]]
         if (metric := metric or given[0]) not in given:
-            raise ValueError(f"This data gives no {metric}, so `metric` must be one of {', '.join(given)}.")
+            raise UsageError(f"This data gives no {metric}, so `metric` must be one of {', '.join(given)}.")
         chosen, best = choose(results, metric, max_drop)
         setting = {name: chosen[name] for name in ("halting", *CALL_SETTINGS) if chosen.get(name) is not None}
         note = (
@@ -171,7 +171,7 @@ def _with_rule(model: PreTrainedModel, rule: str) -> PreTrainedModel:
     needed = config.part("halting")(config).state_dict()
     of_rule = {key: key.partition("recurrence.halting.")[2] for key in weights}
     if needed.keys() - of_rule.values():
-        raise ValueError(f"`halting={rule}` needs weights that this model was not trained with.")
+        raise UsageError(f"`halting={rule}` needs weights that this model was not trained with.")
     weights = {key: weights[key] for key, name in of_rule.items() if not name or name in needed}
     other = type(model).from_pretrained(
         None, config=config, state_dict=weights, dtype=model.dtype, device_map=model.device
@@ -235,7 +235,7 @@ def _changed(config: Settings, changes: Settings) -> Settings:
     caps = _CAPS if config["is_encoder_decoder"] else _CAPS[1:] if config["is_decoder"] else _CAPS[:1]
     cut, *others = {config[name] - changes.get(name, config[name]) for name in caps}
     if others or (extra := config.get("max_extra_steps", 0) + cut) < 0:
-        raise ValueError("With a learned step table, caps must fit the table, and both stacks' must change by as much.")
+        raise UsageError("With a learned step table, caps must fit the table, and both stacks' must change by as much.")
     return config | changes | {"max_extra_steps": extra}
 
 

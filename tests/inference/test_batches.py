@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from tests.training.conftest import TINY, WORDS, pairs
+from transformers_ut.inference.batches import by_length, without_gross_padding
 from transformers_ut.training import evaluate, generate, train
-from transformers_ut.training.batches import by_length, without_gross_padding
-
-from .conftest import TINY, WORDS, pairs
 
 
 @given(st.lists(st.integers(1, 30) | st.integers(1, 8192), max_size=80), st.integers(1, 40))

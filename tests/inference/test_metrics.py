@@ -3,8 +3,7 @@ import math
 import evaluate
 import pytest
 
-from transformers_ut.training import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
-from transformers_ut.training.metrics import (
+from transformers_ut.inference.metrics import (
     entity_scores,
     error_rates,
     label_scores,
@@ -12,6 +11,7 @@ from transformers_ut.training.metrics import (
     multi_label_scores,
     regression_scores,
 )
+from transformers_ut.training import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
 
 
 @pytest.fixture

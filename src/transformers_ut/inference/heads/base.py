@@ -18,7 +18,7 @@ from transformers.tokenization_utils_base import LARGE_INTEGER
 from ...configuration_universal_transformer import check_count
 from ...data.token_ids import MAX_ROW_TOKENS
 from ...data.tokenization import keep_first_space, trim_offsets
-from ...errors import count
+from ...errors import UsageError, count
 from ..batches import by_length
 from ..metrics import LOWER_IS_BETTER
 
@@ -65,7 +65,7 @@ class Head:
     def check(cls, rows: Dataset) -> None:
         if not set(cls.columns) <= set(getattr(rows, "column_names", ())) or not len(rows):
             names = ("column " if len(cls.columns) == 1 else "columns ") + " and ".join(map(repr, cls.columns))
-            raise ValueError(f"Pass a data set with rows in the {names}, as `{cls.reader}` gives it.")
+            raise UsageError(f"Pass a data set with rows in the {names}, as `{cls.reader}` gives it.")
 
     @classmethod
     def depths(cls) -> list[str]:
@@ -127,7 +127,7 @@ class Head:
     ) -> None:
         check_count("batch_size", batch_size)
         if options.get("num_return_sequences", 1) != 1:
-            raise ValueError("Each text gets one output here. For `num_return_sequences`, use the pipeline.")
+            raise UsageError("Each text gets one output here. For `num_return_sequences`, use the pipeline.")
         self.model, self.batch_size, self.options = model.eval(), batch_size, options
         self.tokenizer = copy.deepcopy(tokenizer)  # truncating is a setting that sticks
         if tokenizer.model_max_length > LARGE_INTEGER:  # none is set, and attention over a huge row would never end
@@ -173,7 +173,7 @@ class Head:
     def refuse(self, names: Iterable[str]) -> None:
         for name in names:
             if self.options.get(name) is not None:
-                raise ValueError(f"`{name}` does not apply to a {self.title}.")
+                raise UsageError(f"`{name}` does not apply to a {self.title}.")
 
     def warn(self) -> None:
         """Logs what was lost on the way."""

@@ -5,6 +5,7 @@ from typing import Any
 from datasets import Dataset
 
 from ...data.labels import REGRESSION, problem_type
+from ...errors import UsageError
 from .base import Head
 from .causal import Causal
 from .labels import Classifier, Tagger, classifier_for
@@ -48,4 +49,4 @@ def head_of(model: Any) -> type[Head]:
     }
     if head := saved_head({**fields, "architectures": [kind.__name__ for kind in type(model).__mro__]}):
         return head
-    raise ValueError(f"{type(model).__name__} has no head that gives texts, labels or tags.")
+    raise UsageError(f"{type(model).__name__} has no head that gives texts, labels or tags.")

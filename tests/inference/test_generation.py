@@ -1,8 +1,7 @@
 import pytest
 
+from tests.training.conftest import WORDS, pairs
 from transformers_ut.training import evaluate, generate, sweep_steps, sweep_threshold
-
-from .conftest import WORDS, pairs
 
 
 def test_outputs_keep_the_order_of_inputs(loaded):

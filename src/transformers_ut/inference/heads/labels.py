@@ -12,7 +12,7 @@ from ... import UniversalTransformerForSequenceClassification, UniversalTransfor
 from ...data import label_names, tokenize_labelled, tokenize_tagged
 from ...data.labels import MULTI, REGRESSION, SINGLE, problem_type
 from ...data.token_ids import MAX_ROW_TOKENS
-from ...errors import listed
+from ...errors import UsageError, listed
 from ...model.validation import IGNORED
 from ..metrics import entity_scores, label_scores, marks_entities, multi_label_scores, regression_scores
 from .base import Head, Lengths, Output, mean_steps, no_bars, within_positions
@@ -94,7 +94,7 @@ class Classifier(Labelling):
     def check(cls, rows: Dataset) -> None:
         super().check(rows)
         if problem_type(rows) != cls.problem_type:
-            raise ValueError(
+            raise UsageError(
                 f"These labels do not suit a {cls.title}. Read them with problem_type={cls.problem_type!r}."
             )
 
@@ -159,7 +159,7 @@ class Regressor(Classifier):
 
     def score(self, made: list[Output], wanted: list[Any]) -> dict[str, float]:
         if len(self.names) > 1:
-            raise ValueError(f"This {self.title} gives {len(self.names)} scores for each text, and the data has one.")
+            raise UsageError(f"This {self.title} gives {len(self.names)} scores for each text, and the data has one.")
         return regression_scores([float(output.text) for output in made], wanted)
 
 
@@ -193,7 +193,7 @@ class Tagger(Labelling):
         for words, row in zip(sentences, rows, strict=True):
             if (length := len(row["input_ids"])) > limit:
                 start = " ".join(words)[:40]
-                raise ValueError(
+                raise UsageError(
                     f"The sentence {start!r}... has {length:,} tokens, past the limit of {limit:,}. Split it."
                 )
         return [row if words else None for words, row in zip(sentences, rows, strict=True)]

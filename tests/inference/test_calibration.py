@@ -16,10 +16,11 @@ from transformers_ut import publishing
 from transformers_ut.card import write_card
 from transformers_ut.configuration_universal_transformer import PARTS
 from transformers_ut.data.symbols import symbol_tokenizer
-from transformers_ut.training import calibrate, calibration, evaluate, load_model, sweep_threshold
-from transformers_ut.training.calibration import choose
-from transformers_ut.training.evaluation import new_head
-from transformers_ut.training.heads import Classifier
+from transformers_ut.inference import calibration
+from transformers_ut.inference.calibration import choose
+from transformers_ut.inference.evaluation import new_head
+from transformers_ut.inference.heads import Classifier
+from transformers_ut.training import calibrate, evaluate, load_model, sweep_threshold
 from transformers_ut.training.transfer import trained_model
 
 TEXTS = ["a b c d", "e f", "g h i", "j k l m n", "o p", "q r s"]

@@ -10,8 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ... import UniversalTransformerForTokenClassification
 from ...data.symbols import alphabet, check_row, empty_cells, symbol_ids, symbol_tokenizer, tokenize_symbols
 from ...data.token_ids import MAX_ROW_TOKENS
-from ...errors import listed
-from ..carry import CarryingTrainer, Recipe
+from ...errors import UsageError, listed
+from ...training.carry import CarryingTrainer, Recipe
 from .base import Lengths, Output, mean_steps, within_positions
 from .labels import Labelling, names_of
 
@@ -87,7 +87,7 @@ class Symbols(Labelling):
         recipe.check_model(model.config)
         empty = sorted(empty_cells(rows))
         if not empty and recipe.reveal:
-            raise ValueError("`reveal` needs rows whose solutions fill in the empty cells and keep the others.")
+            raise UsageError("`reveal` needs rows whose solutions fill in the empty cells and keep the others.")
         if empty:
             logger.info(f"Empty cells are {listed(empty)}.")
         if empty and recipe.reveal != 0:
@@ -104,7 +104,7 @@ class Symbols(Labelling):
         for text in filter(None, texts):
             check_row([text], grid_of(self.model.config), "An input does not fit")
             if len(text) > limit:
-                raise ValueError(f"{text[:20]!r} has {len(text):,} characters, past the limit of {limit:,}.")
+                raise UsageError(f"{text[:20]!r} has {len(text):,} characters, past the limit of {limit:,}.")
         return [{"input_ids": ids} if ids else None for ids in symbol_ids(self.tokenizer, texts)]
 
     def run(self, batch: list[dict[str, Any]]) -> list[Output]:

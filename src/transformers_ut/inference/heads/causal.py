@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from ... import UniversalTransformerForCausalLM
 from ...configuration_universal_transformer import CALL_SETTINGS
 from ...data import causal_tokenizer, tokenize_texts
+from ...errors import UsageError
 from ..batches import by_length
 from .base import Head, Lengths, Output, decode, no_bars, within_positions
 
@@ -76,7 +77,7 @@ class Causal(Head):
     def evaluate(self, rows: Dataset) -> dict[str, Any]:
         """Every token and each text's end is predicted once, from at most the context that the tokenizer allows."""
         if unused := self.options.keys() - set(CALL_SETTINGS):
-            raise ValueError(f"`{min(unused)}` does not apply: a {self.title} is scored without generating.")
+            raise UsageError(f"`{min(unused)}` does not apply: a {self.title} is scored without generating.")
         with no_bars():
             encoded, _ = self.encode(rows, causal_tokenizer(self.tokenizer), self.model.config, {})
         lengths = [len(ids) for batch in encoded.iter(1000) for ids in batch["input_ids"]]

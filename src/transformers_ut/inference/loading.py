@@ -18,9 +18,9 @@ from .. import modeling_universal_transformer as models
 from ..data import causal_tokenizer
 from ..data.configs import read_config
 from ..data.tokenization import tokenizer_within
-from ..errors import gist
+from ..errors import UsageError, gist
+from ..publishing import is_unfinished
 from .heads import Head, saved_head
-from .output import is_unfinished
 
 LABELS = ("id2label", "label2id", "problem_type", "finetuning_task")
 _NUMBERS = re.compile(r"(max|min|top)_.*|.*_(token_id|penalty)|num_beams|temperature")  # of a generation config
@@ -55,7 +55,7 @@ def load_model(
 def head_in(name: str | os.PathLike[str]) -> type[Head]:
     if head := saved_head(saved_config(name)):
         return head
-    raise ValueError(f"{name} has no head that gives texts, labels or tags. Fine-tune it, and choose a `head`.")
+    raise UsageError(f"{name} has no head that gives texts, labels or tags. Fine-tune it, and choose a `head`.")
 
 
 def open_model(
@@ -91,9 +91,9 @@ def open_model(
             ignore_mismatched_sizes=True,
         )
     except SafetensorError as error:
-        raise ValueError(f"The weights in {name} are cut short or damaged ({gist(error)}). Copy them again.") from error
+        raise UsageError(f"The weights in {name} are cut short or damaged ({gist(error)}). Copy them again.") from error
     except (OSError, RuntimeError) as error:
-        raise ValueError(f"No weights load from {name}: {gist(error)}.") from error
+        raise UsageError(f"No weights load from {name}: {gist(error)}.") from error
     finally:
         logging.set_verbosity(verbosity)
 
@@ -103,17 +103,17 @@ def open_model(
     free = free * new_parts + ["classifier."] * ("id2label" in changes and changes["id2label"] is None)
     lacking = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
     if unfit := sorted(unused + [key for key in lacking if not any(part in key for part in free)]):
-        raise ValueError(f"The weights in {name} do not fit its config{given}, such as {unfit[0]}.")
+        raise UsageError(f"The weights in {name} do not fit its config{given}, such as {unfit[0]}.")
     generates = will_generate or model.config.is_encoder_decoder or model.config.is_decoder
     tokenizer = tokenizer_within(name, size := model.config.vocab_size, generates)
     if Path(name).is_dir() and not Path(name, "tokenizer_config.json").exists():  # with its limit and special tokens
-        raise ValueError(f"{name} has no tokenizer_config.json. Copy the model again.")
+        raise UsageError(f"{name} has no tokenizer_config.json. Copy the model again.")
     if model.config.is_decoder and AutoTokenizer.from_pretrained(name, trust_remote_code=False)("").input_ids == [
         tokenizer.bos_token_id
     ]:
         tokenizer = causal_tokenizer(tokenizer)
     if len(tokenizer) > size:
-        raise ValueError(f"The tokenizer in {name} has {len(tokenizer):,} tokens, but the model only {size:,}.")
+        raise UsageError(f"The tokenizer in {name} has {len(tokenizer):,} tokens, but the model only {size:,}.")
     return model, tokenizer
 
 
@@ -121,13 +121,13 @@ def saved_config(name: str | os.PathLike[str]) -> dict[str, Any]:
     path = Path(name := os.path.expanduser(name))
     if path.is_dir() and not (path / CONFIG_NAME).is_file():
         if is_unfinished(path):
-            raise ValueError(f"Training in {name} has not finished. Run the same command again to resume it.")
-        raise ValueError(f"{name} holds no model: it has no {CONFIG_NAME}. Give the folder that training wrote.")
+            raise UsageError(f"Training in {name} has not finished. Run the same command again to resume it.")
+        raise UsageError(f"{name} holds no model: it has no {CONFIG_NAME}. Give the folder that training wrote.")
     saved = read_config(name)
     with _blaming(f"{name} has a damaged config"):
         kind, _, _ = saved.get("model_type"), saved_head(saved), saved_labels(saved)
     if kind != UniversalTransformerConfig.model_type:
-        raise ValueError(f"{name} is not a Universal Transformer: its model type is {kind!r}.")
+        raise UsageError(f"{name} is not a Universal Transformer: its model type is {kind!r}.")
     return saved
 
 
@@ -137,10 +137,10 @@ def saved_labels(saved: dict[str, Any]) -> PreTrainedConfig:
 
 def _check_generation(saved: GenerationConfig, needs_start: bool) -> None:
     if needs_start and saved.decoder_start_token_id is None and saved.bos_token_id is None:
-        raise ValueError("it has no decoder_start_token_id")
+        raise UsageError("it has no decoder_start_token_id")
     for field, value in saved.to_dict().items():
         if isinstance(value, str) and _NUMBERS.fullmatch(field):
-            raise ValueError(f"{field} must be a number, got {value!r}")
+            raise UsageError(f"{field} must be a number, got {value!r}")
 
 
 @contextmanager
@@ -148,7 +148,7 @@ def _blaming(cause: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a value of the wrong type can fail in any way
-        raise ValueError(f"{cause}: {gist(error)}.") from error
+        raise UsageError(f"{cause}: {gist(error)}.") from error
 
 
 def _usable(device: str | torch.device | None) -> torch.device:
@@ -157,4 +157,4 @@ def _usable(device: str | torch.device | None) -> torch.device:
             device = torch.accelerator.current_accelerator()
         return torch.empty(0, device=device or None).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"The device {device} cannot be used: {gist(error)}.") from error
+        raise UsageError(f"The device {device} cannot be used: {gist(error)}.") from error

@@ -1,0 +1,1 @@
+"""Opens a model, runs it on texts, and scores and calibrates it. `training` exports the public names."""

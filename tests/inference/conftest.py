@@ -1,0 +1,1 @@
+from tests.training.conftest import cache, loaded, trained  # noqa: F401
