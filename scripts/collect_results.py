@@ -5,9 +5,9 @@ import json
 import shutil
 from pathlib import Path
 
-from refresh_cards import refresh
 from result_tables import MODELS, PAGE, ROOT, page, results
 
+from transformers_ut.integrations.remote_code import CARD_CODE, CODE_FILES
 from transformers_ut.tasks.presets import TASKS
 from transformers_ut.tasks.record import RESULT
 
@@ -22,10 +22,11 @@ def add_result(path: Path) -> None:
 
 
 def add_card(run: Path, name: str) -> None:
-    """The model, with links to the cards' shared code in place of a copy of its own."""
+    """The model, with files that import the installed package in place of its copy of the code."""
     target = ROOT / "model_cards" / name
     shutil.copytree(run, target, ignore=shutil.ignore_patterns("*.py", "checkpoints"), dirs_exist_ok=True)
-    refresh(target.parent)
+    for file in CODE_FILES:
+        (target / file).write_text(CARD_CODE)
     card = (target / "README.md").read_text()
     (target / "README.md").write_text(card.replace(repr(run.name), repr(f"model_cards/{name}")))
 

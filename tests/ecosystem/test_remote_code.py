@@ -6,13 +6,13 @@ import math
 import pytest
 import torch
 import yaml
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 import transformers_ut as ut
 from tests import tiny
 from tests.processes import ROOT, python
 from tests.tiny import close
-from transformers_ut.integrations.remote_code import AUTO_MAP, CODE_FILES, shipped_code
+from transformers_ut.integrations.remote_code import AUTO_MAP, CARD_CODE, CODE_FILES, shipped_code
 
 CARDS = sorted(config.parent for config in (ROOT / "model_cards").glob("*/config.json"))
 QUESTIONS = [
@@ -69,7 +69,7 @@ def test_tools_run_on_a_checkpoints_own_code(tmp_path):
         model.save_pretrained(tmp_path / name)
         (tiny.tokenizer(mask_token="<mask>") if name == "masked" else tokenizer).save_pretrained(tmp_path / name)
     write_tasks(tmp_path / "tasks")
-    python(ROOT / "tests/ecosystem/without_package.py", ROOT / "model_cards", cwd=tmp_path)
+    python(ROOT / "tests/ecosystem/without_package.py", cwd=tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())
 
     training = report["training"]
@@ -87,18 +87,34 @@ def test_tools_run_on_a_checkpoints_own_code(tmp_path):
 
     check_harness(report["harness"], models, tokenizer)
 
-    assert len(report["cards"]) == len(CARDS) > 3
-    for card in CARDS:
-        model = getattr(ut, AutoConfig.from_pretrained(card).architectures[0]).from_pretrained(card)
-        close(torch.tensor(report["cards"][card.name]), model(torch.tensor([[3, 4, 3, 1]])).logits)
-
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
-def test_a_bundled_model_has_todays_code(card):
-    same = {path.name: path.read_bytes() for path in card.glob("*.py")} == shipped_code()
-    linked = any((card / name).is_symlink() for name in CODE_FILES)  # Git on Windows would write the link's text.
-    listed = json.loads((card / "config.json").read_text()).get("auto_map") == AUTO_MAP
-    assert same and not linked and listed, "Run scripts/refresh_cards.py"
+def test_a_card_only_imports_the_package(card):
+    assert {path.name: path.read_text() for path in card.glob("*.py")} == dict.fromkeys(CODE_FILES, CARD_CODE)
+    config = json.loads((card / "config.json").read_text())
+    assert config["auto_map"].items() <= AUTO_MAP.items()
+    assert any(name.endswith(config["architectures"][0]) for name in config["auto_map"].values())
+
+
+FROM_A_CARD = """
+import sys
+from transformers import AutoModelForSeq2SeqLM
+
+model = AutoModelForSeq2SeqLM.from_pretrained(sys.argv[1], trust_remote_code=True)  # Nothing has imported the package.
+assert type(model).__module__.startswith("transformers_ut.")
+model.save_pretrained("saved")
+model.push_to_hub("me/pushed")
+"""
+
+
+@pytest.mark.slow
+def test_a_card_runs_on_the_installed_package_and_saves_the_whole_code(hub, tmp_path):
+    card = ROOT / "model_cards/copy"
+    python("-c", FROM_A_CARD, card, cwd=tmp_path)
+    assert {path.name: path.read_bytes() for path in (tmp_path / "saved").glob("*.py")} == shipped_code()
+    assert {name: code for name, code in hub.files("me/pushed").items() if name.endswith(".py")} == shipped_code()
+    weights = AutoModelForSeq2SeqLM.from_pretrained(card).state_dict()
+    close(AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved").state_dict(), weights, 0)
 
 
 TOO_OLD = """

@@ -100,17 +100,6 @@ def harness():
     return found
 
 
-def cards(folder):
-    found = {}
-    for config in Path(folder).glob("*/config.json"):
-        settings = json.loads(config.read_text())
-        auto = next(auto for auto, name in settings["auto_map"].items() if name.endswith(settings["architectures"][0]))
-        model = getattr(hf, auto).from_pretrained(config.parent, **TRUST)
-        hf.AutoTokenizer.from_pretrained(config.parent, **TRUST)
-        found[config.parent.name] = model(torch.tensor([[3, 4, 3, 1]])).logits.tolist()
-    return found
-
-
 if __name__ == "__main__":
-    report = {"training": training(), "harness": harness(), "cards": cards(sys.argv[1])}
+    report = {"training": training(), "harness": harness()}
     Path("report.json").write_text(json.dumps(report))

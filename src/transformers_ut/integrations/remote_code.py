@@ -25,6 +25,8 @@ _PART_MARK = "# A user's part, saved by transformers-ut"
 _CONFIGURATION, _MODELING = "configuration_universal_transformer", "modeling_universal_transformer"
 CODE_FILES = (f"{_CONFIGURATION}.py", f"{_MODELING}.py")
 PART_FILES = {field: f"custom_{field}.py" for field in PARTS}
+# What both files hold in model_cards/, where the package is at hand.
+CARD_CODE = f"{_MARK} (Apache-2.0). Saving the model writes the whole code.\nfrom transformers_ut import *\n"
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "proxies", "token", "revision", "local_files_only", "subfolder")
 
 AUTO_CLASSES = {
