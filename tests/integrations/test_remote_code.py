@@ -148,8 +148,7 @@ import transformers_ut as ut
 from tests import tiny
 
 os.environ["SOME_TOKEN"] = state = "secret"
-LIMITS, KEY, annotations = {"alike": 0.1}, "alike", "secret"
-LIMITS.update(alike=0.9)
+LIMITS, KEY, annotations = {"alike": 0.9}, "alike", "secret"
 scores = {}
 scores[KEY] = print("secret")
 
@@ -175,8 +174,7 @@ model = tiny.model(halting="settled")
 def with_own_rule(tmp_path, monkeypatch):
     monkeypatch.setitem(PARTS, "halting", dict(PARTS["halting"]))
     monkeypatch.setenv("SOME_TOKEN", "")
-    (tmp_path / "script.py").write_text(SCRIPT)
-    return runpy.run_path(str(tmp_path / "script.py"))["model"]
+    return from_script(tmp_path / "script.py", SCRIPT)
 
 
 @pytest.mark.slow
@@ -203,17 +201,55 @@ def test_a_checkpoint_carries_a_part_but_not_the_script_around_it(with_own_rule,
     assert {path.name for path in (tmp_path / "saved").glob("*.py")} == CODE
 
 
-def test_a_part_that_reads_an_object_of_its_script_is_not_carried(with_own_rule, tmp_path):
-    type(with_own_rule.model.encoder.recurrence.halting).forward.__globals__["LIMITS"] = collections.Counter(alike=1)
-    with pytest.warns(UserWarning, match="cannot carry Settled: it reads the global `LIMITS`"):
-        with_own_rule.save_pretrained(tmp_path / "saved")
-    assert {path.name for path in (tmp_path / "saved").glob("*.py")} == CODE
+def from_script(path, script):
+    path.write_text(script)
+    return runpy.run_path(str(path))["model"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("scores = {}", 'scores = {}; LIMITS["key"] = os.environ["SOME_TOKEN"]', "`LIMITS` is no longer what"),
+        ('{"alike": 0.9}', '{"alike": 0.9, "key": os.environ["SOME_TOKEN"]}', "it reads the global `LIMITS`"),
+        ('{"alike": 0.9}', "dict(alike=print())", "it reads the global `LIMITS`"),
+        ("scores = {}", 'scores = {}\nif True:\n    KEY = "other"', "`KEY` is no longer what"),
+        ("model = ", "alike = torch.eq\nalike = eval('torch.ne')\nmodel = ", "`alike` is no longer what"),
+        ("model = ", "Settled.limit = 0.5\nmodel = ", "`Settled` is no longer what"),
+        ("scores = {}", "scores = {}\nclass Base(ut.HaltingRule): pass", None),
+        ('{"alike": 0.9}', '{"alike": torch.pi / 4}', None),
+        ("import os\n", "from __future__ import annotations\nimport os.path\nimport os\n", None),
+    ],
+)
+def test_a_part_is_carried_only_as_its_text_says(with_own_rule, tmp_path, old, new, reason):
+    with_own_rule.save_pretrained(saved := tmp_path / "saved")
+    model = from_script(
+        tmp_path / "other.py", SCRIPT.replace(old, new).replace("(ut.HaltingRule):\n", "(Base):\n", "Base" in new)
+    )
+    if reason:
+        with pytest.warns(UserWarning, match=f"cannot carry Settled: {reason}"):
+            model.save_pretrained(saved)
+        assert {path.name for path in saved.glob("*.py")} == CODE
+    else:
+        model.save_pretrained(saved)
+        del PARTS["halting"]["settled"]
+        again = AutoModelForSeq2SeqLM.from_pretrained(saved, trust_remote_code=True)
+        close(again(**tiny.batch()).logits, model(**tiny.batch()).logits, 0)
+    assert not any(b"secret" in path.read_bytes() for path in saved.iterdir() if path.name not in CODE)
+
+
+def test_a_checkpoint_leaves_the_parts_of_the_model_above_it_alone(with_own_rule, tmp_path):
+    with_own_rule.save_pretrained(tmp_path / "out/checkpoint-1")
+    code = (tmp_path / "out/custom_halting.py").read_text()  # for a push in mid-training
+    with_own_rule.save_pretrained(tmp_path / "out")
+    tiny.model().save_pretrained(tmp_path / "out/checkpoint-2")
+    with pytest.warns(UserWarning, match="holds a model with other parts"):
+        from_script(tmp_path / "other.py", SCRIPT.replace("0.9", "0.5")).save_pretrained(tmp_path / "out/checkpoint-3")
+    assert (tmp_path / "out/custom_halting.py").read_text() == code
 
 
 def test_a_model_saves_its_own_part_after_another_has_taken_the_name(with_own_rule, tmp_path):
-    limits = type(with_own_rule.model.encoder.recurrence.halting).forward.__globals__["LIMITS"]
-    for limits["alike"] in (0.9, 0.5):
-        with_own_rule.save_pretrained(tmp_path / str(limits["alike"]))
+    for limit in ("0.9", "0.5"):
+        from_script(tmp_path / f"{limit}.py", SCRIPT.replace("0.9", limit)).save_pretrained(tmp_path / limit)
     del PARTS["halting"]["settled"]
     first, _ = (
         AutoModelForSeq2SeqLM.from_pretrained(tmp_path / name, trust_remote_code=True) for name in ("0.9", "0.5")

@@ -8,13 +8,12 @@ import re
 import symtable
 import sys
 import warnings
-from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from transformers.utils import cached_file
+from transformers.utils import CONFIG_NAME, cached_file
 
 from ..configuration_universal_transformer import PARTS, REGISTER, UniversalTransformerConfig, part_name
 from ..errors import UsageError
@@ -107,33 +106,58 @@ def _globals_read(code: str) -> set[str]:
     return names
 
 
-def _extract(name: str, source: str, values: dict[str, Any]) -> list[str]:
-    """A class of a file, after the imports, functions and classes that it uses, and its constants as they are now.
+def _statements(source: str) -> dict[str, tuple[int, str]]:
+    """For each name that a file imports, defines or sets to a constant: the line and the text that do only that."""
+    tree, lines, found = ast.parse(source), source.split("\n"), {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
+            origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                name, text = alias.asname or alias.name.partition(".")[0], f"{origin}import {ast.unparse(alias)}"
+                beside = f"{found[name][1]}\n" if "." in text and not origin and name in found else ""  # a.b and a.c
+                found[name] = (0, beside + text) if beside or name not in found else found[name]
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            first = min(each.lineno for each in (node, *node.decorator_list))
+            found[node.name] = first, "\n".join(["\n", *lines[first - 1 : node.end_lineno], "\n"])
+        elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            sides = node.targets[0] if isinstance(node, ast.Assign) else node.target, node.value
+            several = all(isinstance(side, ast.Tuple) for side in sides)
+            for target, value in zip(*(side.elts for side in sides), strict=False) if several else [sides]:  # type: ignore[attr-defined]
+                # A call would run the script on loading, and it or a look-up could give another value there.
+                if not any(isinstance(each, ast.Call | ast.Subscript) for each in ast.walk(value)):
+                    found[ast.unparse(target)] = node.lineno, f"{ast.unparse(target)} = {ast.unparse(value)}"
+    return found
+
+
+def _described(value: Any) -> str:
+    """Alike for two runs of the same text, unless the value, a class's attribute or a default was changed since."""
+    members = vars(value).items() if isinstance(value, type) else [("", value)]
+    plain = [(name, each, getattr(each, "__defaults__", None)) for name, each in members if not name.startswith("__")]
+    return re.sub(r" at 0x\w+|[\w<>.]+\.(?=\w+'>)", "", repr(plain))
+
+
+def _extract(name: str, source: str, running: dict[str, Any]) -> str:
+    """The text of a class, and of what it uses in its file.
 
     The rest may be a training script, which must not run on loading, and whose secrets must not be published.
     """
-    tree, lines = ast.parse(source), source.split("\n")
-    definitions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    imports = defaultdict(list)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            origin = f"from {'.' * node.level}{node.module or ''} " if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                imports[alias.asname or alias.name.partition(".")[0]].append(f"{origin}import {ast.unparse(alias)}")
-    heading, defined, needed = [line for line in imports["annotations"] if "__future__" in line], {}, [name]
+    statements, needed = _statements(source), [name]
     for each in needed:
-        if (definition := definitions.get(each)) is not None:
-            first = min(node.lineno for node in (definition, *definition.decorator_list))
-            defined[first] = "\n".join(lines[first - 1 : definition.end_lineno])
-            needed += sorted(_globals_read(defined[first]) - {*needed})
-        elif imports[each] and not any(line.startswith("from .") for line in imports[each]):
-            heading += dict.fromkeys(imports[each])
-        elif each in values and not each.startswith("__"):
-            try:
-                heading.append(f"{each} = {ast.literal_eval(repr(values[each]))!r}")
-            except (ValueError, SyntaxError):
-                raise LookupError(f"it reads the global `{each}`, which is not a plain constant") from None
-    return ["\n".join(heading), *(defined[first] for first in sorted(defined))]
+        if each not in statements:
+            raise LookupError(f"it reads the global `{each}`, which is not a plain constant")
+        used = _globals_read(statements[each][1]) & running.keys()
+        needed += sorted(other for other in used if other not in needed and not other.startswith("__"))
+    future = [text for _, text in statements.values() if text.startswith("from __future__")]
+    code = "\n".join([*future, *(text for _, text in sorted(statements[each] for each in needed))])
+    try:
+        copied = _run(code, "")
+    except (ImportError, NameError) as error:
+        raise LookupError(f"it does not run without the rest of its file ({error})") from error
+    for each in needed:
+        if copied[each] is not running[each] and _described(copied[each]) != _described(running[each]):
+            raise LookupError(f"`{each}` is no longer what the file's text says")
+    return re.sub(r"\n{4,}(?=\S)", "\n\n\n", code).strip()
 
 
 def part_code(field: str, name: str, cls: type) -> str | None:
@@ -147,17 +171,16 @@ def part_code(field: str, name: str, cls: type) -> str | None:
     except LookupError as reason:
         warnings.warn(
             f"The checkpoint cannot carry {cls.__name__}: {reason}. It opens only where `{REGISTER[field]}` has been "
-            "called.",
+            "called. A value that is known only when the script runs belongs in the part's `settings`.",
             stacklevel=4,
         )
         return None
     registering = f"from transformers_ut import {REGISTER[field]}\n\n{REGISTER[field]}({name!r}, {cls.__name__})\n"
-    return "\n\n\n".join((f"{_PART_MARK}. It runs only under `trust_remote_code=True`.", *code, registering))
+    return "\n\n\n".join((f"{_PART_MARK}. It runs only under `trust_remote_code=True`.", code, registering))
 
 
-def _run_part_file(path: str) -> None:
+def _run(code: str, path: str) -> dict[str, Any]:
     """In a checkpoint's own code, `transformers_ut` means that code, which has the same public names."""
-    code = Path(path).read_text(encoding="utf-8")
     module = ModuleType(f"checkpoint_parts_{hashlib.sha256(code.encode()).hexdigest()[:16]}")
     if __name__.endswith(_MODELING):
 
@@ -167,6 +190,7 @@ def _run_part_file(path: str) -> None:
         vars(module)["__builtins__"] = {**vars(builtins), "__import__": importing}
     module.__file__, sys.modules[module.__name__] = path, module
     exec(compile(code, path, "exec"), vars(module))
+    return vars(module)
 
 
 def load_parts(checkpoint: Any, kwargs: dict[str, Any]) -> None:
@@ -186,7 +210,7 @@ def load_parts(checkpoint: Any, kwargs: dict[str, Any]) -> None:
             continue
         if trusted:
             if path := cached_file(checkpoint, PART_FILES[field], _raise_exceptions_for_missing_entries=False, **hub):
-                _run_part_file(path)
+                _run(Path(path).read_text(encoding="utf-8"), path)
         elif known:  # Another checkpoint brought a part of this name, which need not be the same.
             raise UsageError(f"`{field}={value!r}` is a checkpoint's own code, which needs `trust_remote_code=True`.")
 
@@ -216,5 +240,15 @@ def save_code(folder: Path, config: UniversalTransformerConfig, parts: dict[str,
     folder.mkdir(parents=True, exist_ok=True)
     _write_code(folder, files)
     # In mid-training, Trainer pushes the folder above its checkpoints, and copies only config and weights there.
-    if re.fullmatch(r"checkpoint-\d+", folder.name):
-        _write_code(folder.parent, files)
+    if not re.fullmatch(r"checkpoint-\d+", folder.name):
+        return
+    if (folder.parent / CONFIG_NAME).exists():  # That model needs its own parts, though newer code opens it too.
+        for file in PART_FILES.values():
+            above = folder.parent / file
+            if (ours := files.pop(file)) and not (above.exists() and above.read_bytes() == ours):
+                warnings.warn(
+                    f"{folder.parent} holds a model with other parts, and keeps them. A push of that folder in "
+                    f"mid-training would lack this model's {file}.",
+                    stacklevel=3,
+                )
+    _write_code(folder.parent, files)
