@@ -1,4 +1,5 @@
 import gzip
+import io
 
 import pytest
 
@@ -118,3 +119,15 @@ def test_every_reader_refuses_a_long_row_with_its_line(save, reader, name, conte
 
 def test_a_row_at_the_limit_is_read(save):
     assert read_inputs(save(f"{LONG[1:]}\r\nb\r\n", "a.txt"))[0]["source"] == [LONG[1:], "b"]
+
+
+def test_a_stream_is_read_under_the_same_limit():
+    stream = io.BytesIO(f"\ufeffé\r\n\n{'😀' * 1_000_000}\r\n{LONG * 10}\n".encode())
+    lines = text.lines_of(stream, "standard input")
+    assert [next(lines) for _ in range(3)] == ["é", "", "😀" * 1_000_000]
+    with pytest.raises(DataError, match="standard input, line 4: the row is past the limit"):
+        next(lines)
+    assert len(stream.read()) > 5_000_000
+    for content, message in ((LONG.encode(), "past the limit"), (b"a\n\xe9", "Line 2 of a pipe is not UTF-8")):
+        with pytest.raises(DataError, match=message):
+            list(text.lines_of(io.BytesIO(content), "a pipe"))

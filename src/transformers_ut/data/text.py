@@ -55,6 +55,21 @@ class TextFile:
         return io.TextIOWrapper(open_bytes(self.path), self.encoding, newline=newline)
 
 
+def lines_of(stream: IO[bytes], name: str) -> Iterator[str]:
+    """The lines of a UTF-8 stream that can be read only once, without their ends. Each comes as soon as it is there."""
+    most = 4 * MAX_ROW_CHARACTERS + 8  # bytes
+    for number, raw in enumerate(iter(partial(stream.readline, most), b""), 1):
+        if len(raw) == most:
+            raise too_long(f"{name}, line {number}")
+        try:
+            line = raw.decode("utf-8-sig").rstrip("\r\n")
+        except UnicodeDecodeError as error:
+            raise DataError(f"Line {number} of {name} is not UTF-8. Give a file, whose encoding is found.") from error
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_long(f"{name}, line {number}")
+        yield line
+
+
 def _encoding(path: Path, request: Request) -> str:
     """Told from the first line that is more than ASCII, which may be the file's last, and what follows it."""
     with open_bytes(path) as stream:
