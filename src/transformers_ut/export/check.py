@@ -48,16 +48,6 @@ def check(model: Any, folder: Path) -> None:
         raise UsageError("The model's results change with rounding, so no export can be checked. Lower its steps.")
 
 
-def deviation(model: Any, folder: Path) -> float:
-    """How far the graphs' outputs lie from the model's, as a share of their size: the median over the calls."""
-    shares = []
-    for calls in _cases(model, folder):
-        for call, expected in zip(calls, _replay(model, calls), strict=True):
-            name = next(iter(expected))
-            shares.append(np.linalg.norm(call.outputs[name] - expected[name]) / np.linalg.norm(expected[name]))
-    return float(np.median(shares))
-
-
 def _cases(model: Any, folder: Path) -> Iterator[list[Call]]:
     config, runner, random = model.config, Model(folder), np.random.default_rng(0)
     decodes = config.is_encoder_decoder or config.is_decoder

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,10 @@ from ..inference.settings import check_parts, part_settings
 from ..integrations.compat import generation_arguments
 from ..model.graph_loop import HAS_LOOPS
 from . import run
-from .check import check, deviation
+from .check import check
 from .graphs import graphs_of, to_onnx
-from .passes import quantize, tidy
+from .int8 import sample, to_8_bits
+from .passes import tidy
 
 # The generation settings that `run.py` follows, or that cannot change a greedy result.
 _SERVED = (
@@ -42,7 +44,6 @@ _SERVED = (
     "assistant",
 )
 _SERVED_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-_MAX_DEVIATION = 0.5  # of 8-bit outputs. A few hundredths are usual.
 
 logger = logging.getLogger(__name__)
 
@@ -52,22 +53,29 @@ def export(
     output: str | os.PathLike[str],
     *,
     int8: bool = False,
+    texts: Iterable[Any] | None = None,
     trust_remote_code: bool = False,
     **config: Any,
 ) -> None:
     """Export a saved model to an empty folder. Nothing is written unless the graphs give the model's results.
 
     Args:
-        int8: Whether to quantize the dense layers' weights, which is quicker and changes the results a little.
+        int8: Whether to quantize the dense layers' weights, which is quicker. Layers stay in float32 where 8 bits
+            would cost more than 1% of the answers. If that is nearly all of them, the export is refused.
+        texts: Inputs like those that the model will get, on which `int8` is judged. By default, English sentences.
         trust_remote_code: Whether to run the file of a user's own parts that the model carries.
         config: Config fields to change, such as `num_encoder_steps`.
     """
-    folder = Path(output).expanduser()
+    if texts is not None and not int8:
+        raise UsageError("`texts` serve only to judge `int8`.")
+    folder, texts = Path(output).expanduser(), None if texts is None else sample(texts)
     with publishing.claim(folder):
         publishing.check_empty(folder)
         model, tokenizer = _open(name, config, trust_remote_code)
         (folder / publishing.DRAFT).mkdir(parents=True)
-        write(model, tokenizer, folder / publishing.DRAFT, int8)
+        write(model, tokenizer, folder / publishing.DRAFT)
+        if int8:
+            to_8_bits(folder / publishing.DRAFT, model, tokenizer, texts)
         publishing.publish(folder)
     logger.info(f"Saved the export in {output}.")
 
@@ -95,7 +103,7 @@ def _open(name: str | os.PathLike[str], changes: dict[str, Any], trust_remote_co
     return model, tokenizer
 
 
-def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path, int8: bool = False) -> None:
+def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
     """The model is changed on the way: to float32, to attention that is written out, and in whether it loops."""
     if not HAS_LOOPS:
         raise UsageError(f"Exporting needs torch 2.13 or later, for the loop. This is {torch.__version__}.")
@@ -116,12 +124,6 @@ def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, fol
             tokenizer.save_pretrained(folder)
     check(model, folder)
     logger.info("In ONNX Runtime, the graphs give the model's outputs and steps.")
-    if int8:
-        for graph in graphs:
-            quantize(folder / graph.file)
-        if not (share := deviation(model, folder)) < _MAX_DEVIATION:
-            raise UsageError(f"In 8 bits, this model's outputs are off by {share:.0%}. Leave out `int8`.")
-        logger.info(f"In 8 bits, the outputs are off by {share:.1%} on random tokens. Score them on your own data.")
 
 
 def _model_settings(model: Any) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +19,6 @@ from ..model.packing import Tokens
 from ..model.parts.registry import is_built_in
 from ..model.recurrence import Recurrence
 from .cache import GraphCacheLayer
-from .passes import quietly
 
 Named = dict[str, Tensor]
 _OPSET = 20  # From 23 on, attention is one operator, and ONNX Runtime's cannot spread a mask over the queries.
@@ -194,7 +195,7 @@ def _traced(graph: Graph, loops: bool) -> Any:
     examples = {name: example for name, (example, _) in inputs.items()}
     axes = {name: axes for name, (_, axes) in inputs.items()}
     free = {name: dict.fromkeys(each, torch.export.Dim.DYNAMIC) for name, each in axes.items()}
-    with warnings.catch_warnings(action="ignore"), quietly():  # They are about torch's own code.
+    with warnings.catch_warnings(action="ignore"), _quietly():  # They are about torch's own code.
         # Traced here, because the exporter would fall back on strict mode, which loses the writes to the cache.
         program = torch.export.export(graph.eval(), (examples,), dynamic_shapes=(free,), strict=False)
         return torch.onnx.export(
@@ -205,3 +206,13 @@ def _traced(graph: Graph, loops: bool) -> Any:
             opset_version=_OPSET,
             verbose=False,
         )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(earlier)

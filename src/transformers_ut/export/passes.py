@@ -1,16 +1,17 @@
 """Changes to a traced graph, which make it quicker in ONNX Runtime or let it run there at all."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import onnx
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
-from onnxruntime.quantization import QuantType, quantize_dynamic
 
+Shape = tuple[int, ...]
+_PLAIN_GEMM = {"alpha": 1.0, "beta": 1.0, "transA": 0}
+_WEIGHT_LEVELS = 63  # With 127, sums overflow on a CPU that lacks VNNI.
 _DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
@@ -78,33 +79,54 @@ def _hoist_invariants(loop: Any) -> None:
             loop.prepend(node)
 
 
-def quantize(path: Path) -> None:
-    """Makes the weights of the dense layers 8-bit integers. Each product rounds its input to 8 bits too."""
-    model, data = onnx.load(path), path.with_name(f"{path.name}.data")
-    is_large = data.exists()
-    data.unlink(missing_ok=True)
-    with quietly():  # Its advice to preprocess is for graphs without loops.
-        quantize_dynamic(
-            model,
-            path,
-            op_types_to_quantize=["MatMul"],
-            per_channel=True,
-            reduce_range=True,  # Without it, sums overflow on a CPU that lacks VNNI.
-            weight_type=QuantType.QInt8,
-            use_external_data_format=is_large,
-            extra_options={"EnableSubgraph": True},
-        )
-    # It sorts the operators without regard to what a loop's body reads from outside, which other runtimes refuse.
-    quantized = ir.load(path)
-    quantized.graph.sort()
-    ir.save(quantized, path)
+def dense_weights(path: Path) -> Counter[Shape]:
+    """How many weights the dense layers of each shape have."""
+    found: Counter[Shape] = Counter()
+    for weight in {name: weight for _, name, weight in _dense_layers(ir.load(path))}.values():
+        found[weight.shape] += weight.size
+    return found
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    earlier = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(earlier)
+def quantize(path: Path, output: Path | None = None, shapes: Container[Shape] | None = None) -> None:
+    """Gives 8-bit weights to the dense layers of these `shapes`, or to all."""
+    model, rounded = ir.load(path), {}
+
+    def constant(name: str, value: np.ndarray) -> ir.Value:
+        model.graph.register_initializer(made := ir.val(name, const_value=ir.tensor(value, name=name)))
+        return made
+
+    axis, tiny = constant("int8.axis", np.array([-1])), constant("int8.tiny", np.array(1e-30, np.float32))
+    unit, zero = constant("int8.unit", np.array(1 / 127, np.float32)), constant("int8.zero", np.array(128, np.uint8))
+    for node, name, weight in _dense_layers(model):
+        if shapes is not None and weight.shape not in shapes:
+            continue
+        if name not in rounded:
+            scales = abs(weight).max(0).clip(1e-30) / _WEIGHT_LEVELS
+            integers = np.ascontiguousarray(np.rint(weight / scales), np.int8)
+            rounded[name] = constant(f"{name}.int8", integers), constant(f"{name}.scales", scales / 127)
+        (x, _, *bias), tape = node.inputs, ir.tape.Tape()
+        # A scale for each token. ONNX Runtime's own quantizer has one for the batch, which ties the rows together.
+        largest = tape.op("Max", [tape.op("ReduceMax", [tape.op("Abs", [x]), axis]), tiny])
+        x = tape.op("QuantizeLinear", [tape.op("Div", [x, largest]), unit, zero])
+        x = tape.op("Cast", [tape.op("MatMulInteger", [x, rounded[name][0], zero])], {"to": ir.DataType.FLOAT})
+        x = tape.op("Mul", [tape.op("Mul", [x, rounded[name][1]]), largest])
+        if any(bias):
+            tape.op("Add", [x, *bias])
+        _replace(node, *tape.nodes)
+    common.RemoveUnusedNodesPass()(model)
+    common.CommonSubexpressionEliminationPass()(model)
+    common.NameFixPass()(model)
+    data = f"{path.name}.data"
+    ir.save(model, output or path, external_data=data if path.with_name(data).exists() else None)
+
+
+def _dense_layers(model: ir.Model) -> Iterator[tuple[Any, str, np.ndarray]]:
+    """Each product with a fixed matrix, with a name for that matrix, and its values as (inputs, outputs)."""
+    for node in [node for node in model.graph.all_nodes() if node.op_type in ("MatMul", "Gemm")]:
+        settings, weight = {name: each.value for name, each in node.attributes.items()}, cast(Any, node.inputs[1])
+        is_turned = bool(settings.pop("transB", 0))
+        if (source := weight.producer()) and source.op_type == "Transpose":
+            weight, is_turned = source.inputs[0], not is_turned
+        if weight.is_initializer() and len(weight.const_value.shape) == 2 and settings.items() <= _PLAIN_GEMM.items():
+            values = weight.const_value.numpy()
+            yield node, weight.name + ".T" * is_turned, values.T if is_turned else values

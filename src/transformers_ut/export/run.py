@@ -34,6 +34,10 @@ _NOTES = {
 Values = dict[str, np.ndarray]  # by the names of the graphs' inputs and outputs
 
 
+def read_settings(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / SETTINGS).read_bytes())
+
+
 class Graph:
     def __init__(self, path: Path, threads: int) -> None:
         options = onnxruntime.SessionOptions()
@@ -55,7 +59,7 @@ class Model:
     """The graphs, on rows of token ids. With 0 `threads`, ONNX Runtime takes all cores."""
 
     def __init__(self, folder: Path, threads: int = 0) -> None:
-        self.settings = json.loads((folder / SETTINGS).read_bytes())
+        self.settings = read_settings(folder)
         graphs = [Graph(folder / name, threads) for name in self.settings["graphs"]]
         self.encoder = graphs.pop(0) if len(graphs) > 1 else None
         self.graph, self.for_one_row = graphs[0], graphs[-1]  # the only one, or the decoder's
