@@ -85,6 +85,11 @@ def test_typed_columns(tmp_path):
     [
         (["3.2", "4", "-.5", "1e-3", "2.5E+01"], [3.2, 4, -0.5, 0.001, 25]),
         ([str(1000 + 37 * n) for n in range(30)], [1000 + 37 * n for n in range(30)]),
+        (["1.443,02", "999,50", "12.000"], [1443.02, 999.5, 12000]),
+        (["1 443,02 €", "7,00 €"], [1443.02, 7]),
+        (["$1,443.02", "$20"], [1443.02, 20]),
+        (["12.5%", "-", "3%"], [12.5, 3]),
+        (["3.8", "3.800", "0.05"], [3.8, 3.8, 0.05]),
         (["2", "2,3,4", "3"], [["2"], ["2", "3", "4"], ["3"]]),
         (["[0, 1, 1]", "[0, 0, 0]"], [["1", "2"], []]),
         (["['a' 'b c']", "[]"], [["a", "b c"], []]),
@@ -104,6 +109,11 @@ def test_the_labels_show_what_they_are(labels, cells, wanted):
         ["Arts, Crafts", "Sport", "Paris, France", "Lyon, France"],
         ["very good", "good", "bad", "very bad"],
         ["[NEG]", "[POS]"],
+        ["1.1", "1.10", "1.2", "2"] * 2,
+        ["+", "-", "0"],
+        ["spam", "spam", "-"],
+        ["PER", "LOC", "-", "-"],
+        ["$", "$$", "$$$"],
         ["v1.2", "1.2.3", "007"],
     ],
 )
@@ -131,6 +141,9 @@ def test_the_problem_type_can_be_given(labels, cells, problem_type, wanted):
     [
         (["3,2", "4"], None, "'3,2' could be a number or a list. Set `problem_type`"),
         (["1,200", "900"], REGRESSION, "'1,200' is not a score"),
+        (["1.1", "1.10", "2.5"], None, "'1.1' and '1.10' could be two classes or one score"),
+        (["1.443,02", "999,50", "NA"], None, "'NA' is not a score"),
+        (["$1.50", "$2.25", "€3.10"], None, "'€3.10' is not a score"),
         (["0.5", "1.5", "NA"], None, "'NA' is not a score"),
         (["[0.2, 0.8]", "[0.6, 0.4]"], None, "several scores a row"),
         (["a"], "ranking", "`problem_type` must be one of"),
@@ -144,7 +157,33 @@ def test_unclear_labels_are_refused(labels, cells, problem_type, message):
 def test_a_decimal_comma_is_no_separator(save):
     path = save("a;b;3,2\nc;d;0,5\n")
     rows = read_labelled(path, source_column="1,2", target_column=3, problem_type=REGRESSION)[0]
-    assert rows.to_dict() == {"source": ["a | b", "c | d"], "label": [3.2, 0.5]}
+    assert rows.to_dict() == {"pair": [["a", "b"], ["c", "d"]], "source": ["a | b", "c | d"], "label": [3.2, 0.5]}
+
+
+def test_a_dash_among_classes_is_no_label(save):
+    rows, report = read_labelled(save(table(["yes", "-", "no", "yes", "no", "-"])))
+    assert rows.to_dict() == {"source": [f"text {n}" for n in (0, 2, 3, 4)], "label": ["yes", "no"] * 2}
+    assert str(report) == "Read 4 rows.\nSkipped 2 rows: the label is '-' (first at row 2)."
+
+
+@settings(max_examples=30, derandomize=True)
+@given(
+    st.lists(st.integers(-(10**9), 10**9), max_size=4),
+    st.sampled_from([",.", ".,", " ,", "\xa0,", "'."]),
+    st.sampled_from(["{}", "${}", "{} €", "CHF {}"]),
+)
+def test_prices_are_scores_however_they_are_written(labels, cents, marks, form):
+    prices = [each / 100 for each in (144_302, *cents)]
+    assert labels(form.format(f"{price:,.2f}".translate(str.maketrans(",.", marks))) for price in prices) == prices
+
+
+@pytest.mark.parametrize(
+    ("header", "classes"), [("Same\t#1 Text\t#2 Text", "ny"), ("Same?\t1st text\t2nd text", "01"), ("", "01")]
+)
+def test_a_header_is_no_row_when_columns_are_given_by_number(save, header, classes):
+    body = "".join(f"{classes[n % 2]}\tIt is {n} now.\tIt was {n} then.\n" for n in range(6))
+    rows = read_labelled(save(f"{header}\n{body}", "a.txt"), source_column="2,3", target_column=1)[0]
+    assert rows["label"] == list(classes * 3)
 
 
 def test_the_last_row_counts_too(labels):

@@ -4,6 +4,8 @@ import json
 
 import pytest
 from datasets import Dataset
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from transformers_ut.data import DataError, read_inputs, read_symbols
 from transformers_ut.data.symbols import empty_cells, symbol_ids, symbol_tokenizer
@@ -24,6 +26,8 @@ def rows(*pairs):
         ("a.csv", "\ufeffSolution;Puzzle\r\n" + "".join(f"{b};{a}\r\n" for a, b in ROWS)),
         ("a.csv", "id,puzzle,solution,clues\n" + "".join(f"{n},{a},{b},2\n" for n, (a, b) in enumerate(ROWS))),
         ("a.csv", "source,question,answer,rating\n" + "".join(f"web,{a},{b},7\n" for a, b in ROWS)),
+        ("a.csv", "puzzle, solution\n" + LINES.replace(",", ", ").replace("\n", " \n", 1)),
+        ("a.csv", "".join(f'"{a}", "{b}"\n' for a, b in ROWS)),
         ("a.txt", LINES.replace(",", "\t")),
         ("a.jsonl", "".join(json.dumps({"board": a, "solved": b}) + "\n" for a, b in ROWS)),
     ],
@@ -46,6 +50,51 @@ def test_a_row_that_does_not_fit_is_refused_with_its_line(tmp_path, row, shape, 
     (path := tmp_path / "a.csv").write_text(f"puzzle,solution\n{LINES}{row}\n")
     with pytest.raises(DataError, match=message):
         read_symbols(path, grid_shape=shape)
+
+
+@settings(max_examples=30, derandomize=True)
+@given(st.lists(st.text(" #", min_size=4, max_size=4), max_size=4), st.sampled_from([",", "\t", ", "]))
+def test_a_space_is_a_cell_at_the_ends_too(save, walls, mark):
+    mazes = [(f"{each[:2]}S G{each[2:]}", f"{each[:2]}SoG{each[2:]}") for each in ("    ", *walls)]
+    path = save("".join(f"{a}{mark}{b}\n" for a, b in [("puzzle", "solution"), *mazes]))
+    assert read_symbols(path)[0].to_list() == rows(*mazes).to_list()
+    lines = save("".join(f"{maze}\r\n" for maze, _ in mazes), "a.txt")
+    assert read_inputs(lines, like="symbols")[0]["source"] == [maze for maze, _ in mazes]
+
+
+def over_lines(boards, width):
+    return "\n".join("".join(f"{b[at : at + width]}\n" for at in range(0, len(b), width)) for b in boards)
+
+
+def test_boards_over_several_lines_are_read_whole(save):
+    puzzles, solutions = zip(*ROWS, strict=True)
+    files = save(over_lines(puzzles, 2), "a.txt"), save(over_lines(solutions, 2), "b.txt")
+    beside = save("\n".join(f"{a[:2]}\t{b[:2]}\n{a[2:]}\t{b[2:]}\n" for a, b in ROWS), "a.tsv")
+    assert read_symbols(*files)[0].to_list() == read_symbols(beside)[0].to_list() == rows(*ROWS).to_list()
+    assert read_inputs(files[0], like="symbols")[0]["source"] == list(puzzles)
+    assert read_inputs(save("01\n02\n", "a.txt"), like="symbols", grid_shape=[2, 2])[0]["source"] == ["0102"]
+    with pytest.raises(DataError, match=r"line 13: .* no whole board"):
+        read_inputs(save(over_lines([*puzzles, "01"], 2), "a.txt"), like="symbols")
+
+
+@pytest.mark.parametrize("boards", [2, 3])
+def test_a_board_that_is_not_square_needs_its_shape(save, boards):
+    path = save(over_lines(["123456"] * boards, 3), "a.txt")
+    with pytest.raises(DataError, match="after every 2 lines, which may be one board"):
+        read_inputs(path, like="symbols")
+    assert read_inputs(path, like="symbols", grid_shape=[2, 3])[0]["source"] == ["123456"] * boards
+    assert len(read_inputs(path, like="symbols", grid_shape=[3])[0].filter(lambda row: row["source"])) == 2 * boards
+
+
+@pytest.mark.parametrize("unsolved", ["0102", "2102", ".1.2"])
+def test_an_unsolved_row_is_skipped(save, unsolved):
+    found, report = read_symbols(save(f"puzzle,solution\n{LINES}0102,{unsolved}\n"))
+    assert found.to_list() == rows(*ROWS).to_list()
+    assert "Skipped 1 row: not solved (first at line 6)" in str(report)
+
+
+def test_a_mark_that_many_solutions_keep_is_a_label(save):
+    assert len(read_symbols(save(f"puzzle,solution\n{LINES}0102,2102\n0020,0221\n"))[0]) == 6
 
 
 def test_inputs_alone_are_checked_too(tmp_path):

@@ -8,30 +8,27 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import DataError, count
+from .boards import symbol_rows
 from .labels import marked
-from .layouts import JOINER, SYMBOLS, TAGGED, TEXTS
+from .layouts import JOINER, LABELLED, SYMBOLS, TAGGED, TEXTS
 from .request import Request, Rows
 from .symbols import check_row
 from .text import MAX_ROW_CHARACTERS, too_long
 
 # Kept, since they may be meant, but reported, since a spreadsheet hides them and a model does not ignore them.
 _ODD = re.compile("[\x00-\x08\x0a-\x1f\x7f-\xa0\u200b\u202f\ufeff\ufffd\ud800-\udfff]")
-_ODD_NAMES = {
-    "\n": "a line break",
-    "\xa0": "a no-break space",
-    "\u202f": "a no-break space",
-    "\ufffd": "the mark of a lost character",
-}
+_ODD_NAMES = {"\n": "a line break", "\ufffd": "the mark of a lost character"}
+_ODD_NAMES |= dict.fromkeys("\xa0\u202f", "a no-break space")
 _PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)  # what pandas and `datasets` put in a CSV file
 
 
-def clean(rows: Rows, request: Request, origin: str) -> Iterator[list[Any]]:
+def clean(rows: Rows, request: Request, origin: str) -> Iterator[dict[str, Any]]:
     report, layout, wants_pairs = request.report, request.layout, request.wants_pairs
     source, target = layout.columns
     odd_rows: Counter[str] = Counter()
     first_odd: dict[str, str] = {}
     has_text = False
-    for place, cells in rows:
+    for place, cells in symbol_rows(rows, request, origin) if layout is SYMBOLS else rows:
         row: list[Any]
         if layout is TAGGED:
             row = _sentence(cells, request, f"{origin}, {place}")
@@ -39,7 +36,9 @@ def clean(rows: Rows, request: Request, origin: str) -> Iterator[list[Any]]:
         else:
             if names := request.label_columns:
                 cells = [*cells[: -len(names)], marked(names, cells[-len(names) :], f"{origin}, {place}")]
-            row = _texts(cells, wants_pairs)
+            parts = _texts(cells, strip=layout is not SYMBOLS)
+            sources = parts[: len(parts) - wants_pairs]
+            row = [_joined(sources), *parts[len(sources) :]]
             text = "".join(row)
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_long(f"{origin}, {place}")
@@ -56,7 +55,8 @@ def clean(rows: Rows, request: Request, origin: str) -> Iterator[list[Any]]:
                 first_odd.setdefault(name, place)
         has_text = has_text or bool(row[0])
         report.rows += 1
-        yield row
+        named = dict(zip(layout.columns, row, strict=False))
+        yield {"pair": sources, **named} if layout is LABELLED and len(sources) == 2 else named
 
     if not has_text:
         wanted = layout.noun if wants_pairs or layout is TEXTS else "inputs"
@@ -67,14 +67,16 @@ def clean(rows: Rows, request: Request, origin: str) -> Iterator[list[Any]]:
         report._note(f"Kept {count(number, 'row')} with {name} (first at {first_odd[name]}).")
 
 
-def _texts(cells: Sequence[Any], has_target: bool) -> list[str]:
+def _texts(cells: Sequence[Any], strip: bool) -> list[str]:
     if isinstance(cells[-1], list):  # labels are all text until the last row shows what they are
         cells = [*cells[:-1], json.dumps(cells[-1], ensure_ascii=False)]
-    texts = [unicodedata.normalize("NFC", cell.strip()) for cell in cells]
-    if (parts := len(texts) - has_target) > 1:
-        last = max((index for index in range(parts) if texts[index]), default=0)
-        texts[:parts] = [JOINER.join(texts[: last + 1]).strip()]  # an empty part before the last keeps its place
-    return texts
+    return [unicodedata.normalize("NFC", cell.strip() if strip else cell) for cell in cells]
+
+
+def _joined(parts: list[str]) -> str:
+    """An empty part before the last keeps its place."""
+    last = max((index for index, part in enumerate(parts) if part), default=0)
+    return JOINER.join(parts[: last + 1]).strip() if last else parts[0]
 
 
 def _sentence(cells: Sequence[str | list[str]], request: Request, place: str) -> list[list[str]]:

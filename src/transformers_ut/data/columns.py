@@ -55,7 +55,9 @@ def choose_columns(
         chosen = _complete(chosen, names, request, origin, sample)
     source, target = ([names[index] for index in chosen.get(role, ())] for role in ("source", "target"))
     request.label_columns = target if len(target) > 1 else ()
-    if len(source) > 1:
+    if len(source) == 2 and request.layout is LABELLED:
+        request.report._note(f"Took columns {listed(source)} as a pair of texts.")
+    elif len(source) > 1:
         request.report._note(f"Joined columns {listed(source)} into the source, with {JOINER!r} between them.")
     elif source[0].endswith(".user"):
         request.report._note(

@@ -3,11 +3,13 @@
 import csv
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 
 from ..errors import DataError
 from .columns import choose_columns, names_the_columns, note_left_out
 from .header import Record, find_start
+from .layouts import SYMBOLS
 from .request import FIRST_SPACE, WHOLE_LINES, Request, Rows
 from .separators import COMMENT, ONE_COLUMN, SAMPLE_ROWS, find_delimiter, no_separator, quotes_are_text
 from .text import MAX_ROW_CHARACTERS, TextFile, too_long
@@ -21,7 +23,7 @@ def delimited_rows(file: TextFile, request: Request) -> Rows:
     hint = _EXCEL_HINT.match(file.read(100))
     delimiter = request.delimiter or (hint[1] if hint else find_delimiter(file, request))
     quoted = len(delimiter) == 1 and not quotes_are_text(file, delimiter, request)
-    read = _quoted_records if quoted else _plain_records
+    read = partial(_quoted_records, spaces_count=request.layout is SYMBOLS) if quoted else _plain_records
     records = _filled(read(file, delimiter, 2 if hint else 1), delimiter, request)
     sample = list(islice(records, SAMPLE_ROWS))
     if not sample:
@@ -83,9 +85,10 @@ def _plain_records(file: TextFile, delimiter: str, first_line: int) -> Iterator[
             yield line, text.split(maxsplit=1) if delimiter == FIRST_SPACE else text.split(delimiter)
 
 
-def _quoted_records(file: TextFile, delimiter: str, first_line: int) -> Iterator[Record]:
-    lines = islice(file.lines(), first_line - 1, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+def _quoted_records(file: TextFile, delimiter: str, first_line: int, spaces_count: bool) -> Iterator[Record]:
+    lines = (text.replace(f'{delimiter} "', f'{delimiter}"') if spaces_count else text for text in file.lines())
+    rest = islice(lines, first_line - 1, None)
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=not spaces_count, strict=True)
     line = first_line
     try:
         for cells in reader:

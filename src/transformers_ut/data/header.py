@@ -9,12 +9,13 @@ from .request import Request
 Record = tuple[int, list[str]]  # the line that a row starts on, and its cells
 
 _MAX_TITLE_ROWS = 20
-_NAME = re.compile(r"[^\W\d][\w ./()-]{0,39}(?<!\.)")
+_NAME = re.compile(r"(#\d* ?)?[^\W\d][\w ./()#%\[\]-]{0,39}(?<!\.)")
 _HEADER_WORD = re.compile(
     r"(source|target|src|tgt|input|output|text|sentence|phrase|word|label|question|answer|prompt|date|raw|clean"
     r"|original|translation|normali[sz]ed|before|after|lemma|singular|plural|col|column|field)s?\d*"
     r"|english|german|french|spanish|italian|portuguese|dutch|russian|chinese|japanese|korean|arabic|hindi"
 )
+_NUMBER = re.compile(r" *[-+]?\d[\d.,]* *")
 _JARGON = re.compile(r"source|src|label|_")
 _LANGUAGE_CODE = re.compile(r"en|de|fr|es|it|pt|nl|ru|zh|ja|ko|ar|hi|cs|pl|ro|tr|sv|fi")
 
@@ -89,8 +90,12 @@ def _row_shape(record: Record) -> tuple[tuple[bool, ...], ...]:
 
 
 def looks_like_header(record: Record, body: Sequence[Record]) -> bool:
-    """Short names, which are either words that headers use or unlike what stands below them."""
+    """Short names, which stand above numbers, are words that headers use, or are unlike what stands below them."""
     names = _names(record)
+    if len(body) > 2 and all(len(name) <= 40 and any(map(str.isalpha, name)) and name[-1] != "." for name in names):
+        columns = zip(record[1], *(row for _, row in body), strict=False)
+        if any(name.strip() in names and all(map(_NUMBER.fullmatch, cells)) for name, *cells in columns):
+            return True
     if not names or not all(_NAME.fullmatch(name) for name in names):
         return False
     if any(map(has_header_word, names)) or all(_LANGUAGE_CODE.fullmatch(fold(name)) for name in names):

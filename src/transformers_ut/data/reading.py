@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
-import pyarrow as pa
 from datasets import Dataset
 
 from ..errors import DataError, gist
@@ -55,6 +54,7 @@ def read_labelled(
     """Read texts into `source`, and into `label` a class (a string), several labels (a list) or a score (a float).
 
     The labels show which it is, unless `problem_type` says so. The other options are `read_pairs`'s.
+    A source of two columns is also kept apart, as the list `pair`.
     """
     if problem_type not in (None, *PROBLEM_TYPES):
         raise DataError(f"`problem_type` must be one of {', '.join(PROBLEM_TYPES)}, got {problem_type!r}.")
@@ -123,7 +123,7 @@ def _read(data: _Name, targets: _Name | None, request: Request) -> _Read:
     name, targets_name = os.fspath(data), None if targets is None else os.fspath(targets)
     origin = name if targets is None else f"{name} and {targets_name}"
 
-    def rows() -> Iterator[list[Any]]:
+    def rows() -> Iterator[dict[str, Any]]:
         try:
             yield from clean(open_rows(name, targets_name, request), request, origin)
         except UnicodeError as error:
@@ -135,6 +135,4 @@ def _read(data: _Name, targets: _Name | None, request: Request) -> _Read:
         except (OSError, EOFError, zlib.error) as error:
             raise DataError(f"{origin}: cannot read ({gist(error)}). Check that it is whole and readable.") from error
 
-    cell = pa.list_(pa.string()) if request.layout is TAGGED else pa.string()
-    schema = pa.schema([(column, cell) for column in request.layout.columns[: len(request.columns)]])
-    return store(rows(), schema), request.report
+    return store(rows()), request.report

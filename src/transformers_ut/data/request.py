@@ -32,8 +32,8 @@ class Report:
         ]
         return "\n".join([f"Read {count(self.rows, 'row')}.", *skips, *self.notes])
 
-    def _skip(self, reason: str, place: str) -> None:
-        self.skipped[reason] += 1
+    def _skip(self, reason: str, place: str, rows: int = 1) -> None:
+        self.skipped[reason] += rows
         self._first_skipped.setdefault(reason, place)
 
     def _note(self, note: str) -> None:

@@ -5,10 +5,12 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -44,15 +46,19 @@ def private_folder() -> Path:
     return folder
 
 
-def store(rows: Iterable[Sequence[str]], schema: pa.Schema) -> datasets.Dataset:
-    """Equal rows get an equal fingerprint, by which a resumed run knows its data."""
+def store(rows: Iterator[dict[str, Any]]) -> datasets.Dataset:
+    """Cells are texts or lists of them. Equal rows get an equal fingerprint, by which a resumed run knows its data."""
+    first = next(rows)
+    schema = pa.schema(
+        {name: pa.string() if type(cell) is str else pa.list_(pa.string()) for name, cell in first.items()}
+    )
     try:
         with (
             tempfile.NamedTemporaryFile(suffix=".arrow", dir=private_folder(), delete=False) as sink,
             pa.ipc.new_stream(sink, schema) as writer,
         ):
-            for batch in _batches(rows):
-                writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
+            for batch in _batches(chain([first], rows)):
+                writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
     except OSError as error:
         raise DataError(f"Cannot write a temporary file ({gist(error)}). Set TMPDIR to a folder with room.") from error
     with open(sink.name, "rb") as stream:
@@ -60,11 +66,11 @@ def store(rows: Iterable[Sequence[str]], schema: pa.Schema) -> datasets.Dataset:
     return datasets.Dataset(MemoryMappedTable.from_file(sink.name), fingerprint=fingerprint)
 
 
-def _batches(rows: Iterable[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
+def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
     batch, characters = [], 0
     for row in rows:
         batch.append(row)
-        characters += sum(map(len, row))
+        characters += sum(map(len, row.values()))
         if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0

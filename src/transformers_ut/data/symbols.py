@@ -9,15 +9,15 @@ from datasets import Dataset
 from tokenizers import normalizers
 
 from ..errors import DataError, count
-from .token_ids import require
+from .token_ids import encoded, require
 from .tokenization import train_tokenizer
 
 if TYPE_CHECKING:  # Transformers takes seconds to import, and reading a file does not need it
     from transformers import PreTrainedTokenizerBase
 
-_EMPTY = {".", "0"}
-_SAMPLE_ROWS = 2000
-_KEPT_SHARE = 0.99  # of the clues, so that a few mistyped rows do not change how all are trained
+EMPTY = {".", "0"}
+SAMPLE_ROWS = 2000
+KEPT_SHARE = 0.99  # of the clues, so that a few mistyped rows do not change how all are trained
 
 
 def check_row(texts: Sequence[str], grid_shape: Sequence[int] | None, place: str) -> None:
@@ -41,11 +41,11 @@ def empty_cells(dataset: Dataset) -> set[str]:
     """The characters that mark an empty cell, if solutions fill those in and keep the rest. For other rows, none."""
     solved = alphabet(dataset, "solution")
     empty = alphabet(dataset, "source") - solved
-    sample = dataset[:: max(len(dataset) // _SAMPLE_ROWS, 1)]
+    sample = dataset[:: max(len(dataset) // SAMPLE_ROWS, 1)]
     cells = zip("".join(sample["source"]), "".join(sample["solution"]), strict=True)
     kept = Counter(given == wanted for given, wanted in cells if given not in empty)
-    fills_in = (len(empty) == 1 or empty == _EMPTY) and kept[True] >= max(_KEPT_SHARE * kept.total(), 1)
-    return empty | (_EMPTY - solved) if fills_in else set()
+    fills_in = (len(empty) == 1 or empty == EMPTY) and kept[True] >= max(KEPT_SHARE * kept.total(), 1)
+    return empty | (EMPTY - solved) if fills_in else set()
 
 
 def symbol_tokenizer(dataset: Dataset) -> "PreTrainedTokenizerBase":
@@ -69,8 +69,7 @@ def tokenize_symbols(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", lab
     ids = {name: index for index, name in enumerate(labels)}
 
     def encode(batch: dict[str, list[str]]) -> dict[str, Any]:
-        rows = symbol_ids(tokenizer, batch["source"])
         wanted = [[ids[character] for character in text] for text in batch["solution"]]
-        return {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows], "labels": wanted}
+        return {"input_ids": symbol_ids(tokenizer, batch["source"]), "labels": wanted}
 
-    return dataset.map(encode, batched=True, remove_columns=dataset.column_names, desc="Tokenizing")
+    return encoded(dataset, encode)

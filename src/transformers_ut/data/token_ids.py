@@ -2,16 +2,17 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset, concatenate_datasets
+from datasets import Dataset
 
 from ..errors import DataError, count, listed
-from .labels import REGRESSION, SINGLE, problem_type
+from .labels import MULTI, SINGLE, problem_type
+from .pairs import as_input
 
 if TYPE_CHECKING:  # Transformers takes seconds to import, and reading a file does not need it
     from transformers import PreTrainedTokenizerBase
@@ -36,23 +37,19 @@ def tokenize_pairs(
     token, which a cut text keeps.
     """
     require(dataset, "source")
-    limits = {"source": max_source_length, "target": max_target_length}
-    added = tokenizer.num_special_tokens_to_add()
-    for role, limit in limits.items():
-        if limit is not None and limit <= added:
-            raise DataError(f"A length of {limit} leaves no room for text. Set `max_{role}_length` above {added}.")
+    _check_room(tokenizer, max_source_length, "max_source_length")
+    _check_room(tokenizer, max_target_length, "max_target_length")
     tokenizer = copy.deepcopy(tokenizer)  # truncating is a setting that sticks, and would be saved with the model
 
-    def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
-        input_ids, cut = _encode(tokenizer, "text", batch["source"], max_source_length)
-        encoded = {"input_ids": input_ids, "attention_mask": [[1] * len(ids) for ids in input_ids]}
+    def encode(batch: _Batch) -> _Batch:
+        rows = {}
+        rows["input_ids"], rows["cut"] = _ids_of(tokenizer, batch["source"], max_source_length, "text")
         if "target" in batch:
-            encoded["labels"], cut_targets = _encode(tokenizer, "text_target", batch["target"], max_target_length)
-            cut |= cut_targets
-        return {**encoded, "truncated": [row in cut for row in range(len(input_ids))]}
+            rows["labels"], cut = _ids_of(tokenizer, batch["target"], max_target_length, "text_target")
+            rows["cut"] = list(map(max, rows["cut"], cut))
+        return rows
 
-    encoded = dataset.map(encode, batched=True, remove_columns=dataset.column_names, desc="Tokenizing")
-    return encoded.remove_columns("truncated"), pc.sum(encoded.data.column("truncated")).as_py()
+    return _counting_cuts(encoded(dataset, encode))
 
 
 def label_names(*datasets: Dataset) -> list[str]:
@@ -73,25 +70,34 @@ def label_names(*datasets: Dataset) -> list[str]:
 
 
 def tokenize_labelled(
-    dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", labels: Sequence[str], *, max_length: int | None = None
+    dataset: Dataset,
+    tokenizer: "PreTrainedTokenizerBase",
+    labels: Sequence[str],
+    *,
+    max_length: int | None = None,
+    config: Any = None,
 ) -> tuple[Dataset, int]:
     """As `tokenize_pairs`, but `label`, if it is there, becomes `labels`.
 
     A class gives its index in the names given, a list gives 0.0 or 1.0 for each name, and a score stays as it is.
+    A `pair` gets the tokenizer's own form, unless the model's `config` says to join it.
     """
     require(dataset, "source")
-    encoded, truncated = tokenize_pairs(dataset.select_columns("source"), tokenizer, max_source_length=max_length)
-    if "label" in dataset.column_names:
-        ids = {name: index for index, name in enumerate(labels)}
-        if (kind := problem_type(dataset)) == SINGLE:
-            return encoded.add_column("labels", _label_ids(dataset["label"][:], ids)), truncated
-        if kind == REGRESSION:
-            return encoded.add_column("labels", dataset["label"][:]), truncated
-        flags = dataset.map(
-            _multi_hot, input_columns="label", fn_kwargs={"ids": ids}, remove_columns=dataset.column_names
-        )
-        encoded = concatenate_datasets([encoded, flags], axis=1)
-    return encoded, truncated
+    _check_room(tokenizer, max_length, "max_source_length", pair="pair" in dataset.column_names)
+    tokenizer, ids = copy.deepcopy(tokenizer), {name: index for index, name in enumerate(labels)}
+    kind = problem_type(dataset) if "label" in dataset.column_names else None
+
+    def encode(batch: _Batch) -> _Batch:
+        texts = [as_input(text, config, tokenizer) for text in batch.get("pair", batch["source"])]
+        rows = tokens_of(tokenizer, texts, max_length)
+        if kind == MULTI:
+            marked = (set(_label_ids(names, ids)) for names in batch["label"])
+            rows["labels"] = [[float(label in wanted) for label in range(len(ids))] for wanted in marked]
+        elif kind:
+            rows["labels"] = _label_ids(batch["label"], ids) if kind == SINGLE else batch["label"]
+        return rows
+
+    return _counting_cuts(encoded(dataset, encode))
 
 
 def tokenize_tagged(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", labels: Sequence[str]) -> Dataset:
@@ -108,17 +114,16 @@ def tokenize_tagged(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", labe
     tokenizer, ids = copy.deepcopy(tokenizer), {name: index for index, name in enumerate(labels)}
 
     def encode(batch: _Batch) -> _Batch:
-        rows: _Batch = {"input_ids": [], "attention_mask": [], "labels": []}
+        rows: _Batch = {"input_ids": [], "labels": []}
         for row, words in enumerate(batch["words"]):
             input_ids, starts = _first_tokens(tokenizer, words)
             tags = _label_ids(batch["tags"][row], ids) if "tags" in batch else [0] * len(words)
             at = dict(zip(starts, tags, strict=True))
             rows["input_ids"].append(input_ids)
-            rows["attention_mask"].append([1] * len(input_ids))
             rows["labels"].append([at.get(index, IGNORED) for index in range(len(input_ids))])
         return rows
 
-    return dataset.map(encode, batched=True, remove_columns=dataset.column_names, desc="Tokenizing")
+    return encoded(dataset, encode)
 
 
 def tokenize_texts(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", *, max_length: int = 512) -> Dataset:
@@ -137,24 +142,23 @@ def tokenize_texts(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", *, ma
     def encode(batch: _Batch) -> _Batch:
         texts = [[*ids, tokenizer.eos_token_id] for ids in tokenizer(batch["source"], verbose=False).input_ids]
         rows = [ids[start : start + max_length] for ids in texts for start in range(0, len(ids) - 1, max_length - 1)]
-        return {"input_ids": rows, "attention_mask": [[1] * len(ids) for ids in rows], "labels": rows}
+        return {"input_ids": rows, "labels": rows}
 
-    return dataset.map(encode, batched=True, remove_columns=dataset.column_names, desc="Tokenizing")
+    return encoded(dataset, encode)
 
 
 def check_lengths(encoded: Dataset, tokenizer: "PreTrainedTokenizerBase", limit: int = MAX_ROW_TOKENS) -> None:
     """Refuse a tokenized data set that has a row of more than `limit` tokens: attention grows with their square."""
     for column in ("input_ids", "labels"):
         if hasattr(encoded.features.get(column), "feature"):
-            tables = encoded.select_columns(column).with_format("arrow").iter(10_000)
-            for number, table in enumerate(tables):
-                if (row := pc.index(pc.greater(pc.list_value_length(table[column]), limit), True).as_py()) >= 0:
-                    ids = table[column][row].as_py()
-                    start = tokenizer.decode(ids[:40], skip_special_tokens=True)[:40]
-                    raise DataError(
-                        f"Row {number * 10_000 + row + 1:,} ({start!r}...) has {count(len(ids), 'token')}, past the "
-                        f"limit of {limit:,}. Split or remove it."
-                    )
+            rows = encoded.with_format("arrow")[column][:]
+            if (row := pc.index(pc.greater(pc.list_value_length(rows), limit), True).as_py()) >= 0:
+                ids = rows[row].as_py()
+                start = tokenizer.decode(ids[:40], skip_special_tokens=True)[:40]
+                raise DataError(
+                    f"Row {row + 1:,} ({start!r}...) has {count(len(ids), 'token')}, past the limit of {limit:,}. "
+                    "Split or remove it."
+                )
 
 
 def require(dataset: Dataset, column: str) -> None:
@@ -162,10 +166,38 @@ def require(dataset: Dataset, column: str) -> None:
         raise DataError(f"The data set has nothing in a column named {column!r}. Use this package's reader for it.")
 
 
-def _multi_hot(names: Sequence[str], ids: dict[str, int]) -> dict[str, Any]:
-    flags = np.zeros(len(ids), np.float32)
-    flags[_label_ids(names, ids)] = 1
-    return {"labels": flags}
+def encoded(dataset: Dataset, encode: Callable[[_Batch], _Batch]) -> Dataset:
+    """The columns that `encode` makes of each batch, and `attention_mask`."""
+
+    def masked(batch: _Batch) -> _Batch:
+        ids = (rows := encode(batch))["input_ids"]
+        return {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids], **rows}
+
+    return dataset.map(masked, batched=True, remove_columns=dataset.column_names, desc="Tokenizing")
+
+
+def tokens_of(
+    tokenizer: "PreTrainedTokenizerBase", texts: list[Any], limit: int | None, argument: str = "text", **options: Any
+) -> _Batch:
+    """What the tokenizer gives for texts or pairs, and whether each was `cut`. It cuts, as it knows what to keep."""
+    options |= {"return_attention_mask": False, "verbose": False}
+    rows = dict(tokenizer(**{argument: texts}, **options))
+    cut = [limit is not None and len(ids) > limit for ids in rows["input_ids"]]
+    for row in compress(range(len(texts)), cut):
+        for name, (values,) in tokenizer(
+            **{argument: [texts[row]]}, truncation=True, max_length=limit, **options
+        ).items():
+            rows[name][row] = values
+    return {**rows, "cut": cut}
+
+
+def _check_room(tokenizer: "PreTrainedTokenizerBase", limit: int | None, name: str, pair: bool = False) -> None:
+    if limit is not None and limit <= (added := tokenizer.num_special_tokens_to_add(pair)):
+        raise DataError(f"A length of {limit} leaves no room for text. Set `{name}` above {added}.")
+
+
+def _counting_cuts(rows: Dataset) -> tuple[Dataset, int]:
+    return rows.remove_columns("cut"), pc.sum(rows.data.column("cut")).as_py()
 
 
 def _label_ids(names: Sequence[str], ids: dict[str, int]) -> list[int]:
@@ -178,8 +210,8 @@ def _label_ids(names: Sequence[str], ids: dict[str, int]) -> list[int]:
 
 def _first_tokens(tokenizer: "PreTrainedTokenizerBase", words: list[str]) -> tuple[list[int], list[int]]:
     """The ids of a sentence, and the index of each word's first token."""
-    encoded = tokenizer(" ".join(words), return_offsets_mapping=True, verbose=False)
-    spans = iter(enumerate(encoded.offset_mapping))  # special tokens span nothing
+    tokens = tokenizer(" ".join(words), return_offsets_mapping=True, verbose=False)
+    spans = iter(enumerate(tokens.offset_mapping))  # special tokens span nothing
     starts, position = [], 0
     for number, word in enumerate(words):
         index, (begin, _) = next((item for item in spans if item[1][1] > position), (-1, (0, 0)))
@@ -191,22 +223,21 @@ def _first_tokens(tokenizer: "PreTrainedTokenizerBase", words: list[str]) -> tup
             return _first_tokens(tokenizer, [*kept[:number], "?", *kept[number + 1 :]])
         starts.append(index)
         position += len(word) + 1
-    return encoded.input_ids, starts
+    return tokens.input_ids, starts
 
 
-def _encode(
-    tokenizer: "PreTrainedTokenizerBase", argument: str, texts: list[str], limit: int | None
-) -> tuple[list[list[int]], set[int]]:
-    """The ids of each text, and which texts were cut. The tokenizer does the cutting: it knows what to keep."""
-    ids = tokenizer(**{argument: texts}, verbose=False).input_ids
-    cut = {row for row in range(len(ids)) if limit is not None and len(ids[row]) > limit}
-    for row in cut:
-        ids[row] = tokenizer(**{argument: texts[row]}, truncation=True, max_length=limit).input_ids
-
-    # T5's vocabulary matches these spellings whatever it is told, and an end token inside a label teaches stopping.
-    marks = {tokenizer.eos_token_id, tokenizer.pad_token_id}
-    spellings = [token for token in (tokenizer.eos_token, tokenizer.pad_token) if token and tokenizer.unk_token]
+def _ids_of(
+    tokenizer: "PreTrainedTokenizerBase", texts: list[str], limit: int | None, argument: str
+) -> tuple[list[list[int]], list[bool]]:
+    """An end token inside a label would teach stopping, so a text that spells it, or padding, is only text."""
+    rows = tokens_of(tokenizer, texts, limit, argument)
+    marks, unknown = {tokenizer.eos_token_id, tokenizer.pad_token_id}, tokenizer.unk_token_id
+    spellings = [token for token in (tokenizer.eos_token, tokenizer.pad_token) if token]
     for row, text in enumerate(texts):
         if any(spelling in text for spelling in spellings):
-            ids[row][:-1] = [tokenizer.unk_token_id if token in marks else token for token in ids[row][:-1]]
-    return ids, cut
+            spelt = tokens_of(tokenizer, [text], limit, argument, split_special_tokens=True)
+            (ids,), (rows["cut"][row],) = spelt["input_ids"], spelt["cut"]
+            if unknown is not None:  # T5's vocabulary matches these spellings whatever it is told
+                ids[:-1] = [unknown if token in marks else token for token in ids[:-1]]
+            rows["input_ids"][row] = ids
+    return rows["input_ids"], rows["cut"]

@@ -14,14 +14,19 @@ from .watching import watch
 
 
 def plot_thinking(
-    model: Any, tokenizer: Any, text: str, *, kind: Literal["ponder", "attention"] | None = None, **generate_kwargs: Any
+    model: Any,
+    tokenizer: Any,
+    text: str | tuple[str, str],
+    *,
+    kind: Literal["ponder", "attention"] | None = None,
+    **generate_kwargs: Any,
 ) -> Picture:
     """Runs a Universal Transformer on a text, and draws how long each token thought or where it looked.
 
     Args:
         model: The sequence-to-sequence model, the causal language model, or one with an encoder alone.
         tokenizer: The model's tokenizer.
-        text: One input.
+        text: One input, which for a classifier may be a pair of texts.
         kind: What the PNG, the SVG and a notebook show: each token's steps, or the attention of each step and head.
             With None they show the steps, but a notebook shows the HTML page, which always has both. A model
             that labels the cells of a grid then shows its board instead, with the step at which each cell settled.
@@ -30,10 +35,9 @@ def plot_thinking(
     if kind not in (None, "ponder", "attention"):
         raise UsageError(f"`kind` must be 'ponder', 'attention' or None, got {kind!r}.")
     trace = watch(model, tokenizer, text, generate_kwargs, as_board=kind is None)
-    if isinstance(trace, Board):
-        with styled():
-            return Picture(draw_board(trace), "When each cell settled", lambda: write_board_page(trace), show_page=True)
     with styled():
+        if isinstance(trace, Board):
+            return Picture(draw_board(trace), "When each cell settled", lambda: write_board_page(trace), show_page=True)
         figure = draw_attention(trace.require_attentions()) if kind == "attention" else draw_ponder(trace.sides)
     title = "Attention at each step and head" if kind == "attention" else "Steps for each token"
     return Picture(figure, title, lambda: write_page(trace), show_page=kind is None and bool(trace.attentions))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig, check_count
+from ..data.pairs import Text, as_input
 from ..errors import UsageError
 from .labels import readable, token_labels
 from .trace import MAX_GUESSES, MAX_TOKENS, MAX_WEIGHTS, Attention, Board, Side, Thinking
@@ -19,18 +20,20 @@ _ENCODER_STEPS, _DECODER_STEPS = "num_encoder_steps", "num_decoder_steps"
 _READING = "each row is a token, and shows where it looks"
 
 
-def watch(model: Any, tokenizer: Any, text: str, options: dict[str, Any], as_board: bool = False) -> Thinking | Board:
+def watch(model: Any, tokenizer: Any, text: Text, options: dict[str, Any], as_board: bool = False) -> Thinking | Board:
     """With `as_board`, a model that labels the cells of a grid gives its board."""
     config = getattr(model, "config", None)
     if getattr(config, "model_type", None) != UniversalTransformerConfig.model_type:
         raise UsageError(f"Only a Universal Transformer's thinking can be drawn, got {type(model).__name__}.")
     if not hasattr(tokenizer, "convert_ids_to_tokens"):
         raise UsageError(f"`tokenizer` must be the model's tokenizer, got {type(tokenizer).__name__}.")
-    if not isinstance(text, str):
+    if type(model).__name__.endswith("ForSequenceClassification"):
+        text = as_input(text, config, tokenizer)
+    elif not isinstance(text, str):
         raise UsageError(f"`text` must be one string, got {type(text).__name__}.")
     if not text:
         raise UsageError("The text is empty.")
-    if any("\ud800" <= character <= "\udfff" for character in text):
+    if re.search("[\ud800-\udfff]", "".join(text)):
         raise UsageError("The text holds bytes that are not valid Unicode. Give it as UTF-8.")
     run = _Run(model, tokenizer, text, options)
     with _evaluating(model), torch.no_grad():
@@ -40,10 +43,11 @@ def watch(model: Any, tokenizer: Any, text: str, options: dict[str, Any], as_boa
 
 
 class _Run:
-    def __init__(self, model: Any, tokenizer: Any, text: str, options: dict[str, Any]) -> None:
-        self.model, self.config, self.tokenizer, self.text = model, model.config, tokenizer, text
-        self.options = options
-        self.ids = _checked("text", tokenizer(text, verbose=False)["input_ids"])
+    def __init__(self, model: Any, tokenizer: Any, text: Text, options: dict[str, Any]) -> None:
+        self.model, self.config, self.tokenizer, self.options = model, model.config, tokenizer, options
+        parts = [text] if isinstance(text, str) else text
+        self.text, self.encoded = " | ".join(parts), tokenizer(*parts, verbose=False)
+        self.ids = _checked("text", self.encoded.input_ids)
         self.settings = {name: value for name in CALL_SETTINGS if (value := self._option(name)) is not None}
 
     def two_stacks(self) -> Thinking:
@@ -100,7 +104,8 @@ class _Run:
                 title = "Input and continuation"
                 answer = self.tokenizer.decode(self.ids[given:], skip_special_tokens=True)
         tokens, cap = token_labels(self.tokenizer, self.ids), self._cap(own)
-        result = self._forward(cap * len(tokens) ** 2)
+        types = None if self.model.can_generate() else self.encoded.get("token_type_ids")
+        result = self._forward(cap * len(tokens) ** 2, **({"token_type_ids": self._batch(types)} if types else {}))
         if (answer_class := self._class(result.get("logits"))) is not None:
             title, answer = f"Input, classed as {readable(answer_class)}", answer_class
         side = Side(title, tokens, result.ponder_steps[0].tolist(), cap, given, self._tags(result.get("logits")))
@@ -157,10 +162,9 @@ class _Run:
         if logits is None or not _labels_tokens(self.model):
             return None
         chosen = [readable(str(self.config.id2label[label])) for label in logits[0].argmax(-1).tolist()]
-        encoded = self.tokenizer(self.text, verbose=False)
-        if not encoded.is_fast or getattr(self.config, "finetuning_task", None) == "symbols":
+        if not self.encoded.is_fast or getattr(self.config, "finetuning_task", None) == "symbols":
             return chosen
-        firsts = {encoded.char_to_token(word.start()) for word in re.finditer(r"\S+", self.text)}
+        firsts = {self.encoded.char_to_token(word.start()) for word in re.finditer(r"\S+", self.text)}
         return [tag if at in firsts else "" for at, tag in enumerate(chosen)]
 
     def _batch(self, ids: list[int]) -> Tensor:

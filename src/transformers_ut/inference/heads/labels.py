@@ -11,7 +11,8 @@ from transformers import DataCollatorWithPadding, PreTrainedModel, PreTrainedTok
 from ... import UniversalTransformerForSequenceClassification, UniversalTransformerForTokenClassification
 from ...data import label_names, tokenize_labelled, tokenize_tagged
 from ...data.labels import MULTI, REGRESSION, SINGLE, problem_type
-from ...data.token_ids import MAX_ROW_TOKENS
+from ...data.pairs import PAIRS_TASK, as_input
+from ...data.token_ids import MAX_ROW_TOKENS, tokens_of
 from ...errors import UsageError, listed
 from ...model.validation import IGNORED
 from ..metrics import entity_scores, label_scores, marks_entities, multi_label_scores, regression_scores
@@ -100,15 +101,44 @@ class Classifier(Labelling):
 
     @classmethod
     def configure(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
-        return {**super().configure(data, earlier), "problem_type": cls.problem_type}
+        task = PAIRS_TASK if "pair" in data[0].column_names else None
+        return {**cls.named_labels(data, earlier), "problem_type": cls.problem_type, "finetuning_task": task}
+
+    @classmethod
+    def named_labels(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
+        return super().configure(data, earlier)
+
+    @classmethod
+    def adapt(cls, tokenizer: PreTrainedTokenizerBase, limit: int) -> PreTrainedTokenizerBase:
+        """ALBERT was pretrained with token types, but its tokenizer gives them only when asked."""
+        if any(tokenizer("a", "b", return_token_type_ids=True).token_type_ids):
+            names = ["input_ids", "token_type_ids", "attention_mask"]
+            tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
+        return super().adapt(tokenizer, limit)
 
     @classmethod
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
-        return tokenize_labelled(rows, tokenizer, names_of(config), max_length=lengths["max_source_length"])
+        limit = lengths["max_source_length"]
+        return tokenize_labelled(rows, tokenizer, names_of(config), max_length=limit, config=config)
 
     @classmethod
     def collator(cls, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> Any:
         return DataCollatorWithPadding(tokenizer)
+
+    def read(self, texts: list[Any]) -> list[dict[str, Any] | None]:
+        texts = [as_input(text, self.model.config, self.tokenizer) for text in texts]
+        columns = tokens_of(self.tokenizer, texts, self.tokenizer.model_max_length)
+        self.notes["cut"] += sum(columns.pop("cut"))
+        return [{name: columns[name][row] for name in columns} if text else None for row, text in enumerate(texts)]
+
+    def padded(self, batch: list[dict[str, Any]], side: str = "right") -> dict[str, torch.Tensor]:
+        inputs = self.tokenizer.pad(batch, padding_side=side, return_attention_mask=True, return_tensors="pt")
+        return dict(inputs.to(self.model.device))
+
+    def answers(self, rows: Dataset) -> list[Output]:
+        if "pair" in rows.column_names:
+            rows = rows.select_columns("pair").rename_column("pair", "source")
+        return super().answers(rows)
 
     def run(self, batch: list[dict[str, Any]]) -> list[Output]:
         chosen = [(self.choose(logits), steps) for logits, steps in self.logits(batch)]
@@ -143,9 +173,9 @@ class Regressor(Classifier):
     problem_type, title, scores = REGRESSION, "regression model", ("rmse", "mae", "pearson", "spearman")
 
     @classmethod
-    def configure(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
+    def named_labels(cls, data: list[Dataset], earlier: Any) -> dict[str, Any]:
         name = names_of(earlier)[0] if earlier is not None and earlier.num_labels == 1 else "score"
-        return {"id2label": {0: name}, "label2id": {name: 0}, "problem_type": REGRESSION}
+        return {"id2label": {0: name}, "label2id": {name: 0}}
 
     @classmethod
     def initialize(cls, model: PreTrainedModel, rows: Dataset) -> None:
