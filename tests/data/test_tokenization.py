@@ -74,15 +74,15 @@ def test_a_pretrained_tokenizer_gains_padding_and_an_end_token_that_last(tmp_pat
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", padding_side="left").save_pretrained(tmp_path)
     load_tokenizer(tmp_path).save_pretrained(tmp_path / "model")
-    batch = AutoTokenizer.from_pretrained(tmp_path / "model")(["a", "b <end>"], padding=True)
-    assert batch.input_ids == [[0, 3, 4, 4, 4], [1, 2, 2, 2, 3]]
+    batch = AutoTokenizer.from_pretrained(tmp_path / "model")(["a", "b b <end>"], padding=True)
+    assert batch.input_ids == [[0, 3, 4, 4], [1, 1, 3, 3]]
 
 
 def test_text_never_becomes_t5s_end_token_in_a_label(tmp_path):
     vocab = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), ("▁", -2.0), ("a", -2.0)]
     T5Tokenizer(vocab=vocab, extra_ids=0).save_pretrained(tmp_path)
     encoded, _ = tokenize_pairs(Dataset.from_dict({"source": ["a"], "target": ["a</s>a"]}), load_tokenizer(tmp_path))
-    assert encoded[0]["labels"] == [3, 4, 2, 4, 1]
+    assert [token for token in encoded[0]["labels"] if token != 3] == [4, 2, 4, 1]
 
 
 def test_refusals_name_the_cause(reopened, tmp_path):

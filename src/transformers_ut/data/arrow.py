@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import DataError, gist
+from .chat import chat_columns, chat_fields, chat_rows, is_turn
 from .columns import choose_columns, note_left_out
 from .labels import SINGLE
-from .records import chat_fields, is_turn
 from .request import Request, Rows
 
 _BATCH_ROWS = 2000
@@ -33,9 +33,14 @@ def dataset_rows(dataset: datasets.Dataset, request: Request, origin: str) -> Ro
 
 
 def _table_rows(tables: Iterable[pa.Table], schema: pa.Schema, request: Request, origin: object) -> Rows:
-    flat = map(_flat, tables)
-    if (first := next(flat, None)) is None:
+    tables = iter(tables)
+    if (first := next(tables, None)) is None:
         return
+    if chat := chat_columns(first.slice(0, 20).to_pylist(), request):
+        records = (record for table in chain([first], tables) for record in table.to_pylist())
+        yield from chat_rows(((f"row {at}", record) for at, record in enumerate(records, 1)), chat, request)
+        return
+    first, flat = _flat(first), map(_flat, tables)
     names = first.column_names
     sample = list(zip(*(column[:20].to_pylist() for column in first.columns), strict=True))
     indices = choose_columns(names, request, origin, sample)

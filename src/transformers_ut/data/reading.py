@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict, Unpack
 from datasets import Dataset
 
 from ..errors import DataError, gist
+from .chat import with_texts
 from .cleaning import clean
 from .formats import open_rows
 from .labels import PROBLEM_TYPES, parse_labels
@@ -89,9 +90,10 @@ def read_texts(data: _Name, *, paragraphs: bool | None = None, **options: Unpack
     """Read texts for a causal model into the string column `source`. Empty ones are skipped.
 
     In plain text, a text is a line or, with `paragraphs`, all the lines up to a blank one. Unless told, a file with
-    blank lines all through it is read by paragraphs.
+    blank lines all through it is read by paragraphs. Chats also get the column `chat`, for a chat template.
     """
-    return _read(data, None, _request(Options, TEXTS, options, paragraphs=paragraphs))
+    rows, report = _read(data, None, request := _request(Options, TEXTS, options, paragraphs=paragraphs))
+    return with_texts(rows) if request.chats else rows, report
 
 
 def read_inputs(

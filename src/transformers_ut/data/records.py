@@ -6,8 +6,9 @@ from itertools import chain, islice
 from typing import Any
 
 from ..errors import DataError, listed
+from .chat import Number, chat_columns, chat_fields, chat_rows, is_chat
 from .columns import choose_columns, note_left_out
-from .layouts import JOINER, TAGGED
+from .layouts import TAGGED
 from .request import Request, Rows
 from .text import MAX_ROW_CHARACTERS, TextFile
 
@@ -15,15 +16,17 @@ MAX_JSON_CHARACTERS = 250_000_000
 
 _SAMPLE_RECORDS = 200
 # Numbers keep their spelling, so 1.10 is not 1.1. NaN is how pandas writes a missing value.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
-_KEYS = [("role", "content"), ("from", "value")]
-_ASSISTANT = {"assistant", "gpt", "model", "bot"}
-_ONE_SIDE = {"prompt", "completion"}  # fields that already hold one side of a conversation
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
 
 
 def json_rows(file: TextFile, request: Request) -> Rows:
     values = _lines(file, request) if _is_json_lines(file) else _document(file, request)
-    records = ((place, dict(_fields(value))) for place, value in values)
+    records = ((place, {"messages": value} if is_chat(value) else value) for place, value in values)
+    first = list(islice(records, _SAMPLE_RECORDS))
+    if chat := chat_columns((value for _, value in first if isinstance(value, dict)), request):
+        yield from chat_rows(chain(first, records), chat, request)
+        return
+    records = ((place, dict(_fields(value))) for place, value in chain(first, records))
     sample = list(islice(records, _SAMPLE_RECORDS))
     names = list(dict.fromkeys(name for _, fields in sample for name in fields))
     if not names:
@@ -85,11 +88,11 @@ def _parse(text: str, file: TextFile, first_line: int) -> Any:
 def _records_in(document: Any, file: TextFile, request: Request) -> Iterable[Any]:
     """The records of a list, of a list under one key, of a list for each column, or of what pandas writes."""
     if not isinstance(document, dict):
-        return document if isinstance(document, list) and not any(map(is_turn, document[:1])) else [document]
+        return document if isinstance(document, list) and not is_chat(document) else [document]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         return (dict(zip(map(str, document["columns"]), row, strict=False)) for row in document["data"])
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
-    if any(value and is_turn(value[0]) for value in lists.values()):
+    if any(map(is_chat, lists.values())):
         return [document]
     if request.layout is TAGGED and any(value and isinstance(value[0], str) for value in lists.values()):
         return [document]
@@ -113,15 +116,13 @@ def _records_in(document: Any, file: TextFile, request: Request) -> Iterable[Any
 
 def _fields(record: Any) -> Iterator[tuple[str, Any]]:
     """A record's values by name. A nested one is named by its path, and a list's items by their numbers."""
-    if isinstance(record, list) and record and is_turn(record[0]):
-        record = {"messages": record}
     if not isinstance(record, dict):
         yield from ((str(i), item) for i, item in enumerate(record if isinstance(record, list) else [record], 1))
         return
     for name, value in record.items():
         if isinstance(value, dict):
             yield from ((f"{name}.{inner}", item) for inner, item in _fields(value))
-        elif isinstance(value, list) and value and is_turn(value[0]):
+        elif is_chat(value):
             yield from chat_fields(name, value).items()
         else:
             yield name, value
@@ -133,24 +134,3 @@ def _cell(value: Any, may_be_list: bool, name: str, file: TextFile, place: str) 
     if isinstance(value, list | dict):
         raise DataError(f"{file}, {place}: {name!r} holds several values. Join them into one text.")
     return json.dumps(value) if isinstance(value, bool) else value or ""
-
-
-def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and any(role in value and text in value for role, text in _KEYS)
-
-
-def chat_fields(name: str, turns: list[Any]) -> dict[str, str]:
-    """A conversation as two texts: `name.assistant`, the last answer, and `name.user`, all that comes before it."""
-    said = [_said(turn) for turn in turns if is_turn(turn)]
-    if name in _ONE_SIDE:
-        return {name: JOINER.join(text for _, text in said if text)}
-    answer = said.pop()[1] if said and said[-1][0] in _ASSISTANT else ""
-    return {f"{name}.user": JOINER.join(text for _, text in said if text), f"{name}.assistant": answer}
-
-
-def _said(turn: dict[str, Any]) -> tuple[str, str]:
-    role, content = next((turn[role], turn[text]) for role, text in _KEYS if role in turn and text in turn)
-    parts = content if isinstance(content, list) else [content]
-    # A part that is not text, such as a picture, leaves its type in its place.
-    texts = [part.get("text") or f"[{part.get('type')}]" if isinstance(part, dict) else part for part in parts]
-    return str(role).casefold(), " ".join(str(text).strip() for text in texts if text)

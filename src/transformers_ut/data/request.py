@@ -56,6 +56,7 @@ class Request:
     subset: str | None = None
     split: str | None = None
     label_columns: Sequence[str] = ()  # their names, where each label has a column
+    chats: bool = False  # whether the texts are whole chats, as JSON
     report: Report = field(default_factory=Report)
 
     def __post_init__(self) -> None:

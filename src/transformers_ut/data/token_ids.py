@@ -135,7 +135,7 @@ def tokenize_texts(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", *, ma
     require(dataset, "source")
     if max_length < 2:
         raise DataError(f"A length of {max_length} leaves nothing to predict. Set it to 2 or more.")
-    if tokenizer("").input_ids != [tokenizer.bos_token_id]:
+    if not leaves_open(tokenizer):
         raise DataError("This tokenizer would end every prompt. Pass it through causal_tokenizer first.")
     tokenizer = copy.deepcopy(tokenizer)
 
@@ -145,6 +145,11 @@ def tokenize_texts(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", *, ma
         return {"input_ids": rows, "labels": rows}
 
     return encoded(dataset, encode)
+
+
+def leaves_open(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Whether it appends nothing, so that a text can be continued."""
+    return not tokenizer("a", return_special_tokens_mask=True).special_tokens_mask[-1]
 
 
 def check_lengths(encoded: Dataset, tokenizer: "PreTrainedTokenizerBase", limit: int = MAX_ROW_TOKENS) -> None:

@@ -88,25 +88,22 @@ def load_tokenizer(name: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
 
     Its ids stay its own, and a missing token is added: size the model by `len(tokenizer)`.
     """
-    return tokenizer_within(name, None)
+    tokenizer = end_texts(open_tokenizer(name, generates=True))
+    if tokenizer.pad_token_id == tokenizer.eos_token_id:
+        tokenizer.add_special_tokens({"pad_token": _PAD})
+    return tokenizer
 
 
-def tokenizer_within(
-    name: str | os.PathLike[str], vocab_size: int | None, generates: bool = True
-) -> "PreTrainedTokenizerBase":
-    """If a trained model has no row to spare for a padding token, as in the Llama family, its end token pads.
-
-    Only a model that `generates` is given an end token. An encoder would meet one that it never saw in training.
-    """
+def open_tokenizer(name: str | os.PathLike[str], generates: bool) -> "PreTrainedTokenizerBase":
+    """As it was saved, so that it gives its source's ids. If it has no padding token, its end token pads."""
     from transformers import AutoTokenizer
 
     if Path(name).is_dir() and not any(_TOKENIZER_FILE.search(file) for file in os.listdir(name)):
         raise DataError(f"{name} has no tokenizer files. Give a folder that a tokenizer was saved to.")
+    inputs = {"model_input_names": _MODEL_INPUTS} if generates else {}  # `generate` refuses token types
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, split_special_tokens=True, model_input_names=_MODEL_INPUTS, trust_remote_code=False
-        )
-        ids = tokenizer("a").input_ids  # damaged settings show only in use
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **inputs)
+        tokenizer("a")  # damaged settings show only in use
     except Exception as error:  # the Hub client, the network and the tokenizer classes share no base class
         cause = gist(error).replace("`", "'")  # or the command would show its words as flags
         raise DataError(f"No tokenizer loads from {name}: {cause}. Check the name or the folder.") from error
@@ -115,11 +112,17 @@ def tokenizer_within(
 
     if tokenizer.eos_token is None and (generates or tokenizer.sep_token or tokenizer.pad_token is None):
         tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or _EOS})
-    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
-        tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token if len(tokenizer) == vocab_size else _PAD})
-    if generates and tokenizer.eos_token_id not in ids:
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def end_texts(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+    """Makes it end every text with its end token, from which a text-to-text model learns to stop."""
+    if (ids := tokenizer("a").input_ids)[-1:] != [tokenizer.eos_token_id]:
         if not tokenizer.is_fast:
-            raise DataError(f"The tokenizer of {name} appends no end token. Choose another, or train one.")
+            raise DataError("The tokenizer appends no end token. Choose another, or train one.")
+        tokenizer.add_bos_token = tokenizer.eos_token_id != ids[0] == tokenizer.bos_token_id
         tokenizer.add_eos_token = True
     tokenizer.padding_side = "right"  # labels are padded on this side too, and must start at position 0
     return tokenizer

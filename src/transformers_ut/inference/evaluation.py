@@ -1,7 +1,7 @@
 """Runs a model of any head on texts: its outputs, their scores, and what they cost in steps."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..configuration_universal_transformer import check_count, check_threshold
 from ..errors import UsageError
 from .heads import Head, head_of
+from .heads.causal import Causal, Chat
 
 Result = dict[str, Any]
 _THRESHOLDS = [0.001, *(hundredths / 100 for hundredths in range(1, 100))]
@@ -24,6 +25,7 @@ def generate(
     texts: Iterable[str],
     *,
     batch_size: int = 32,
+    chat: bool = False,
     **generate_kwargs: Any,
 ) -> Iterator[str]:
     """Yield an output for each text, in order, holding only a few batches in memory.
@@ -31,10 +33,31 @@ def generate(
     That is a text, a label, the words' tags with spaces between them, or the text with its continuation. An empty text
     gives an empty output, except from a causal model. Further keywords go to `model.generate` or, for labels and tags,
     to the model. Inputs and outputs that were cut are counted in a logged warning.
+
+    With `chat`, each text is a user's message to a model with a chat template, and its output is the answer alone.
     """
     if isinstance(texts, str):
         raise TypeError("Pass a list of texts, not one text.")
-    return _texts(new_head(model, tokenizer, batch_size, **generate_kwargs), texts)
+    return _texts(new_head(model, tokenizer, batch_size, chat, **generate_kwargs), texts)
+
+
+def stream(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, write: Callable[[str], Any], **options: Any
+) -> str:
+    """As `generate` for one text, but gives `write` each piece as it comes. Beams and labels come in one piece."""
+    head, written = new_head(model, tokenizer, **options), ""
+
+    def show(output: str) -> None:
+        nonlocal written
+        if output != written and output.startswith(written):
+            write(output[len(written) :])
+            written = output
+
+    head.watcher = lambda output: show(output.rstrip("\ufffd"))  # a character may take several tokens
+    [output] = head.outputs([text])
+    show(output.text)
+    head.warn()
+    return output.text
 
 
 def _texts(head: Head, texts: Iterable[str]) -> Iterator[str]:
@@ -100,8 +123,13 @@ def sweep_steps(
     return [{"steps": cap, **result} for cap, result in zip(steps, results, strict=True)]
 
 
-def new_head(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int = 32, **options: Any) -> Head:
-    return head_of(model)(model, tokenizer, batch_size, **options)
+def new_head(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int = 32, chat: bool = False, **options: Any
+) -> Head:
+    head = head_of(model)
+    if chat and head is not Causal:
+        raise UsageError(f"`chat` does not apply to a {head.title}.")
+    return (Chat if chat else head)(model, tokenizer, batch_size, **options)
 
 
 def score(heads: list[Head], rows: Dataset) -> list[Result]:

@@ -9,20 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, logging
 
 from .. import UniversalTransformerConfig
 from .. import modeling_universal_transformer as models
-from ..data import causal_tokenizer
 from ..data.configs import read_config
-from ..data.tokenization import tokenizer_within
+from ..data.tokenization import end_texts, open_tokenizer
 from ..errors import UsageError, gist
 from ..publishing import is_unfinished
 from .heads import Head, saved_head
 
 LABELS = ("id2label", "label2id", "problem_type", "finetuning_task")
+_KINDS = {"architectures": list, "id2label": dict, "label2id": dict, "problem_type": str}
 _NUMBERS = re.compile(r"(max|min|top)_.*|.*_(token_id|penalty)|num_beams|temperature")  # of a generation config
 _SWAPPED = {"halting": "halting.", "input_injection": "injection."}  # a config field, and the weights of its part
 
@@ -69,16 +70,19 @@ def open_model(
     name, saved = os.path.expanduser(name), saved_config(name)
     given = ", ".join(f"`{field}`" for field in changes if field not in LABELS)
     given = given and f" with the given {given}"
-    with _blaming(f"The config in {name} cannot be used{given}"):
+    if isinstance(dtype := saved.get("dtype"), str) and not isinstance(getattr(torch, dtype, None), torch.dtype):
+        raise UsageError(f"The config in {name} cannot be used: {dtype!r} is not a dtype.")
+    with _blaming(f"The config in {name} cannot be used{given}", ValueError, StrictDataclassError):
         config = UniversalTransformerConfig.from_dict(saved | changes)
-        kind = getattr(models, (config.architectures or [""])[0], models.UniversalTransformerModel)
     if (path := Path(name, GENERATION_CONFIG_NAME)).exists():  # Transformers would go on without a damaged one
-        with _blaming(f"{path} is damaged"):
-            _check_generation(GenerationConfig.from_pretrained(name), config.is_encoder_decoder)
+        with _blaming(f"{path} is damaged", OSError, TypeError, ValueError):
+            generation = GenerationConfig.from_pretrained(name)
+        _check_generation(generation, path, config.is_encoder_decoder)
     if (path := Path(name, SAFE_WEIGHTS_INDEX_NAME)).exists():
-        with _blaming(f"{path} is damaged"):
+        with _blaming(f"{path} is damaged", KeyError, TypeError, ValueError):
             json.loads(path.read_bytes())["weight_map"]
 
+    kind = getattr(models, (config.architectures or [""])[0], models.UniversalTransformerModel)
     kind = head.kind if (head := saved_head(saved)) else kind
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # Transformers' table of unfit weights says at length what is raised below
@@ -104,14 +108,12 @@ def open_model(
     lacking = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
     if unfit := sorted(unused + [key for key in lacking if not any(part in key for part in free)]):
         raise UsageError(f"The weights in {name} do not fit its config{given}, such as {unfit[0]}.")
-    generates = will_generate or model.config.is_encoder_decoder or model.config.is_decoder
-    tokenizer = tokenizer_within(name, size := model.config.vocab_size, generates)
+    generates, size = will_generate or config.is_encoder_decoder or config.is_decoder, config.vocab_size
+    tokenizer = open_tokenizer(name, generates)
+    if config.is_encoder_decoder or (generates and not config.is_decoder):
+        end_texts(tokenizer)
     if Path(name).is_dir() and not Path(name, "tokenizer_config.json").exists():  # with its limit and special tokens
         raise UsageError(f"{name} has no tokenizer_config.json. Copy the model again.")
-    if model.config.is_decoder and AutoTokenizer.from_pretrained(name, trust_remote_code=False)("").input_ids == [
-        tokenizer.bos_token_id
-    ]:
-        tokenizer = causal_tokenizer(tokenizer)
     if len(tokenizer) > size:
         raise UsageError(f"The tokenizer in {name} has {len(tokenizer):,} tokens, but the model only {size:,}.")
     return model, tokenizer
@@ -123,11 +125,15 @@ def saved_config(name: str | os.PathLike[str]) -> dict[str, Any]:
         if is_unfinished(path):
             raise UsageError(f"Training in {name} has not finished. Run the same command again to resume it.")
         raise UsageError(f"{name} holds no model: it has no {CONFIG_NAME}. Give the folder that training wrote.")
-    saved = read_config(name)
-    with _blaming(f"{name} has a damaged config"):
-        kind, _, _ = saved.get("model_type"), saved_head(saved), saved_labels(saved)
-    if kind != UniversalTransformerConfig.model_type:
-        raise UsageError(f"{name} is not a Universal Transformer: its model type is {kind!r}.")
+    if not isinstance(saved := read_config(name), dict):
+        raise UsageError(f"{name} has a damaged config: it is not a JSON object.")
+    for field, kind in _KINDS.items():
+        if not isinstance(saved.get(field), kind | None):
+            raise UsageError(f"{name} has a damaged config: {field} is {saved[field]!r}.")
+    with _blaming(f"{name} has a damaged config", ValueError, StrictDataclassError):
+        saved_labels(saved)
+    if (found := saved.get("model_type")) != UniversalTransformerConfig.model_type:
+        raise UsageError(f"{name} is not a Universal Transformer: its model type is {found!r}.")
     return saved
 
 
@@ -135,19 +141,19 @@ def saved_labels(saved: dict[str, Any]) -> PreTrainedConfig:
     return PreTrainedConfig.from_dict({field: saved[field] for field in LABELS if field in saved})
 
 
-def _check_generation(saved: GenerationConfig, needs_start: bool) -> None:
+def _check_generation(saved: GenerationConfig, path: Path, needs_start: bool) -> None:
     if needs_start and saved.decoder_start_token_id is None and saved.bos_token_id is None:
-        raise UsageError("it has no decoder_start_token_id")
+        raise UsageError(f"{path} is damaged: it has no decoder_start_token_id.")
     for field, value in saved.to_dict().items():
         if isinstance(value, str) and _NUMBERS.fullmatch(field):
-            raise UsageError(f"{field} must be a number, got {value!r}")
+            raise UsageError(f"{path} is damaged: {field} must be a number, got {value!r}.")
 
 
 @contextmanager
-def _blaming(cause: str) -> Iterator[None]:
+def _blaming(cause: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a value of the wrong type can fail in any way
+    except kinds as error:
         raise UsageError(f"{cause}: {gist(error)}.") from error
 
 

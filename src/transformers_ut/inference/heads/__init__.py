@@ -20,7 +20,7 @@ def head_for(rows: Dataset) -> type[Head]:
     columns = set(getattr(rows, "column_names", ()))
     fitting = (head for head in HEADS.values() if columns >= set(head.columns))
     head = next(fitting, Seq2Seq)
-    head = Seq2Seq if head is Causal and len(columns) > 1 else head  # more likely pairs with a misnamed target
+    head = Seq2Seq if head is Causal and columns - {"source", "chat"} else head  # pairs with a misnamed target
     head = classifier_for(problem_type(rows)) if head is Classifier else head
     head.check(rows)
     return head

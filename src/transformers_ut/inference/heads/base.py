@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
@@ -13,6 +13,7 @@ import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
 from transformers import DataCollatorForSeq2Seq, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.generation import BaseStreamer
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
 from ...configuration_universal_transformer import check_count
@@ -27,6 +28,7 @@ _NOTES = {
     "cut": ("input", "Cut {} to {limit:,} tokens."),
     "unknown": ("input", "{} had characters or words that the tokenizer does not know."),
     "unfinished": ("output", "{} reached the length limit. To allow more, set `max_new_tokens`."),
+    "full": ("output", "{} ended at the last position that the model has."),
     "new labels": ("label", "The data has {} that the model does not know, and so never gets right."),
 }
 
@@ -39,6 +41,19 @@ class Output(NamedTuple):
     text: str
     steps: dict[str, list[int]]  # of each token, for each stack
     tags: Sequence[str] = ()  # or labels
+
+
+class _Streamer(BaseStreamer):
+    def __init__(self, show: Callable[[list[int]], None]) -> None:
+        self.show = show
+        self.new: list[int] | None = None
+
+    def put(self, value: torch.Tensor) -> None:
+        self.new = [] if self.new is None else self.new + value.flatten().tolist()  # the prompt comes first
+        self.show(self.new)
+
+    def end(self) -> None:
+        pass
 
 
 class Head:
@@ -90,7 +105,7 @@ class Head:
     @classmethod
     def adapt(cls, tokenizer: PreTrainedTokenizerBase, limit: int) -> PreTrainedTokenizerBase:
         """The tokenizer to train with and to save. It carries the `limit` on a row to scoring and to pipelines."""
-        tokenizer.model_max_length, tokenizer.truncation_side = limit, "right"
+        tokenizer.model_max_length, tokenizer.truncation_side, tokenizer.padding_side = limit, "right", "right"
         keep_first_space(tokenizer, cls.decodes_in_pieces)
         if "tags" in cls.columns:
             trim_offsets(tokenizer)
@@ -134,6 +149,7 @@ class Head:
             self.tokenizer.model_max_length = MAX_ROW_TOKENS
         self.tokenizer.model_max_length = within_positions(model.config, self.tokenizer.model_max_length)
         self.notes: Counter[str] = Counter()
+        self.watcher: Callable[[str], None] | None = None  # is shown a lone row's output as it grows
 
     def read(self, texts: list[Any]) -> list[dict[str, Any] | None]:
         """For each text, its `input_ids` and whatever else `run` needs; or None if it is to get no output."""
@@ -169,6 +185,20 @@ class Head:
         ids = {"input_ids": [row["input_ids"] for row in batch]}
         inputs = self.tokenizer.pad(ids, padding_side=side, return_attention_mask=True, return_tensors="pt")
         return dict(inputs.to(self.model.device))
+
+    def setting(self, name: str) -> Any:
+        """The value that `generate` will use."""
+        return self.options.get(name, getattr(self.model.generation_config, name, None))
+
+    def ends(self) -> list[int]:
+        end = self.setting("eos_token_id")
+        return torch.tensor(self.tokenizer.eos_token_id if end is None else end).flatten().tolist()
+
+    def streaming(self, text_of: Callable[[list[int]], str]) -> dict[str, Any]:
+        """The options that let the `watcher` see the output. Among beams, none is the output until the end."""
+        if not (watcher := self.watcher) or (self.setting("num_beams") or 1) > 1:
+            return {}
+        return {"streamer": _Streamer(lambda new: watcher(text_of(new)))}
 
     def refuse(self, names: Iterable[str]) -> None:
         for name in names:

@@ -1,17 +1,18 @@
 """Text to text."""
 
 import unicodedata
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import torch
 from datasets import Dataset
-from transformers import pipeline
+from transformers import PreTrainedTokenizerBase, pipeline
 
 from ... import UniversalTransformerForSeq2SeqLM
 from ...data import tokenize_pairs
+from ...data.tokenization import end_texts
+from ...integrations.compat import generation_arguments
 from ..metrics import Bleu, Chrf, ExactMatch, TokenAccuracy, error_rates
-from .base import Head, Lengths, Output, decode, mean_steps
+from .base import Head, Lengths, Output, decode, mean_steps, within_positions
 
 _STACKS = ("encoder_ponder_steps", "decoder_ponder_steps")
 
@@ -21,6 +22,10 @@ class Seq2Seq(Head):
     scores = ("exact_match", "token_accuracy", "bleu", "chrf", "cer", "wer")
     lengths = ("max_source_length", "max_target_length")
     pipeline, title, row = "text2text-generation", "text-to-text model", "pair"
+
+    @classmethod
+    def adapt(cls, tokenizer: PreTrainedTokenizerBase, limit: int) -> PreTrainedTokenizerBase:
+        return super().adapt(end_texts(tokenizer), limit)
 
     @classmethod
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
@@ -38,9 +43,14 @@ class Seq2Seq(Head):
     def run(self, batch: list[dict[str, Any]]) -> list[Output]:
         self.generator.call_count = 0  # or it advises batching, which this is
         texts = [row["text"] for row in batch]
-        made = self.generator(texts, batch_size=len(batch), truncation=True, return_tensors=True, **self.options)
-        end = self.options.get("eos_token_id", self.model.generation_config.eos_token_id or self.tokenizer.eos_token_id)
-        self.notes["unfinished"] += sum(row["generated_token_ids"][-1] not in torch.tensor(end) for row in made)
+        options = self.options | self.streaming(partial(decode, self.tokenizer))
+        settings = generation_arguments(self.generator, dict(self.options))[1]
+        most = settings.get("max_new_tokens") or (settings.get("max_length") or 1) - 1
+        if is_capped := (room := within_positions(self.model.config, most)) < most:
+            options |= {"max_new_tokens": room, "max_length": None}
+        made = self.generator(texts, batch_size=len(batch), truncation=True, return_tensors=True, **options)
+        unfinished = sum(int(row["generated_token_ids"][-1]) not in self.ends() for row in made)
+        self.notes["full" if is_capped else "unfinished"] += unfinished
         return [
             Output(decode(self.tokenizer, row["generated_token_ids"].tolist()), {s: row.get(s, []) for s in _STACKS})
             for row in made
