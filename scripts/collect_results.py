@@ -7,9 +7,9 @@ from pathlib import Path
 
 from result_tables import MODELS, PAGE, ROOT, page, results
 
+from transformers_ut.card import RESULT
 from transformers_ut.integrations.remote_code import CARD_CODE, CODE_FILES
 from transformers_ut.tasks.presets import TASKS
-from transformers_ut.tasks.record import RESULT
 
 
 def add_result(path: Path) -> None:
@@ -24,7 +24,9 @@ def add_result(path: Path) -> None:
 def add_card(run: Path, name: str) -> None:
     """The model, with files that import the installed package in place of its copy of the code."""
     target = ROOT / "model_cards" / name
-    shutil.copytree(run, target, ignore=shutil.ignore_patterns("*.py", "checkpoints"), dirs_exist_ok=True)
+    shutil.copytree(
+        run, target, ignore=shutil.ignore_patterns("*.py", "*.old", ".*", "checkpoints"), dirs_exist_ok=True
+    )
     for file in CODE_FILES:
         (target / file).write_text(CARD_CODE)
     card = (target / "README.md").read_text()

@@ -7,10 +7,12 @@ import shutil
 from contextlib import contextmanager, suppress
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.convert.t5 import save_t5
 from transformers_ut.convert import convert
-from transformers_ut.publishing import DRAFT, claim, publish
+from transformers_ut.publishing import DRAFT, WRITTEN, claim, publish, rewrite, writing
 
 CONFIG = '{"model_type": "universal_transformer", "version": %d}'
 MINE = {"notes.txt": "mine", "data/rows.csv": "mine"}
@@ -31,6 +33,13 @@ def write(folder, files):
 def read(folder):
     files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     return {name: path.read_text("latin-1") for name, path in files.items() if not name.startswith(".")}
+
+
+def old_model(folder):
+    """The template and the user's files came later."""
+    with claim(folder):
+        publish(folder, {name: text for name, text in OLD.items() if "/" not in name})
+    return write(folder, OLD | MINE)
 
 
 def replace_model(folder):
@@ -78,17 +87,17 @@ def settle(folder):
 
 
 def test_after_a_kill_at_any_call_no_mixed_model_loads_and_the_same_call_finishes(tmp_path):
-    killed = kills(write(tmp_path / "model", OLD | MINE), replace_model)
+    killed = kills(old_model(tmp_path / "model"), replace_model)
     states = [read(folder) for folder in killed]
     assert OLD | MINE in states and AFTER in states and any("config.json" not in state for state in states)
     for folder, state in zip(killed, states, strict=True):
         assert state in (OLD | MINE, AFTER) or "config.json" not in state
         replace_model(folder)
-        assert read(folder) == AFTER and not list(folder.glob(".*"))
+        assert read(folder) == AFTER and list(folder.glob(".*")) == [folder / WRITTEN]
 
 
 def test_the_old_model_comes_back_even_if_that_is_killed_too(tmp_path):
-    killed = kills(write(tmp_path / "model", OLD | MINE), replace_model)
+    killed = kills(old_model(tmp_path / "model"), replace_model)
     furthest = [folder for folder in killed if "config.json" not in read(folder)][-1]
     for folder in kills(furthest, settle):
         assert read(folder) == OLD | MINE or "config.json" not in read(folder)
@@ -98,7 +107,7 @@ def test_the_old_model_comes_back_even_if_that_is_killed_too(tmp_path):
 
 def test_a_failure_at_any_call_leaves_one_whole_model(tmp_path):
     for moment in itertools.count():
-        folder, calls = write(tmp_path / str(moment), OLD | MINE), itertools.count()
+        folder, calls = old_model(tmp_path / str(moment)), itertools.count()
 
         def fail(moment=moment, calls=calls):
             if next(calls) == moment:
@@ -110,6 +119,30 @@ def test_a_failure_at_any_call_leaves_one_whole_model(tmp_path):
         if next(calls) <= moment:
             break
     assert moment > 20 and read(folder) == AFTER
+
+
+@settings(max_examples=20)
+@given(st.sets(st.sampled_from(sorted({*OLD, *NEW, "figure.png"} - {n for n in NEW | OLD if n.startswith("model")}))))
+def test_no_byte_that_the_user_wrote_is_lost_and_none_of_the_old_model_stays(tmp_path_factory, names):
+    folder = old_model(tmp_path_factory.mktemp("model"))
+    mine = {name: f"{OLD.get(name, '')} my {name}" for name in names}
+    replace_model(write(folder, mine))
+    after = read(folder)
+    assert NEW.items() <= after.items() and set(mine.values()) <= set(after.values())
+    assert set(after.values()) <= {*NEW.values(), *mine.values(), "mine", "by hand"}
+
+
+def test_a_file_that_we_rewrite_stays_ours_unless_the_user_had_changed_it(tmp_path):
+    write(old_model(tmp_path), {"README.md": OLD["README.md"] + "mine"})
+    with claim(tmp_path):
+        rewrite(tmp_path, [("config.json", CONFIG % 3), ("README.md", OLD["README.md"] + "mine, calibrated")])
+    replace_model(tmp_path)
+    assert read(tmp_path) == AFTER | {"README.md.1.old": OLD["README.md"] + "mine, calibrated"}
+
+
+def test_a_bug_in_saving_is_not_blamed_on_the_disk(tmp_path):
+    with pytest.raises(KeyError), writing(tmp_path):
+        raise KeyError
 
 
 def test_shards_are_moved_and_not_copied(tmp_path):
@@ -136,4 +169,4 @@ def test_a_killed_conversion_leaves_the_whole_model_or_nothing_that_blocks_the_s
         if read(folder) != whole:
             shutil.rmtree(tmp_path / "out")
             convert(tmp_path / "t5", folder.rename(tmp_path / "out"))
-            assert read(tmp_path / "out") == whole and not list((tmp_path / "out").glob(".*"))
+            assert read(tmp_path / "out") == whole and len(list((tmp_path / "out").glob(".*"))) == 1

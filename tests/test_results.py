@@ -16,10 +16,10 @@ from huggingface_hub import ModelCard
 from tests.data.conftest import cache  # noqa: F401  (keeps these tests out of the user's cache too)
 from tests.processes import ROOT
 from transformers_ut import UniversalTransformerConfig
+from transformers_ut.card import task_card
 from transformers_ut.cli.parser import parse
 from transformers_ut.data import read_symbols
 from transformers_ut.tasks.presets import TASKS, plan
-from transformers_ut.tasks.record import model_card
 from transformers_ut.tasks.strings import accuracies
 from transformers_ut.training import evaluate, load_model
 
@@ -136,7 +136,7 @@ def test_a_card_states_its_result_and_its_example_runs(folder, monkeypatch):
     )
     task = TASKS[result["task"]](result["part"], "multi30k", **result["options"])
     monkeypatch.setattr(task, "usage", str)
-    written = model_card(task, result, "", [path.name for path in folder.glob("*.png")])
+    written = task_card(task, result, "", [path.name for path in folder.glob("*.png")])
     assert card.text.partition("## Results")[2] == written.partition("## Results")[2]
     monkeypatch.chdir(ROOT)
     exec(re.search(r"```python\n(.*?)```", card.text, re.S)[1], {})

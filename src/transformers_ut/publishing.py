@@ -3,6 +3,8 @@
 The model is written to a hidden draft. Renames then take the old model out and bring the new one in, with the config,
 which makes a folder a model, first out and last in. They are listed in a journal beforehand, so that those of a
 publication that failed or was killed can be taken back.
+
+A file is deleted only if it still has the checksum that it was published with, or holds the replaced model's weights.
 """
 
 import hashlib
@@ -18,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 from transformers.utils import CONFIG_NAME
 
 from . import UniversalTransformerConfig
@@ -25,25 +28,26 @@ from .card import CARD, TAG
 from .errors import UsageError, gist
 from .integrations.remote_code import CODE_FILES, PART_FILES
 
-_STAGE, _LOCK = ".publishing", ".transformers-ut.lock"
+_STAGE, _LOCK, WRITTEN = ".publishing", ".transformers-ut.lock", ".transformers-ut.json"
 CHECKPOINTS = "checkpoints"
 # Trainer's pushes in mid-training leave out names that start with an underscore.
 RUN_RECORD = f"{CHECKPOINTS}/_run.json"
 DRAFT, _OLD, _JOURNAL = f"{_STAGE}/new", f"{_STAGE}/old", f"{_STAGE}/renames.json"
 
 # Transformers would load these with any model in the folder.
-_LOADED = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    r"|(config|generation_config|tokenizer|tokenizer_config|added_tokens|special_tokens_map)\.json"
-)
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_JSON = r"((generation_|tokenizer_)?config|tokenizer|added_tokens|special_tokens_map)\.json"
+_LOADED = re.compile(f"{_WEIGHTS.pattern}|{_JSON}")
 # These too, but people write them by hand, and nothing marks one as ours.
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates")
+
+Files = dict[str, Any]  # by name: a text, bytes, or a picture
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
+def claim(folder: Path, wait: bool = False) -> Iterator[None]:
     """Keeps other commands out of the folder. One that it made is removed again if it stays empty."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Give a folder for the model.")
@@ -51,7 +55,7 @@ def claim(folder: Path) -> Iterator[None]:
         for made in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
             undo.callback(_remove, made)
         try:
-            undo.enter_context(FileLock(folder / _LOCK, blocking=False))
+            undo.enter_context(FileLock(folder / _LOCK, blocking=wait))
         except Timeout:
             raise UsageError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
         undo.callback(_remove, folder / _LOCK)
@@ -64,7 +68,10 @@ def claim(folder: Path) -> Iterator[None]:
 def writing(folder: Path) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # torch, safetensors and tokenizers each report a full disk with an error of their own
+    except Exception as error:
+        # How Python, torch, safetensors and tokenizers report a full disk.
+        if not isinstance(error, OSError) and type(error) not in (RuntimeError, SafetensorError, Exception):
+            raise
         free = shutil.disk_usage(folder).free // 10**6
         raise OSError(
             f"The model cannot be saved in {folder}, whose disk has {free:,} MB free: {gist(error)}. "
@@ -72,34 +79,40 @@ def writing(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def save(parts: list[Any], files: dict[str, bytes], folder: Path) -> None:
+def save(parts: list[Any], files: Files, folder: Path) -> None:
     """Publishes a model, its tokenizer and further files in an empty folder."""
     with claim(folder):
         with writing(folder):
             for part in parts:
                 part.save_pretrained(folder / DRAFT)
-            for name, content in files.items():
-                (folder / DRAFT / name).write_bytes(content)
         check_empty(folder)
-        publish(folder)
+        publish(folder, files)
 
 
-def publish(folder: Path, replaces: Iterable[str] = (), new_model: bool = True) -> list[str]:
-    """Moves the draft into a claimed folder, and returns the paths of its files there.
+def publish(folder: Path, further: Files | None = None, new_model: bool = True) -> list[str]:
+    """Moves the draft and `further` files into a claimed folder, and returns their paths there.
 
-    It replaces the named files and, if it is a new model, the old one. Whatever else is in its way is renamed.
+    A new model takes the old one's files out. Any that the user has changed, or that is theirs and in the way, is kept.
     """
-    draft = folder / DRAFT
-    files = [path for path in sorted(draft.rglob("*")) if path.is_file()]
+    draft, written = folder / DRAFT, read_json(folder / WRITTEN)
+    with writing(folder):
+        draft.mkdir(parents=True, exist_ok=True)
+        for name, content in (further or {}).items():
+            content = content.encode() if isinstance(content, str) else content
+            (draft / name).write_bytes(content) if isinstance(content, bytes) else content.save(draft / name)
+        files = [path for path in sorted(draft.rglob("*")) if path.is_file()]
+        sums = {name: checksums(draft / name) for name in os.listdir(draft) if not _WEIGHTS.fullmatch(name)}
+        write_json(draft / WRITTEN, sums if new_model else written | sums)
     new = sorted(os.listdir(draft), key=lambda name: name == CONFIG_NAME)
-    ours = {*replaces, *(model_files(folder) if new_model else ())}
+    old = [*model_files(folder), *written, *_TEMPLATES] if new_model else []
     renames = []
-    for name in sorted(os.listdir(folder), key=lambda name: name != CONFIG_NAME):
-        if name in ours or (name in new and checksums(folder / name) == checksums(draft / name)):
+    for name in sorted({*os.listdir(folder)} & {*old, *new}, key=lambda name: (name != CONFIG_NAME, name)):
+        replaced = name == WRITTEN or (name in old and _WEIGHTS.fullmatch(name))
+        if replaced or checksums(folder / name) in (written.get(name), sums.get(name)):
             renames.append((name, f"{_OLD}/{name}"))
-        elif name in new or (new_model and name in _TEMPLATES):
+        else:
             kept = next(other for n in count(1) if not os.path.lexists(folder / (other := f"{name}.{n}.old")))
-            logger.warning(f"{folder / name} is not part of the new model, and is kept as {kept}.")
+            logger.warning(f"{folder / name} may hold your own changes, and is kept as {kept}.")
             renames.append((name, kept))
     renames += [(f"{DRAFT}/{name}", name) for name in new]
     with writing(folder):
@@ -116,7 +129,8 @@ def publish(folder: Path, replaces: Iterable[str] = (), new_model: bool = True) 
 
 def rewrite(folder: Path, files: Iterable[tuple[str, str]]) -> None:
     """Gives files of a claimed folder new texts, in order, each by one rename. All are on the disk before the first."""
-    renames = []
+    renames, written = [], read_json(folder / WRITTEN)
+    untouched = [name for name in written if checksums(folder / name) == written[name]]
     with writing(folder):
         (folder / DRAFT).mkdir(parents=True)
         for number, (name, text) in enumerate(files):
@@ -129,6 +143,8 @@ def rewrite(folder: Path, files: Iterable[tuple[str, str]]) -> None:
             renames.append((draft, folder / name))
         for draft, path in renames:
             draft.replace(path)
+        if untouched:
+            write_json(folder / WRITTEN, written | {name: checksums(folder / name) for name in untouched})
 
 
 def _settle(folder: Path) -> None:
@@ -157,10 +173,10 @@ def check_empty(folder: Path) -> None:
         raise UsageError(f"{folder} is not empty: it holds {names[0]}. Choose another folder.")
 
 
-def check_free(folder: Path, needed: Iterable[str] = ()) -> None:
-    """Raises if a file of the user's has one of these names, or one that every model needs."""
-    for name in sorted({*os.listdir(folder)} - {*model_files(folder)}):
-        if name in (*needed, *CODE_FILES, CARD) or _LOADED.fullmatch(name):
+def check_free(folder: Path) -> None:
+    """Raises if a file of the user's has a name that every model needs."""
+    for name in sorted({*os.listdir(folder)} - {*model_files(folder), *read_json(folder / WRITTEN)}):
+        if name in (*CODE_FILES, CARD) or _LOADED.fullmatch(name):
             raise UsageError(
                 f"The model needs the name of {folder / name}, which transformers-ut did not write. "
                 "Move it away, and run again."
@@ -177,9 +193,7 @@ def model_files(folder: Path) -> list[str]:
 
 
 def card_files(folder: Path) -> list[str]:
-    """A card of ours, and the pictures that it shows."""
-    card = _text(folder / CARD)
-    return [CARD, *re.findall(r"^!\[\w[\w ]*\]\(([\w-]+\.png)\)$", card, re.M)] if f"\n- {TAG}\n" in card else []
+    return [CARD] if f"\n- {TAG}\n" in _text(folder / CARD) else []
 
 
 def _text(path: Path) -> str:

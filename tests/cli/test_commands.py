@@ -57,7 +57,7 @@ def test_train_pushes_the_model_and_nothing_else(command, data, tmp_path, hub):
     flags = ["--push-to-hub", "--hub-model-id", "me/words", "--overwrite"]
     assert command("train", "--train", data, "--output", tmp_path, *TINY, *flags).status == 0
     files = hub.files("me/words")
-    assert set(files) == {path.name for path in tmp_path.iterdir()} - {"private.txt", "checkpoints"}
+    assert set(files) == {path.name for path in tmp_path.glob("[!.]*")} - {"private.txt", "checkpoints"}
     assert {"learning-curves.png", "modeling_universal_transformer.py"} <= set(files)
     assert b"model='me/words'" in files["README.md"] and b"| exact match |" in files["README.md"]
     local = pipeline("text2text-generation", model=str(tmp_path))("one")[0]["generated_text"]

@@ -66,7 +66,7 @@ def test_the_command_asks_for_the_target_space_and_says_that_there_is_no_tokeniz
     assert "Set --target-space-id" in command(*words).err
     result = command(*words, "--target-space-id", 0)
     assert result.status == 0 and "It has no tokenizer" in result.err
-    assert (tmp_path / "out" / "model.safetensors").exists() and not list((tmp_path / "out").glob(".*"))
+    assert (tmp_path / "out" / "model.safetensors").exists() and not (tmp_path / "out" / ".publishing").exists()
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ ROWS = {
 @pytest.mark.parametrize("head", ROWS)
 def test_a_long_training_row_gets_its_own_pass_and_the_update_stays_the_same(head, tmp_path, monkeypatch):
     def run(name, passes):
-        monkeypatch.setattr("transformers_ut.training.trainer.without_gross_padding", passes)
+        monkeypatch.setattr("transformers_ut.training.user_job.without_gross_padding", passes)
         rows = Dataset.from_dict(ROWS[head])
         settings = {"hidden_size": 8, "max_steps": 1, "dropout": 0, "optim": "sgd", "warmup_steps": 0}
         settings |= {"learning_rate": 1, "ponder_weight": 0.5, "tokenizer": "characters", "eval_strategy": "no"}

@@ -21,7 +21,7 @@ from transformers_ut.inference.calibration import choose
 from transformers_ut.inference.evaluation import new_head
 from transformers_ut.inference.heads import Classifier
 from transformers_ut.training import calibrate, evaluate, load_model, sweep_threshold
-from transformers_ut.training.transfer import trained_model
+from transformers_ut.training.models import trained_model
 
 TEXTS = ["a b c d", "e f", "g h i", "j k l m n", "o p", "q r s"]
 LABELS = {"id2label": {0: "O", 1: "B-X"}}

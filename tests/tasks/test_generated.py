@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from transformers_ut import UniversalTransformerConfig
 from transformers_ut.tasks import algorithmic, execution, links, neural_gpu, parity, tagging
 from transformers_ut.tasks.presets import plan
+from transformers_ut.tasks.rows import grown
 from transformers_ut.tasks.strings import accuracies
-from transformers_ut.tasks.task import grown
 
 seeded = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 generators = st.integers(0, 10**6).map(random.Random)

@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 from tests import tiny
 from transformers_ut import UniversalTransformerConfig
 from transformers_ut.tasks.babi import Babi, renamed
-from transformers_ut.tasks.batches import Batched
+from transformers_ut.tasks.rows import batched
 from transformers_ut.training.muon import Muon
 
 
@@ -43,16 +43,16 @@ def test_muon_moves_matrices_as_torchs_muon_does_and_the_rest_as_adamw_does(tmp_
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=20), st.integers(1, 3), st.integers(0, 2**32 - 1))
 def test_batching_shows_every_row_equally_often_and_can_start_anywhere(lengths, batch, seed):
     arguments = (range(len(lengths)), lengths, batch, 16 * batch * len(lengths), seed)
-    rows = list(Batched(*arguments))
+    rows = list(batched(*arguments))
     assert Counter(rows) == dict.fromkeys(range(len(lengths)), 16 * batch)
-    assert Batched(*arguments)[len(rows) - 1] == rows[-1]
+    assert batched(*arguments)[len(rows) - 1] == rows[-1]
 
 
 def test_a_batch_holds_rows_of_like_length_and_batches_come_in_no_order():
-    rows = list(Batched(range(64), range(64), 4, 64, seed=0))
+    rows = list(batched(range(64), range(64), 4, 64, seed=0))
     batches = [rows[at : at + 4] for at in range(0, 64, 4)]
     assert batches != sorted(batches) == [list(range(at, at + 4)) for at in range(0, 64, 4)]
-    assert rows != list(Batched(range(64), range(64), 4, 64, seed=1))
+    assert rows != list(batched(range(64), range(64), 4, 64, seed=1))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -16,7 +16,7 @@ from transformers_ut.cli.parser import parse
 from transformers_ut.tasks import reproduce
 from transformers_ut.tasks.algorithmic import Algorithmic
 from transformers_ut.tasks.presets import TASKS, plan
-from transformers_ut.tasks.validation import Validation
+from transformers_ut.tasks.record import Clock
 
 pytestmark = pytest.mark.slow
 
@@ -138,21 +138,21 @@ def test_validation_chooses_the_checkpoint(scores, chosen, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("update", [4, 6])
 def test_ctrl_c_at_a_validation_loses_no_score(update, tmp_path, monkeypatch):
-    step_end = Validation.on_step_end
+    step_end = Clock.on_step_end
 
     def interrupt(callback, args, state, control, **kwargs):
         if state.global_step == update:
             signal.raise_signal(signal.SIGINT)
         step_end(callback, args, state, control)
 
-    monkeypatch.setattr(Validation, "on_step_end", interrupt)
+    monkeypatch.setattr(Clock, "on_step_end", interrupt)
     with pytest.raises(KeyboardInterrupt):
         copy(tmp_path, eval_steps=2)
     assert list(copy(tmp_path, eval_steps=2)[0]["validation_by_update"]) == ["2", "4", "6"]
 
 
 def test_a_run_counts_its_seconds_across_a_stop_but_not_the_pause(tmp_path, monkeypatch):
-    step_end, clock = Validation.on_step_end, SimpleNamespace(now=500.0)
+    step_end, clock = Clock.on_step_end, SimpleNamespace(now=500.0)
 
     def tick(callback, args, state, control, **kwargs):
         clock.now += 10.02
@@ -160,8 +160,8 @@ def test_a_run_counts_its_seconds_across_a_stop_but_not_the_pause(tmp_path, monk
             signal.raise_signal(signal.SIGINT)
         step_end(callback, args, state, control)
 
-    monkeypatch.setattr("transformers_ut.tasks.validation.time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(Validation, "on_step_end", tick)
+    monkeypatch.setattr("transformers_ut.tasks.record.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(Clock, "on_step_end", tick)
     with pytest.raises(KeyboardInterrupt):
         copy(tmp_path, eval_steps=2)
     clock.now += 1000
@@ -204,6 +204,12 @@ def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_pa
     with pytest.raises(ValueError, match="differs in `dropout`"):
         copy(tmp_path, dropout=0.3)
     assert weights.stat().st_mtime_ns == written
+    assert not list(tmp_path.rglob("*.old"))
+    mine = [tmp_path / "accuracy-against-length.png", weights.with_name("README.md")]
+    for path in mine:
+        path.write_bytes(path.read_bytes() + b"my notes")
+    copy(tmp_path)
+    assert all(path.with_name(f"{path.name}.1.old").read_bytes().endswith(b"my notes") for path in mine)
     (other,) = copy(tmp_path, dropout=0.3, overwrite=True, validation_only=True)
     assert other["config"]["dropout"] == 0.3
     assert not (weights.parent / "README.md").exists()  # It described the model that is gone.
@@ -222,7 +228,7 @@ def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_pa
         ("copy", {"ponder_warmup_steps": -1}, "`ponder_warmup_steps` must be at least 0"),
         ("copy", {"length": 0}, "`length` must be at least 1"),
         ("copy", {"length": "long"}, "`length` must be an integer"),
-        ("copy", {"hiden_size": 8}, "Did you mean `hidden_size`"),
+        ("copy", {"hiden_size": 8}, "`hiden_size` is neither"),
         ("copy", {"halting": "soon"}, "`halting` must be one of"),
         ("copy", {"data": "."}, "leave out `data`"),
         ("babi", {}, "set `data`"),

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, BertTokenizer, pipeline
 
 from transformers_ut.inference.heads import HEADS
 from transformers_ut.training import evaluate, generate, load_model, train
-from transformers_ut.training.transfer import trained_model
+from transformers_ut.training.models import trained_model
 
 from .conftest import pairs
 

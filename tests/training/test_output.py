@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer, TrainerCallback
 
-from transformers_ut.training import load_model, output, train
+from transformers_ut.publishing import WRITTEN
+from transformers_ut.training import checkpoints, load_model, train
 
 from .conftest import pairs
 from .test_trainer import At, Killed, config, kill, run, weights
@@ -64,14 +65,14 @@ def test_weights_that_the_last_update_spoils_are_not_saved(model):
 
 def test_of_two_runs_in_one_folder_the_second_is_refused(tmp_path):
     def second():
-        with pytest.raises(ValueError, match="Another run is using"), output.claim(tmp_path):
+        with pytest.raises(ValueError, match="Another run is using"), checkpoints.claim(tmp_path):
             pass
 
     run(tmp_path, At(1, second))
-    with output.claim(tmp_path), pytest.raises(ValueError, match="Another run is using"):
+    with checkpoints.claim(tmp_path), pytest.raises(ValueError, match="Another run is using"):
         run(tmp_path, overwrite=True, hidden_size=8)
     assert load_model(tmp_path)[0].config.hidden_size == 16
-    assert not list(tmp_path.glob(".*"))
+    assert [path.name for path in tmp_path.glob(".*")] == [WRITTEN]
 
 
 def test_overwriting_removes_the_old_models_files_and_no_others(model):
@@ -85,6 +86,25 @@ def test_overwriting_removes_the_old_models_files_and_no_others(model):
     files = contents(model)
     assert mine.items() <= files.items() and not older.items() & files.items()
     assert (model / "checkpoints/notes.txt").read_text() == "5"
+
+
+def test_overwriting_keeps_what_the_user_added_to_the_card_and_to_other_files(model):
+    (model / "figure.png").write_bytes(b"mine")
+    added = {"README.md": "\n![My figure](figure.png)\n", "generation_config.json": " "}
+    added["modeling_universal_transformer.py"] = "# mine\n"
+    for name, text in added.items():
+        (model / name).write_text((model / name).read_text() + text)
+    before = contents(model)
+    run(model, overwrite=True)
+    kept = {name: content for name, content in contents(model).items() if name.endswith(".old")}
+    assert kept == {f"{name}.1.old": before[name] for name in added} and contents(model)["figure.png"] == b"mine"
+
+
+def test_a_file_that_was_put_into_a_checkpoint_is_named_before_training(model):
+    (mine := next(model.glob("checkpoints/checkpoint-*")) / "notes.txt").write_text("mine")
+    with pytest.raises(ValueError, match=r"would delete .*notes\.txt"):
+        run(model, overwrite=True)
+    assert mine.exists()
 
 
 def test_a_tokenizer_with_several_chat_templates_is_saved_and_saved_over(model, tmp_path):
@@ -103,7 +123,6 @@ def test_a_tokenizer_with_several_chat_templates_is_saved_and_saved_over(model, 
         "config.json",
         "model.safetensors",
         "modeling_universal_transformer.py",
-        "learning-curves.png",
         "checkpoints/checkpoint-7/mine.txt",
     ],
 )
@@ -158,12 +177,12 @@ def test_a_damaged_checkpoint_gives_way_to_an_earlier_one_or_is_named(stopped, t
     folder = shutil.copytree(stopped[0], tmp_path / "run")
     same = json.loads((folder / "checkpoints/_run.json").read_text())["run"]
     damage(folder / "checkpoints/checkpoint-3" / name)
-    assert output.find_checkpoint(folder, same, False) == folder / "checkpoints/checkpoint-2"
+    assert checkpoints.find(folder, same, False) == folder / "checkpoints/checkpoint-2"
     assert f"checkpoint-3/{name} is missing or damaged, so the run goes back to checkpoint-2" in caplog.text
     damage(folder / "checkpoints/checkpoint-2" / name)
     with pytest.raises(ValueError, match=f"checkpoint-3/{name} is missing or damaged, and no earlier"):
-        output.find_checkpoint(folder, same, False)
-    assert output.find_checkpoint(folder, same, True) is None and "The run starts again" in caplog.text
+        checkpoints.find(folder, same, False)
+    assert checkpoints.find(folder, same, True) is None and "The run starts again" in caplog.text
 
 
 def test_a_moved_run_with_a_cut_state_goes_back_and_ends_with_the_best_model(stopped, tmp_path, caplog):

@@ -9,8 +9,8 @@ from transformers import BertTokenizer, TrainerCallback
 from transformers_ut import UniversalTransformerConfig
 from transformers_ut.inference.heads import HEADS
 from transformers_ut.training import settings, train
+from transformers_ut.training.models import trained_model
 from transformers_ut.training.settings import default_config
-from transformers_ut.training.transfer import trained_model
 
 from .conftest import pairs
 

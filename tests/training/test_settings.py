@@ -2,6 +2,7 @@ from dataclasses import fields
 from typing import Any, Literal
 
 import pytest
+import torch
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,8 +11,8 @@ from transformers import PreTrainedConfig
 from tests import tiny
 from transformers_ut import UniversalTransformerConfig
 from transformers_ut.training.muon import Muon
-from transformers_ut.training.preparation import default_tokenizer, hold_out, split
-from transformers_ut.training.settings import convert, sort_settings, training_arguments
+from transformers_ut.training.rows import default_tokenizer, hold_out, split
+from transformers_ut.training.settings import bfloat16_pays, convert, sort_settings, training_arguments
 
 from .conftest import pairs
 
@@ -75,6 +76,15 @@ def test_wrong_settings_are_named(settings, message):
 def test_the_schedule_follows_the_data(rows, given, steps, interval):
     args = training_arguments(rows, {"use_cpu": True, **given})
     assert (args.max_steps, args.eval_steps, args.save_steps) == (steps, interval, interval)
+
+
+@pytest.mark.parametrize(
+    ("native", "width", "tokens", "pays"),
+    [(True, 768, 320, True), (False, 768, 320, False), (True, 128, 450, False), (True, 96, 32 * 81, True)],
+)
+def test_bfloat16_is_for_large_products_on_a_cpu_that_has_it(monkeypatch, native, width, tokens, pays):
+    monkeypatch.setattr("transformers_ut.training.settings.cpu_capabilities", lambda: {"avx512_bf16": native})
+    assert bfloat16_pays(torch.device("cpu"), width, tokens) is pays
 
 
 def test_the_tokenizer_follows_the_length_of_texts():

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 import torch
+from datasets import Dataset
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from safetensors.torch import load_file
@@ -241,3 +242,45 @@ def test_a_half_precision_model_is_fine_tuned_in_full(tmp_path, loaded):
         part.save_pretrained(tmp_path / "old")
     train(pairs(), tmp_path / "new", start_from=tmp_path / "old", max_steps=1)
     assert {weight.dtype for weight in weights(tmp_path / "new").values()} == {torch.float32}
+
+
+@pytest.fixture
+def bfloat16(monkeypatch):
+    """A CPU that has it, and on which it pays for any model."""
+    monkeypatch.setattr("transformers_ut.training.settings.cpu_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr("transformers_ut.training.settings._BFLOAT16_WORK", 0)
+
+
+class Precision(TrainerCallback):
+    """Notes the types in which the first layer multiplies, in training."""
+
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        self.types = set()
+        layer = next(module for name, module in model.named_modules() if name.endswith("q_proj"))
+        layer.register_forward_hook(lambda layer, _, output: self.types.add(output.dtype) if layer.training else None)
+
+
+@pytest.mark.slow
+def test_the_chosen_precision_outlasts_a_stop_and_a_given_one_wins(tmp_path, bfloat16, monkeypatch):
+    settings = {"use_cpu": True, "max_steps": 2, "save_steps": 1, "eval_strategy": "steps"}
+    run(tmp_path / "given", watcher := Precision(), bf16=False, **settings)
+    assert watcher.types == {torch.float32}
+    with pytest.raises(Killed):
+        run(tmp_path / "chosen", watcher, At(1, kill), **settings)
+    assert watcher.types == {torch.bfloat16}
+    monkeypatch.setattr("transformers_ut.training.settings.cpu_capabilities", dict)
+    run(tmp_path / "chosen", watcher, **settings)
+    assert watcher.types == {torch.bfloat16} and "bf16: true" in (tmp_path / "chosen/README.md").read_text()
+    assert {weight.dtype for weight in weights(tmp_path / "chosen").values()} == {torch.float32}
+
+
+@pytest.mark.slow
+def test_a_regression_keeps_its_digits(tmp_path, bfloat16):
+    rows = Dataset.from_dict({"source": ["a", "b"], "label": [1000.25, 1000.75]})
+    train(rows, tmp_path, validation=rows, callbacks=[watcher := Precision()], hidden_size=8, max_steps=1, use_cpu=True)
+    assert watcher.types == {torch.float32}
+
+
+def test_a_bug_in_setting_up_keeps_its_type(tmp_path):
+    with pytest.raises(KeyError):
+        run(tmp_path, type("Broken", (TrainerCallback,), {"on_init_end": lambda *args, **kwargs: {}["bug"]})())

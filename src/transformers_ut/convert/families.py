@@ -9,12 +9,13 @@ from pathlib import Path
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
+from ..card import CARD, converted_card
 from ..data.configs import read_config
 from ..errors import UsageError
 from ..publishing import check_empty, claim, save
 from . import albert, llama, looped, t5
-from .card import card_files, origin_of
 from .hparams import HPARAMS
+from .licence import licence_files, origin_of
 from .source import model_type, read_tokenizer
 from .tensor2tensor import from_tensor2tensor
 
@@ -78,7 +79,8 @@ def convert(
     tokenizer = None if family == "tensor2tensor" else read_tokenizer(source)
     origin = origin_of(source)
     model.config.converted_from = origin  # A card is left behind by `save_pretrained` and `push_to_hub`.
-    files = card_files(source, origin, output.resolve().name, model, options, tokenizer)
+    files = licence_files(source)
+    files[CARD] = converted_card(output.resolve().name, model, source, options, tokenizer, list(files)).encode()
     save([model] if tokenizer is None else [model, tokenizer], files, output)
     logger.info(f"Saved a model of {model.num_parameters():,} parameters in {output}.")
     if "license" not in origin:

@@ -38,7 +38,6 @@ class Agreement(Task):
     head = Classifier
     parts = ("agreement",)
     licence = "cc-by-sa-4.0"
-    orders_rows = False
     summary = (
         "It reads an English sentence up to a present-tense verb, and says whether the verb is singular or plural. It "
         "expects lower-case, tokenized text, with rare words replaced by their part of speech. The data is by Linzen, "

@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 
 from ..plots import Picture
 from ..plots.lengths import plot_lengths
+from .rows import generated, grown
 from .strings import Strings, accuracies, character_tokenizer
-from .task import Generated, Result, Row, grown
+from .task import Result, Row
 
 _BANDS = 10
 _PROBLEMS = {
@@ -58,7 +59,7 @@ class Algorithmic(Strings):
             return example(self.part, grown(self.length, at, self.curriculum), rng, alphabet)
 
         self.tokenizer = character_tokenizer(string.digits + "+")
-        self.training = Generated(f"training {seed}", rows, make)
+        self.training = generated(f"training {seed}", rows, make)
         self.validation = self._rows("validation", self.validation_rows, self.validation_length)
         return {"vocab_size": len(self.tokenizer)}
 
@@ -80,7 +81,7 @@ class Algorithmic(Strings):
         return _PROBLEMS[self.part]
 
     def _rows(self, name: str, rows: int, longest: int) -> list[Row]:
-        made = Generated(name, rows, lambda rng, _: example(self.part, longest, rng))
+        made = generated(name, rows, lambda rng, _: example(self.part, longest, rng))
         return sorted(made, key=lambda row: len(row["source"]))
 
     @classmethod

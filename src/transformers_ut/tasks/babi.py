@@ -21,7 +21,6 @@ from ..model.validation import IGNORED
 from ..plots import Picture
 from ..plots.facts import plot_facts
 from . import sources
-from .batches import Batched
 from .matching import start_matching
 from .task import Result, Row, Task
 
@@ -127,8 +126,8 @@ class Babi(Task):
         labels = torch.tensor([self._answers.get(row["answer"], IGNORED) for row in rows])
         return {"input_ids": ids, "attention_mask": (ids[:, :, 0] > 0).long(), "labels": labels}
 
-    def ordered(self, batch: int, rows: int, seed: int) -> Sequence[Row]:
-        return Batched(self.training, [len(row["lines"]) for row in self.training], batch, rows, seed)
+    def lengths(self) -> list[int]:
+        return [len(row["lines"]) for row in self.training]
 
     def initialise(self, model: PreTrainedModel) -> None:
         if self.matching:

@@ -8,8 +8,9 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ..errors import UsageError
+from .rows import generated
 from .strings import Strings, accuracies, character_tokenizer
-from .task import Generated, Row
+from .task import Row
 
 _RECALL = {"copy": lambda text: text, "double": lambda text: text * 2, "reverse": lambda text: text[::-1]}
 _OPERATIONS = {
@@ -114,7 +115,7 @@ class Execution(Strings):
                     return row
             raise UsageError("Nearly every example of this size is held out. Raise `length` or `nesting`.")
 
-        self.training = Generated(f"training {seed}", rows, mixed)
+        self.training = generated(f"training {seed}", rows, mixed)
         return {"vocab_size": len(self.tokenizer)}
 
     def longest_output(self, source: str) -> int:
@@ -127,4 +128,4 @@ class Execution(Strings):
         }
 
     def _hardest(self, name: str, rows: int) -> list[Row]:
-        return list(Generated(name, rows, lambda rng, _: example(self.part, self.length, self.nesting, rng)))
+        return list(generated(name, rows, lambda rng, _: example(self.part, self.length, self.nesting, rng)))

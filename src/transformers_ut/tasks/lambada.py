@@ -36,7 +36,6 @@ class Lambada(Task):
 
     head = Causal
     parts = ("lambada",)
-    orders_rows = False
     licence = "other"
     summary = (
         "It is a language model of novels, scored on the last words of LAMBADA's passages (Paperno et al. 2016). It "

@@ -12,8 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from ..plots.depth import LINKS
+from .rows import generated, grown
 from .tagging import ThinkLonger
-from .task import Generated, Row, grown
+from .task import Row
 
 _ENDS = "abcdefgh"
 
@@ -64,7 +65,7 @@ class Links(ThinkLonger):
         backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
         backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         self.tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", unk_token="<unk>")
-        self.training = Generated(f"training {seed}", rows, make)
+        self.training = generated(f"training {seed}", rows, make)
         self.validation = self.rows("validation", self.validation_rows, 2 * self.depth)
         return {"vocab_size": len(words), "eos_token_id": None, "id2label": dict(enumerate(self.labels))}
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from .rows import generated, grown
 from .strings import character_tokenizer
 from .tagging import Tagging
-from .task import Generated, Row, grown
+from .task import Row
 
 _TEST_FACTORS = (1, 2, 10)
 
@@ -55,7 +56,7 @@ class NeuralGpu(Tagging):
             return example(self.part, rng.randint(1, grown(self.bits, at, self.curriculum)), rng, self.long_carries)
 
         self.tokenizer = character_tokenizer("01+")
-        self.training = Generated(f"training {seed}", rows, make)
+        self.training = generated(f"training {seed}", rows, make)
         half = -(-self.validation_rows // 2)
         self.validation = self.rows("validation", half, self.bits) + self.rows("validation", half, self.bits * 3 // 2)
         return {"vocab_size": len(self.tokenizer), "id2label": dict(enumerate(self.labels))}

@@ -7,9 +7,10 @@ from operator import xor
 from typing import Any
 
 from ..plots.depth import PARITY
+from .rows import generated, grown
 from .strings import character_tokenizer
 from .tagging import ThinkLonger
-from .task import Generated, Row, grown
+from .task import Row
 
 
 def example(bits: int, rng: random.Random) -> Row:
@@ -35,7 +36,7 @@ class Parity(ThinkLonger):
 
         self.tokenizer = character_tokenizer(self.labels)
         self.tokenizer.backend_tokenizer.post_processor = None  # No end token, so that tokens and bits are the same.
-        self.training = Generated(f"training {seed}", rows, make)
+        self.training = generated(f"training {seed}", rows, make)
         self.validation = self.rows("validation", self.validation_rows, 2 * self.bits)
         return {"vocab_size": len(self.tokenizer), "id2label": dict(enumerate(self.labels))}
 

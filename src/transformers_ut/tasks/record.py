@@ -1,31 +1,47 @@
-"""A run's `result.json`: where it came from, whether it answers a new request, and the card that reports it."""
+"""A run's `result.json`: where it came from and how it went, and whether it answers a new request."""
 
 import json
 import shlex
 import subprocess
+import time
 from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import TrainerCallback, TrainerState
 
-from ..card import PAPER, code_block, table, write_card
+from ..card import RESULT
 from ..errors import UsageError
 from ..integrations.compat import cpu_capabilities
-from ..integrations.model_card import code_span
-from ..publishing import DRAFT, writing
-from ..training.output import describe, differences
+from ..training.checkpoints import describe, differences
 from .presets import TASKS, Run
-from .task import Result, Task
-
-RESULT = "result.json"
+from .task import Result
 
 
-def write_result(place: Path, result: Result) -> None:
-    """Into the draft, to be published with the files that it describes."""
-    with writing(place):
-        (place / DRAFT).mkdir(parents=True, exist_ok=True)
-        (place / DRAFT / RESULT).write_text(json.dumps(result, indent=1) + "\n")
+class Clock(TrainerCallback):
+    """The seconds go into Trainer's log history, which is saved with each checkpoint and so outlives a stop."""
+
+    def on_train_begin(self, args: Any, state: TrainerState, *_: Any, **kwargs: Any) -> None:
+        self._start = time.monotonic() - _seconds(state)
+
+    def on_log(self, args: Any, state: TrainerState, *_: Any, **kwargs: Any) -> None:
+        state.log_history[-1]["seconds"] = time.monotonic() - self._start
+
+
+def _seconds(state: TrainerState) -> float:
+    return max((log.get("seconds", 0.0) for log in state.log_history), default=0.0)
+
+
+def outcome(state: TrainerState) -> dict[str, Any]:
+    scores = {str(log["step"]): round(log["eval_score"], 4) for log in state.log_history if "eval_score" in log}
+    return {
+        "seconds": round(_seconds(state), 1),
+        "updates": state.global_step,
+        "chosen_update": state.best_global_step,
+        "validation": state.best_metric,
+        "validation_by_update": scores,
+    }
 
 
 def _read(path: Path) -> Result:
@@ -44,15 +60,9 @@ def results_in(output: Path) -> list[Result]:
 def identity(result: Result) -> dict[str, Any]:
     """All that decides a run's weights."""
     options = {key: value for key, value in result["options"].items() if key not in TASKS[result["task"]].test_only}
-    settings = describe(
-        **options, **result["config"], **result["arguments"], ponder_warmup_steps=result["ponder_warmup_steps"]
-    )
-    return {
-        "the task": result["task"],
-        "the data": result["data"],
-        "the number of processes": result["processes"],
-        **settings,
-    }
+    settings = options | result["config"] | result["arguments"] | {"ponder_warmup_steps": result["ponder_warmup_steps"]}
+    inputs = {"the task": result["task"], "the data": result["data"], "the number of processes": result["processes"]}
+    return inputs | describe(**settings)
 
 
 def earlier_result(place: Path, wanted: Result, overwrite: bool) -> Result | None:
@@ -106,25 +116,3 @@ def _commit() -> str | None:
             return None
     installed = json.loads(distribution("transformers-ut").read_text("direct_url.json") or "{}")
     return installed.get("vcs_info", {}).get("commit_id")
-
-
-def model_card(task: Task, result: Result, name: str, pictures: list[str]) -> str:
-    """`name` is what the card's example loads the model by."""
-    data, test = "-".join(dict.fromkeys([result["task"], result["part"]])), result["test"]
-    machines = [f"{code_span(each['hardware'])} (threads: {each['threads']})" for each in (result, result["tested_on"])]
-    sections = {
-        "Results": [
-            *(table(rows) for rows in test.values() if isinstance(rows, list) and len(rows) > 1),
-            *(f"![A picture of the results]({picture})" for picture in pictures),
-            f"These are scores on the test data. The checkpoint is from update {result['chosen_update']:,} of "
-            f"{result['updates']:,}, chosen on validation data by {task.validated_by}.",
-        ],
-        "Training": [
-            code_block("sh", result["command"]),
-            f"It took {result['seconds']:,.0f} s on {machines[0]}, and was tested on {machines[1]}. "
-            f"`{RESULT}` has all settings.",
-        ],
-    }
-    summary = f"A model of {result['parameters']:,} parameters, from an experiment on the {PAPER}. {task.describe()}"
-    metadata: dict[str, Any] = {"pipeline": task.head.pipeline, "scored_on": (data, "test"), "license": task.licence}
-    return write_card(f"{data}-{result['model']}", summary, task.usage(name), sections, scores=test, **metadata)

@@ -1,5 +1,6 @@
 """Goes through the runs of a task, and trains and tests those that are not done."""
 
+import json
 import logging
 import os
 from collections.abc import Iterable
@@ -8,21 +9,21 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from accelerate import PartialState
-from transformers import set_seed
+from transformers import PreTrainedModel, TrainerState
+from transformers.utils import CONFIG_NAME
 
-from .. import UniversalTransformerConfig
-from ..card import CARD
+from .. import UniversalTransformerConfig, publishing
+from ..card import CARD, RESULT, task_card
 from ..errors import UsageError
-from ..publishing import DRAFT, card_files, publish, writing
-from ..training import output as folder
+from ..publishing import CHECKPOINTS, Files, publish
+from ..training import checkpoints, runner
 from ..training.callbacks import KeepBest
-from ..training.driver import draft, fit
-from ..training.settings import Arguments, training_arguments
+from ..training.settings import training_arguments
+from ..training.trainer import CheckedTrainer
 from . import record
 from .presets import TASKS, Run, plan
+from .rows import OnDemand, batched
 from .task import Result, Task
-from .validation import Validation, outcome
 
 logger = logging.getLogger(__name__)
 
@@ -64,87 +65,80 @@ def reproduce(
         raise UsageError(f"The task {task} {need}.")
     source = None if data is None else os.path.expanduser(data)
 
-    results, code = (
-        [],
-        {"preset": Path(preset).stem, **record.software()},
-    )  # Before training, which may outlast a commit.
+    results, code = [], {"preset": Path(preset).stem, **record.software()}  # training may outlast a commit
     for run in runs:
-        place, work = output / run.folder, kind(run.part, source, **run.options)
         about = {"command": record.command(run, os.fspath(preset), source, settings), **code}
-        result = _result(work, run, place, about, validation_only, overwrite)
-        results += [result] if result else []
+        job = TaskJob(kind(run.part, source, **run.options), run, output / run.folder, about, not validation_only)
+        results += filter(None, [job.result(overwrite)])
     tested = [result for result in record.results_in(output) if result["task"] == runs[0].task and "test" in result]
     if results and tested:
-        for name, picture in kind.draw_results(tested).items():
-            picture.save(output / name)
+        with publishing.claim(output, wait=True):  # other seeds may be running into the same folder
+            publish(output, kind.draw_results(tested), new_model=False)
     return results
 
 
-def _result(
-    task: Task, run: Run, place: Path, about: dict[str, Any], validation_only: bool, overwrite: bool
-) -> Result | None:
-    args = _arguments(task, run, place)
-    config = UniversalTransformerConfig(**run.config, **task.load(_rows(args), run.seed))
-    wanted = folder.describe(**asdict(run), processes=args.world_size, data=task.fingerprint())
-    main = args.process_index == 0
-    with folder.claim(place):
-        if (result := record.earlier_result(place, wanted, overwrite)) is None:
-            checkpoint = folder.find_checkpoint(place, record.identity(wanted), overwrite)
-            set_seed(run.seed)
-            task.initialise(model := task.head.kind(config))
-            logger.info(f"{run.folder}: {model.num_parameters():,} parameters, {args.max_steps:,} updates.")
-            parts = {
-                "train_dataset": task.ordered(args.train_batch_size, _rows(args), run.seed),
-                "eval_dataset": task.validation,
-                "data_collator": task.collate,
-                "processing_class": task.tokenizer,
-                "passes": lambda batch: [task.embed(model, batch)],
-                "score": lambda: {"score": task.validate(model.eval())},
-            }
-            callbacks = [KeepBest(itemgetter("score")), Validation(task.perfect)]
-            trainer = fit(place, record.identity(wanted), checkpoint, model, args, callbacks, **parts)
-            result = {**wanted, **about, **record.hardware(args.device), "parameters": model.num_parameters()}
-            result |= outcome(trainer.state)
-            task.finish(model)
-            draft(trainer, place)
-            if main:
-                record.write_result(place, result)
-                publish(place, [record.RESULT])
-                folder.write_record(place, record.identity(wanted), finished=True)
-        if main and not validation_only and ("test" not in result or result["options"] != wanted["options"]):
-            result |= {"options": wanted["options"], "command": about["command"]}
-            _test(task, place, result, args.device)
-    PartialState().wait_for_everyone()
-    return result if main else None
+class TaskJob:
+    """One run of a task, for the runner."""
 
+    def __init__(self, task: Task, run: Run, place: Path, about: dict[str, Any], tests: bool) -> None:
+        self.task, self.run, self.place, self.about, self.tests = task, run, place, about, tests
+        defaults = dict(predict_with_generate=False, prediction_loss_only=True, remove_unused_columns=False)
+        fixed = {"output_dir": str(place / CHECKPOINTS), "seed": run.seed, "load_best_model_at_end": True}
+        fixed["ponder_warmup_steps"] = run.ponder_warmup_steps
+        self.args = args = training_arguments(1, defaults | run.arguments | fixed)
+        self.rows = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        self.config = UniversalTransformerConfig(**run.config, **task.load(self.rows, run.seed))
+        self.wanted = checkpoints.describe(**asdict(run), processes=args.world_size, data=task.fingerprint())
+        self.identity = record.identity(self.wanted)
 
-def _arguments(task: Task, run: Run, place: Path) -> Arguments:
-    defaults: dict[str, Any] = dict(predict_with_generate=False, prediction_loss_only=True, remove_unused_columns=False)
-    if task.orders_rows:
-        defaults["train_sampling_strategy"] = "sequential"
-    given = {"output_dir": str(place / folder.CHECKPOINTS), "seed": run.seed, "load_best_model_at_end": True}
-    args = training_arguments(1, defaults | run.arguments | given)
-    args.metric_for_best_model, args.greater_is_better, args.ponder_warmup_steps = (
-        "score",
-        True,
-        run.ponder_warmup_steps,
-    )
-    return args
+    def result(self, overwrite: bool) -> Result | None:
+        """A run that has finished is not trained again, and is tested only if that has changed."""
+        with checkpoints.claim(self.place):
+            if result := record.earlier_result(self.place, self.wanted, overwrite):
+                if self.args.process_index:
+                    return None
+                if self.tests and ("test" not in result or result["options"] != self.wanted["options"]):
+                    result |= {"options": self.wanted["options"], "command": self.about["command"]}
+                    publish(self.place, self._report(self.place, result), new_model=False)
+                return result
+        return runner.run(self, self.place, overwrite)
 
+    def model(self, checkpoint: Path | None) -> PreTrainedModel:
+        self.task.initialise(model := self.task.head.kind(self.config))
+        self.about |= {**record.hardware(self.args.device), "parameters": model.num_parameters()}
+        logger.info(f"{self.run.folder}: {model.num_parameters():,} parameters, {self.args.max_steps:,} updates.")
+        return model
 
-def _rows(args: Arguments) -> int:
-    return args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    def trainer(self, model: PreTrainedModel, checkpoint: Path | None) -> CheckedTrainer:
+        task, rows = self.task, self.task.training
+        if lengths := task.lengths():
+            rows = batched(rows, lengths, self.args.train_batch_size, self.rows, self.run.seed)
+        if isinstance(rows, OnDemand) and "train_sampling_strategy" not in self.run.arguments:
+            self.args.train_sampling_strategy = "sequential"  # they come in an order of their own
+        return CheckedTrainer(
+            model,
+            self.args,
+            [KeepBest(itemgetter("score"), task.perfect), record.Clock()],
+            passes=lambda batch: [task.embed(model, batch)],
+            score=lambda: {"score": task.validate(model.eval())},
+            train_dataset=rows,
+            eval_dataset=task.validation,
+            data_collator=task.collate,
+            processing_class=task.tokenizer,
+        )
 
+    def score(self, saved: Path, state: TrainerState) -> tuple[Result, Files]:
+        if changes := self.task.saved_settings():
+            publishing.write_json(saved / CONFIG_NAME, publishing.read_json(saved / CONFIG_NAME) | changes)
+        result = {**self.wanted, **self.about, **record.outcome(state)}
+        return result, self._report(saved, result)
 
-def _test(task: Task, place: Path, result: Result, device: Any) -> None:
-    """Tests the model as it was saved, which is the one that the card describes."""
-    model = task.head.kind.from_pretrained(place).to(device)
-    result["test"], result["tested_on"] = task.test(model), record.hardware(device)  # Speeds depend on it.
-    pictures = task.draw_model(model, result)
-    card = record.model_card(task, result, place.name, list(pictures))
-    record.write_result(place, result)
-    with writing(place):
-        (place / DRAFT / CARD).write_text(card, encoding="utf-8")
-        for name, picture in pictures.items():
-            picture.save(place / DRAFT / name)
-    publish(place, [record.RESULT, *card_files(place)], new_model=False)
+    def _report(self, saved: Path, result: Result) -> Files:
+        """Adds the test to the result, unless the test data is to be left alone."""
+        files: Files = {}
+        if self.tests:
+            model = self.task.head.kind.from_pretrained(saved).to(self.args.device)
+            result["test"], result["tested_on"] = self.task.test(model), record.hardware(model.device)
+            files = self.task.draw_model(model, result)
+            files = files | {CARD: task_card(self.task, result, self.place.name, list(files))}
+        return files | {RESULT: json.dumps(result, indent=1) + "\n"}

@@ -15,7 +15,8 @@ from ..inference.heads import Tagger
 from ..model.validation import IGNORED
 from ..plots import Picture
 from ..plots.depth import Problem, plot_depth
-from .task import Generated, Result, Row, Task
+from .rows import generated
+from .task import Result, Row, Task
 
 _USAGE = """import transformers_ut
 from transformers import AutoModelForTokenClassification, AutoTokenizer
@@ -42,7 +43,7 @@ class Tagging(Task):
         raise NotImplementedError
 
     def rows(self, split: str, number: int, size: int) -> list[Row]:
-        return list(Generated(f"{split} {size}", number, lambda rng, _: self.example(split, size, rng)))
+        return list(generated(f"{split} {size}", number, lambda rng, _: self.example(split, size, rng)))
 
     def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
         sources = [row["source"] for row in rows]
@@ -82,11 +83,10 @@ class ThinkLonger(Tagging):
             return batch
         return {**batch, "num_encoder_steps": math.ceil(self.steps_per_token * batch["input_ids"].shape[1])}
 
-    def finish(self, model: PreTrainedModel) -> None:
-        """It is saved with the cap of its largest test. That of training is too low even for training's sizes."""
-        if self.think_longer:
-            (row,) = self.rows("test", 1, self._sizes()[-1])
-            model.config.num_encoder_steps = math.ceil(self.steps_per_token * len(row["target"]))
+    def saved_settings(self) -> dict[str, Any]:
+        """The cap of its largest test. That of training is too low even for training's sizes."""
+        (row,) = self.rows("test", 1, self._sizes()[-1])
+        return {"num_encoder_steps": math.ceil(self.steps_per_token * len(row["target"]))} if self.think_longer else {}
 
     def _sizes(self) -> list[int]:
         return sorted({math.ceil(factor * getattr(self, self.problem.setting)) for factor in self.test_factors})

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -30,7 +29,6 @@ class Task:
     head: ClassVar[type[Head]]
     parts: ClassVar[tuple[str, ...]]
     needs_data: ClassVar[bool] = True
-    orders_rows: ClassVar[bool] = True  # If not, Trainer shuffles them. Generated rows come in the curriculum's order.
     perfect: ClassVar[float | None] = None  # The validation score at which training stops early.
     test_only: ClassVar[tuple[str, ...]] = ()  # Settings whose change needs a new test, but no new training.
     licence: ClassVar[str] = "apache-2.0"
@@ -54,9 +52,9 @@ class Task:
         """A batch, labels included."""
         raise NotImplementedError
 
-    def ordered(self, batch: int, rows: int, seed: int) -> Sequence[Row]:
-        """What Trainer reads, in a run of `rows` rows."""
-        return self.training
+    def lengths(self) -> list[int]:
+        """Of the training rows, if they are to be batched with rows of like length."""
+        return []
 
     def validate(self, model: PreTrainedModel) -> float:
         """The score by which checkpoints and seeds are chosen. Higher is better."""
@@ -81,8 +79,9 @@ class Task:
     def initialise(self, model: PreTrainedModel) -> None:
         """Changes a new model's weights before training."""
 
-    def finish(self, model: PreTrainedModel) -> None:
-        """Changes a trained model before it is saved."""
+    def saved_settings(self) -> dict[str, Any]:
+        """Config fields in which the saved model differs from the one in training."""
+        return {}
 
     def embed(self, model: PreTrainedModel, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's arguments for what `collate` gave."""
@@ -122,26 +121,3 @@ class Task:
             for steps in (value for name, value in output.items() if name.endswith("ponder_steps")):
                 total, tokens = total + int(steps.sum()), tokens + int(steps.count_nonzero())
         return total / tokens
-
-
-class Generated(Sequence[Row]):
-    """Rows made on demand, each from a seed of its own, so that a resumed run sees those of an unbroken one.
-
-    `make` also gets the share of the rows that come before, for a curriculum.
-    """
-
-    def __init__(self, name: str, rows: int, make: Callable[[random.Random, float], Row]) -> None:
-        self.name, self.rows, self.make = name, rows, make
-
-    def __len__(self) -> int:
-        return self.rows
-
-    def __getitem__(self, index: Any) -> Any:
-        if not 0 <= index < self.rows:
-            raise IndexError(index)
-        return self.make(random.Random(f"{self.name} {index}"), index / self.rows)
-
-
-def grown(final: int, progress: float, curriculum: float) -> int:
-    """A size that rises from 2 to `final` over the first `curriculum` share of training."""
-    return final if progress >= curriculum else min(final, 2 + int((final - 1) * progress / curriculum))

@@ -20,7 +20,6 @@ from ..plots import Picture, plot_tradeoff
 from ..plots.words import plot_word_steps
 from ..training import evaluate
 from . import sources
-from .batches import Batched
 from .strings import collate_pairs
 from .task import Result, Row, Task
 
@@ -54,10 +53,9 @@ class Translation(Task):
         batch = collate_pairs(self.tokenizer, rows)
         return {name: value[:, : self.max_length].contiguous() for name, value in batch.items()}
 
-    def ordered(self, batch: int, rows: int, seed: int) -> Sequence[Row]:
+    def lengths(self) -> list[int]:
         targets = (pairs["target"] for pairs in cast(Dataset, self.training).iter(10_000))
-        lengths = [len(ids) for texts in targets for ids in self.tokenizer(texts, verbose=False).input_ids]
-        return Batched(self.training, lengths, batch, rows, seed)
+        return [len(ids) for texts in targets for ids in self.tokenizer(texts, verbose=False).input_ids]
 
     def validate(self, model: PreTrainedModel) -> float:
         return self._scores(model, self.validation, num_beams=1, use_cache=True, batch_size=256)["bleu"]

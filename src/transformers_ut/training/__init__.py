@@ -5,7 +5,7 @@ from ..inference.evaluation import evaluate, generate, sweep_steps, sweep_thresh
 from ..inference.loading import load_model
 from ..inference.metrics import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
 from .ponder import PonderCallback
-from .trainer import train
+from .user_job import train
 
 __all__ = [
     "Bleu",

@@ -24,16 +24,12 @@ class Progress(ProgressCallback):
         if sys.stderr.isatty():  # a second bar fills a log file with cursor moves
             super().on_prediction_step(*args, **kwargs)
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **kwargs: Any
-    ) -> None:
+    def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: Any, **_: Any) -> None:
         if self.training_bar is not None and "loss" in logs:
             steps = "+".join(f"{value:.1f}" for name, value in logs.items() if name.endswith("ponder_steps"))
             self.training_bar.set_postfix_str(f"loss {logs['loss']:.3f}, ponder steps {steps}", refresh=False)
 
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, Any], **_: Any
-    ) -> None:
+    def on_evaluate(self, args: Any, state: TrainerState, control: TrainerControl, metrics: Any, **_: Any) -> None:
         super().on_evaluate(args, state, control)
         if self.training_bar is not None:
             names = [name for name in _SHOWN if f"eval_{name}" in metrics]
@@ -44,19 +40,18 @@ class Progress(ProgressCallback):
 class KeepBest(TrainerCallback):
     """Saves at each validation and validates the last update, so that Trainer can choose among them all."""
 
-    def __init__(self, merit: Callable[[dict[str, Any]], float]) -> None:
-        self.merit = merit
+    def __init__(self, merit: Callable[[dict[str, Any]], float], perfect: float | None = None) -> None:
+        self.merit, self.perfect = merit, perfect
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         control.should_evaluate |= state.global_step >= state.max_steps
 
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, Any], **_: Any
-    ) -> None:
+    def on_evaluate(self, args: Any, state: TrainerState, control: TrainerControl, metrics: Any, **_: Any) -> None:
         metrics["eval_merit"] = self.merit({name.removeprefix("eval_"): value for name, value in metrics.items()})
         if metrics["eval_" + args.metric_for_best_model.removeprefix("eval_")] == state.best_metric:
             state.best_global_step = state.global_step  # of equals, the one that has trained for longer
         control.should_save = True
+        control.should_training_stop |= metrics["eval_merit"] == self.perfect
 
 
 class SaveOnSignal(TrainerCallback):
@@ -86,10 +81,10 @@ class SaveOnSignal(TrainerCallback):
             raise KeyboardInterrupt
         self._asked = True
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._asked:
             control.should_save = True
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._asked:
             raise KeyboardInterrupt

@@ -3,20 +3,26 @@
 So a loop learns to think for many steps, while an update pays for only a few.
 """
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, fields
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..configuration_universal_transformer import check_count, part_name
-from ..errors import UsageError
+from ..data.symbols import empty_cells, symbol_ids
+from ..errors import UsageError, listed
+from ..inference.heads import Head, Symbols
+from ..inference.heads.labels import names_of
+from ..inference.settings import convert
 from ..model.validation import IGNORED
-from .driver import CheckedTrainer
+from .trainer import CheckedTrainer
 
 _REVEAL = 0.25
 # A row is solved once each right label is this likely. If it left as soon as the best guesses were right, the model
@@ -24,6 +30,8 @@ _REVEAL = 0.25
 _SURE = 0.95
 
 Row = dict[str, Any]  # its `input_ids`, `labels` and `initial_state`, without padding, and the `turns` that it has had
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,13 +70,33 @@ class Recipe:
             )
 
 
+def take_recipe(head: type[Head], settings: dict[str, Any], untied: bool) -> tuple[Recipe | None, dict[str, Any]]:
+    """The head's recipe, if it has one, and those of its values that were taken out of `settings`."""
+    kinds = {field.name: field.type for field in fields(Recipe) if field.name in settings}
+    own = {name: convert(name, settings.pop(name), kind) for name, kind in kinds.items()}
+    if own and head is not Symbols:
+        raise UsageError(f"`{min(own)}` applies only if `head` is {Symbols.name!r}.")
+    if untied and (looped := own.keys() & {"steps_per_update", "carry_updates", "carry_pool"}):
+        raise UsageError(f"`{min(looped)}` does not apply to `untied` layers, which run once.")
+    return Recipe(**own) if head is Symbols else None, own
+
+
 class CarryingTrainer(CheckedTrainer):
     """Unsolved rows queue for the first places of a later update. The loader's rows for those are passed over."""
 
-    def __init__(self, *args: Any, recipe: Recipe, tokens: list[int], empty: list[int], **kwargs: Any) -> None:
-        """`tokens` has the token of each label, and `empty` those of an empty cell."""
+    def __init__(self, *args: Any, recipe: Recipe, rows: Dataset, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.recipe, self.tokens, self.empty = recipe, torch.tensor(tokens), torch.tensor(empty)
+        recipe.check_model(self.model.config)
+        if empty := sorted(empty_cells(rows)):
+            reveals = " In training, some are given away, so that there are easy rows too. `reveal` 0 turns that off."
+            logger.info(f"Empty cells are {listed(empty)}.{reveals * (recipe.reveal != 0)}")
+        elif recipe.reveal:
+            raise UsageError("`reveal` needs rows whose solutions fill in the empty cells and keep the others.")
+        self.recipe = recipe
+        self.tokens, self.empty = (  # the token of each label, and those of an empty cell
+            torch.tensor([ids[0] for ids in symbol_ids(self.processing_class, symbols)] if symbols else [])
+            for symbols in (names_of(self.model.config), empty)
+        )
         self.steps, self.turns = recipe.steps(self.model.config), recipe.turns(self.model.config)
         self.carried: list[Row] = []
 
@@ -132,19 +160,20 @@ class CarryingTrainer(CheckedTrainer):
                 ]
         return (total, {}) if return_outputs else total
 
-    def _file(self, checkpoint: str) -> Path:
+    def _file(self, checkpoint: str | Path) -> Path:
         return Path(checkpoint, f"carried_{self.args.process_index}.pt")
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        Path(output_dir).mkdir(parents=True, exist_ok=True)
-        torch.save(self.carried, self._file(output_dir))
-        self.accelerator.wait_for_everyone()  # before the file that marks the checkpoint as whole
+    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.is_in_train and not self.args.save_only_model:  # a checkpoint
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+            torch.save(self.carried, self._file(output_dir))
+            self.accelerator.wait_for_everyone()  # before the file that marks the checkpoint as whole
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
+    def fit(self, checkpoint: Path | None) -> None:
         if checkpoint and not self.args.save_only_model:
             self.carried = torch.load(self._file(checkpoint), map_location="cpu", weights_only=True)
+        super().fit(checkpoint)
 
 
 def _rows(batch: dict[str, Tensor]) -> list[Row]:

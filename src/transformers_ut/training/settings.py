@@ -13,6 +13,7 @@ from ..configuration_universal_transformer import check_count
 from ..errors import UsageError, gist
 from ..inference.metrics import LOWER_IS_BETTER
 from ..inference.settings import convert, split_config
+from ..integrations.compat import cpu_capabilities
 
 _ARGUMENTS = {field.name: field.type for field in fields(Seq2SeqTrainingArguments)}
 _REFUSED = {
@@ -32,6 +33,7 @@ _POSITIVE = (
 _OF_A_LOOP = ("halting", "ponder_", "max_extra_steps", "depth_distribution", "backprop_steps", "cache_steps")
 
 _MANY_ROWS, _WIDE = 10_000, 768
+_BFLOAT16_WORK = 2**24  # multiplications in one projection; with fewer, the casts cost more than they save
 _EPOCHS, _MIN_STEPS, _MAX_STEPS = 20, 1_500, 100_000
 
 logger = logging.getLogger(__name__)
@@ -108,6 +110,15 @@ def fine_tuning_rate(width: int) -> float:
     return 3e-4 if width < _WIDE else 7e-5
 
 
+def bfloat16_pays(device: torch.device, width: int, tokens: float) -> bool:
+    """For a batch of so many tokens. Decided by the kind of device, not by a timing, so that two runs round alike."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and cpu_capabilities().get("avx512_bf16", False)
+    return native and tokens * width**2 >= _BFLOAT16_WORK
+
+
 def training_arguments(rows: int, given: dict[str, Any]) -> Arguments:
     """The given arguments, over defaults that suit a small model. The schedule follows the number of rows."""
     batch_size = given.get("per_device_train_batch_size", 32)
@@ -120,7 +131,7 @@ def training_arguments(rows: int, given: dict[str, Any]) -> Arguments:
         "weight_decay": 0.01,
         "eval_strategy": "steps",
         "predict_with_generate": True,
-        "save_total_limit": 1,
+        "save_total_limit": 2,  # the best, and the last to resume from
         "hub_strategy": "end",
         "use_cpu": not torch.accelerator.is_available(),  # without it, launched CPU processes each train alone
     }
@@ -146,4 +157,8 @@ def training_arguments(rows: int, given: dict[str, Any]) -> Arguments:
     for name, steps in (("eval_steps", interval), ("save_steps", interval), ("logging_steps", max(total // 100, 1))):
         if name not in given:
             setattr(args, name, steps)
+    if given.get("load_best_model_at_end", True) and "no" not in (args.eval_strategy, args.save_strategy):
+        args.load_best_model_at_end = True
+        if not best:
+            args.metric_for_best_model, args.greater_is_better = "merit", True
     return args

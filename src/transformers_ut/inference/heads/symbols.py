@@ -1,23 +1,19 @@
 """A symbol for each character of a string, as when a puzzle is filled in. The defaults suit a loop that thinks long."""
 
-import logging
 from operator import eq
 from typing import Any
 
 from datasets import Dataset
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ... import UniversalTransformerForTokenClassification
-from ...data.symbols import alphabet, check_row, empty_cells, symbol_ids, symbol_tokenizer, tokenize_symbols
+from ...data.symbols import alphabet, check_row, symbol_ids, symbol_tokenizer, tokenize_symbols
 from ...data.token_ids import MAX_ROW_TOKENS
-from ...errors import UsageError, listed
-from ...training.carry import CarryingTrainer, Recipe
+from ...errors import UsageError
 from .base import Lengths, Output, mean_steps, within_positions
 from .labels import Labelling, names_of
 
 _WIDTH, _HEAD_SIZE, _CAP, _UNTIED_LAYERS = 96, 16, 256, 16
-
-logger = logging.getLogger(__name__)
 
 
 def grid_of(config: Any) -> list[int] | None:
@@ -30,7 +26,6 @@ class Symbols(Labelling):
     scores = ("exact_match", "accuracy")
     unused = (*Labelling.unused, "tokenizer", "vocab_size")
     arguments = {"optim": "muon", "learning_rate": 4e-3, "warmup_steps": 0.02, "max_steps": 4000}
-    recipe = Recipe
     pipeline, title, row = "token-classification", "model of symbols", "string"
     call = '"your string", ignore_labels=[]'
 
@@ -81,23 +76,6 @@ class Symbols(Labelling):
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
         cls.check(rows, grid_of(config))
         return tokenize_symbols(rows, tokenizer, names_of(config)), 0
-
-    @classmethod
-    def trainer_parts(cls, model: PreTrainedModel, tokenizer: Any, rows: Dataset, recipe: Recipe) -> dict[str, Any]:
-        recipe.check_model(model.config)
-        empty = sorted(empty_cells(rows))
-        if not empty and recipe.reveal:
-            raise UsageError("`reveal` needs rows whose solutions fill in the empty cells and keep the others.")
-        if empty:
-            logger.info(f"Empty cells are {listed(empty)}.")
-        if empty and recipe.reveal != 0:
-            logger.info("In training, some are given away, so that there are easy rows too. `reveal` 0 turns that off.")
-        return {
-            "kind": CarryingTrainer,
-            "recipe": recipe,
-            "tokens": [ids[0] for ids in symbol_ids(tokenizer, names_of(model.config))],
-            "empty": [ids[0] for ids in symbol_ids(tokenizer, empty)] if empty else [],
-        }
 
     def read(self, texts: list[Any]) -> list[dict[str, Any] | None]:
         limit = within_positions(self.model.config, MAX_ROW_TOKENS)

@@ -18,9 +18,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from .. import publishing
 from ..errors import UsageError
-from ..publishing import CHECKPOINTS, RUN_RECORD, check_free, checksums, is_unfinished, read_json, write_json
-from ..publishing import publish as publish
-from ..publishing import writing as writing
+from ..publishing import CHECKPOINTS, RUN_RECORD, check_free, checksums, is_unfinished, read_json, write_json, writing
 
 _CHECKSUMS = "_checksums.json"
 _AGAIN = "Restore it from a copy, or set `overwrite` to start again."
@@ -49,10 +47,11 @@ def claim(output: Path) -> Iterator[None]:
         yield
 
 
-def find_checkpoint(output: Path, run: dict[str, Any], overwrite: bool, *needed: str) -> Path | None:
+def find(output: Path, run: dict[str, Any], overwrite: bool) -> Path | None:
     """The checkpoint from which this run resumes, or None for a fresh start. Raises if that would lose something."""
     recorded, checkpoints = (output / RUN_RECORD).exists(), _checkpoints(output)
-    if foreign := [path for path in checkpoints if not (recorded and _step(path))]:
+    foreign = [path for path in checkpoints if not (recorded and _step(path))]
+    if foreign := foreign or [path for checkpoint in checkpoints for path in _added(checkpoint)]:
         raise UsageError(f"Trainer would delete {foreign[0]}, which transformers-ut did not write. Move it away.")
     earlier = read_json(output / RUN_RECORD).get("run")
     resumes = is_unfinished(output) and isinstance(earlier, dict) and not differences(earlier, run)
@@ -69,11 +68,11 @@ def find_checkpoint(output: Path, run: dict[str, Any], overwrite: bool, *needed:
         names = {path.name for path in output.iterdir() if not path.name.startswith(".")}
         if names - {CHECKPOINTS} or (not recorded and any(output.glob(f"{CHECKPOINTS}/[!_]*"))):
             raise UsageError(f"{output} is not empty. Choose another folder, or set `overwrite` to write into it.")
-    check_free(output, needed)
+    check_free(output)
     return _last_whole(checkpoints, overwrite) if resumes and checkpoints else None
 
 
-def begin(output: Path, run: dict[str, Any], checkpoint: Path | None) -> None:
+def begin(output: Path, record: dict[str, Any], checkpoint: Path | None) -> None:
     """Records the run, and removes checkpoints that are another run's or that it has passed over."""
     processes = PartialState()
     processes.wait_for_everyone()  # all have looked at the folder
@@ -81,14 +80,14 @@ def begin(output: Path, run: dict[str, Any], checkpoint: Path | None) -> None:
         for other in _checkpoints(output):
             if checkpoint is None or _step(other) > _step(checkpoint):
                 shutil.rmtree(other, ignore_errors=True)
-        write_record(output, run, finished=False)
+        write_record(output, record, finished=False)
     processes.wait_for_everyone()
 
 
-def write_record(output: Path, run: dict[str, Any], finished: bool) -> None:
+def write_record(output: Path, record: dict[str, Any], finished: bool) -> None:
     with writing(output):
         (output / CHECKPOINTS).mkdir(exist_ok=True)
-        write_json(output / RUN_RECORD, {"finished": finished, "run": run})
+        write_json(output / RUN_RECORD, {"finished": finished, **record})
 
 
 def write_checksums(checkpoint: Path) -> None:
@@ -129,6 +128,13 @@ def _damaged(checkpoint: Path, weights_only: bool = False) -> list[Path]:
         return [checkpoint / _CHECKSUMS]
     names = [name for name in saved if not weights_only or name.startswith(("model", "config.json"))]
     return [checkpoint / name for name in names if checksums(checkpoint / name).get(".") != saved[name]]
+
+
+def _added(checkpoint: Path) -> list[Path]:
+    """The files that were put there after it was saved."""
+    saved = read_json(checkpoint / _CHECKSUMS)
+    files = [path for path in checkpoint.rglob("[!._]*") if saved and path.is_file() and path.suffix != ".pyc"]
+    return [path for path in files if path.relative_to(checkpoint).as_posix() not in saved]
 
 
 def _checkpoints(output: Path) -> list[Path]:

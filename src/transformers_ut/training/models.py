@@ -1,26 +1,53 @@
-"""Makes a trained model ready for new data: another head, new tokens, and every weight that still has a place."""
+"""The model for a user's rows: a new one, or a trained one with another head, new tokens and all weights that fit."""
 
+import copy
 import logging
 import os
 from typing import Any
 
+import pyarrow.compute as pc
 import torch
 from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import UniversalTransformerConfig
+from ..data import load_tokenizer, train_tokenizer
 from ..data.tokenization import grow_vocabulary
 from ..errors import UsageError, count
 from ..inference.heads import Head, saved_head
+from ..inference.heads.base import within_positions
 from ..inference.loading import LABELS, open_model, saved_config, saved_labels
 from ..inference.settings import check_parts
-from .settings import early_exit
+from .rows import default_tokenizer
+from .settings import default_config, early_exit, untie
 
 logger = logging.getLogger(__name__)
 
 
+def new_model(
+    head: type[Head], data: list[Dataset], tokenizer: Any, config: dict[str, Any], untied: bool = False
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """An untrained model. `vocab_size` is the most tokens to learn, and the model takes as many as there are."""
+    config = default_config(len(data[0]), head.defaults(config, untied) | config, untied)
+    check_parts(UniversalTransformerConfig(**config), config)  # a wrong value should not wait for the tokenizer
+    config = untie(config, head.depths()) if untied else config
+    size = config.pop("vocab_size", None)
+    if tokenizer is None:
+        tokenizer = head.new_tokenizer(data[0]) or train_tokenizer(data[0], default_tokenizer(data[0]), size)
+    elif tokenizer in ("characters", "words", "subwords"):
+        tokenizer = train_tokenizer(data[0], tokenizer, size)
+    else:
+        tokenizer = load_tokenizer(tokenizer) if isinstance(tokenizer, str | os.PathLike) else copy.deepcopy(tokenizer)
+        grow(tokenizer, data[0], size)
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = {"vocab_size": len(tokenizer), "decoder_start_token_id": tokenizer.pad_token_id, **ids, **config}
+    model = head.kind(UniversalTransformerConfig(**config, **head.configure(data, None)))
+    head.initialize(model, data[0])
+    return model, tokenizer
+
+
 def trained_model(
-    head: type[Head], data: list[Dataset], name: str | os.PathLike[str], given: dict[str, Any], **options: Any
+    head: type[Head], data: list[Dataset], name: Any, given: dict[str, Any], trust_remote_code: bool = False
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The model to fine-tune. It keeps its output layer if it has this head and these labels."""
     saved = saved_config(name)
@@ -34,7 +61,7 @@ def trained_model(
     keeps = same and fields.get("id2label", earlier.id2label) == earlier.id2label
     # Labels that are about to go must not count against the given settings.
     changes = given | (fields if keeps else dict.fromkeys(LABELS))
-    model, tokenizer = open_model(name, changes, will_generate=head.kind.can_generate(), **options)
+    model, tokenizer = open_model(name, changes, trust_remote_code, will_generate=head.kind.can_generate())
     vars(model.config).pop("calibrated_from", None)
     check_parts(model.config, given)
     model = own_weights(model) if keeps else _with_head(head, model, tokenizer, given, fields)
@@ -65,6 +92,16 @@ def own_weights(model: PreTrainedModel) -> PreTrainedModel:
         parameter.data = parameter.data.to(torch.float32, copy=True)
     model.config.dtype = torch.float32
     return model.float()
+
+
+def prepare_generation(model: PreTrainedModel, encoded: Dataset, length: int | None, beams: int | None) -> None:
+    """By default an output may be twice as long as the longest target, or as long as a causal model's longest row."""
+    generation = model.generation_config
+    longest = pc.max(pc.list_value_length(encoded.data.column("labels"))).as_py()
+    earlier = generation.max_new_tokens + 1 if generation.max_new_tokens else generation.max_length or 0
+    length = length or within_positions(model.config, max((1 + model.config.is_encoder_decoder) * longest + 1, earlier))
+    generation.max_length, generation.max_new_tokens = None, max(length - 1, 1)
+    generation.num_beams, generation.use_cache = beams or generation.num_beams, model.config.use_cache
 
 
 def _with_head(
