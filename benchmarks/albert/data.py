@@ -12,7 +12,7 @@ from torch import Tensor
 
 from transformers_ut.data import read_labelled, read_tagged, tokenize_labelled, tokenize_tagged
 from transformers_ut.inference.metrics import entity_scores
-from transformers_ut.training.preparation import CUT
+from transformers_ut.training.rows import CUT
 
 _FREQUENT, _SLOWEST = 5, 12  # A word that occurs this often may be among this many.
 

@@ -40,7 +40,10 @@ def trained_card(name: str, model: PreTrainedModel, head: Any, results: dict[str
         ],
         "Settings": [code_block("yaml", yaml.safe_dump(run["settings"], allow_unicode=True, sort_keys=False).strip())],
     }
-    usage, base = pipeline_usage(head.pipeline, name, head.call), None if local else source
+    call, fields = head.call, vars(model.config)
+    if fields.get("finetuning_task") == "pairs" and not fields.get("join_pairs"):
+        call = call.replace('"your text"', '{"text": "your text", "text_pair": "its pair"}')
+    usage, base = pipeline_usage(head.pipeline, name, call), None if local else source
     scores = {key: value for key, value in results.items() if isinstance(value, float)}
     return write_card(name, summary, usage, sections, pipeline=head.pipeline, scores=scores, base_model=base)
 
@@ -62,7 +65,7 @@ def task_card(task: Any, result: dict[str, Any], name: str, pictures: list[str])
             f"`{RESULT}` has all settings.",
         ],
     }
-    summary = f"A model of {result['parameters']:,} parameters, from an experiment on the {PAPER}. {task.describe()}"
+    summary = f"A model of {result['parameters']:,} parameters, from an experiment on the {PAPER}. {task.summary}"
     metadata: dict[str, Any] = {"pipeline": task.head.pipeline, "scored_on": (data, "test"), "license": task.licence}
     return write_card(f"{data}-{result['model']}", summary, task.usage(name), sections, scores=test, **metadata)
 

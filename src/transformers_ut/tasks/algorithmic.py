@@ -77,7 +77,8 @@ class Algorithmic(Strings):
             scores[f"sequence_accuracy_from_{long}"] = fmean(outputs[at] == rows[at]["target"] for at in quarter)
         return {**scores, "by_length": bands}
 
-    def describe(self) -> str:
+    @property
+    def summary(self) -> str:
         return _PROBLEMS[self.part]
 
     def _rows(self, name: str, rows: int, longest: int) -> list[Row]:

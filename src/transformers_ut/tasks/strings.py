@@ -3,38 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..card import pipeline_usage
 from ..data import train_tokenizer
 from ..inference.heads import Seq2Seq
 from ..inference.heads.base import decode
+from ..inference.metrics import ExactMatch, TokenAccuracy
 from ..model.validation import IGNORED
-from ..training import ExactMatch, TokenAccuracy
-from .task import Row, Task
-
-_BATCH = 100
+from .task import BATCH, Row, Task
 
 
 def character_tokenizer(alphabet: str) -> PreTrainedTokenizerBase:
     return train_tokenizer(Dataset.from_dict({"source": [alphabet]}), "characters")
 
 
-def _padded(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> Tensor:
-    """With ignored labels. The tokenizer's own padding takes longer than a small model's update on a GPU."""
-    rows = tokenizer(texts, return_attention_mask=False).input_ids
-    grid = np.full((len(rows), max(map(len, rows))), IGNORED, np.int64)
-    for at, ids in enumerate(rows):
-        grid[at, : len(ids)] = ids
-    return torch.from_numpy(grid)
-
-
 def collate_pairs(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Row]) -> dict[str, Tensor]:
-    source, target = (_padded(tokenizer, [row[side] for row in rows]) for side in ("source", "target"))
+    """The tokenizer's own padding takes longer than a small model's update on a GPU."""
+    sides = (tokenizer([row[side] for row in rows]).input_ids for side in ("source", "target"))
+    source, target = (pad_sequence(list(map(torch.tensor, ids)), True, IGNORED) for ids in sides)
     real = source != IGNORED
     return {"input_ids": source.where(real, tokenizer.pad_token_id), "attention_mask": real.long(), "labels": target}
 
@@ -66,8 +57,8 @@ class Strings(Task):
         """The greedy output for each row."""
         sources = sorted({row["source"] for row in rows}, key=lambda source: (len(source), source))
         outputs = {}
-        for start in range(0, len(sources), _BATCH):
-            batch = sources[start : start + _BATCH]
+        for start in range(0, len(sources), BATCH):
+            batch = sources[start : start + BATCH]
             inputs = self.tokenizer(batch, padding=True, return_tensors="pt").to(model.device)
             written = model.generate(**inputs, max_new_tokens=self.longest_output(batch[-1]), use_cache=True)
             for source, ids in zip(batch, written.tolist(), strict=True):

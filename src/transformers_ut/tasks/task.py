@@ -16,7 +16,7 @@ from ..plots import Picture
 Row = dict[str, Any]
 Result = dict[str, Any]  # what `result.json` holds
 
-_BATCH = 100
+BATCH = 100
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Task:
     test_only: ClassVar[tuple[str, ...]] = ()  # Settings whose change needs a new test, but no new training.
     licence: ClassVar[str] = "apache-2.0"
     validated_by: ClassVar[str]
-    summary: ClassVar[str]  # For the model card: what the model does, where the data is from, and what it cannot do.
+    summary: ClassVar[Any]  # For the model card: what the model does, where the data is from, and what it cannot do.
 
     def __post_init__(self) -> None:
         self.tokenizer: PreTrainedTokenizerBase
@@ -73,9 +73,6 @@ class Task:
         text = json.dumps([self.tokenizer.get_vocab(), sample], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    def describe(self) -> str:
-        return self.summary
-
     def initialise(self, model: PreTrainedModel) -> None:
         """Changes a new model's weights before training."""
 
@@ -102,8 +99,8 @@ class Task:
 
     def passes(self, model: Any, rows: Sequence[Row], **options: Any) -> Iterator[tuple[dict[str, Tensor], Any]]:
         """Each batch of the rows, in order, with the model's output."""
-        for start in range(0, len(rows), _BATCH):
-            batch = self.collate([rows[at] for at in range(start, min(start + _BATCH, len(rows)))])
+        for start in range(0, len(rows), BATCH):
+            batch = self.collate([rows[at] for at in range(start, min(start + BATCH, len(rows)))])
             batch = {name: value.to(model.device) for name, value in batch.items()}
             with torch.no_grad():
                 output = model(**self.embed(model, batch), **options)

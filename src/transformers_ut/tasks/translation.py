@@ -15,10 +15,10 @@ from transformers import PreTrainedModel
 
 from ..card import pipeline_usage
 from ..data import read_pairs, train_tokenizer
+from ..inference.evaluation import evaluate
 from ..inference.heads import Seq2Seq
 from ..plots import Picture, plot_tradeoff
 from ..plots.words import plot_word_steps
-from ..training import evaluate
 from . import sources
 from .strings import collate_pairs
 from .task import Result, Row, Task
@@ -76,7 +76,8 @@ class Translation(Task):
     def usage(self, name: str) -> str:
         return pipeline_usage(self.head.pipeline, name, f'"A dog runs on the beach.", max_new_tokens={self.max_length}')
 
-    def describe(self) -> str:
+    @property
+    def summary(self) -> str:
         assert self.data
         multi30k = "multi30k" in self.data.lower() or sources.search(self.data, "test_2016_flickr.en")
         return "It translates English into German. " + (
