@@ -106,13 +106,13 @@ def test_calibrate_shows_the_sweep_and_saves_its_choice(command, model, data, tm
     monkeypatch.setattr("transformers_ut.inference.calibration._ENOUGH_SECONDS", 0)
     folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("checkpoints"))
     sweep = json.loads(command("evaluate", folder, "--data", data, "--sweep", "--json").out)
-    status, out, err = command("calibrate", folder, "--data", data, "--max-drop", 0, "--plot", tmp_path / "a.svg")
+    status, out, err = command("calibrate", folder, "--data", data, "--max-drop", 1.5, "--plot", tmp_path / "a.svg")
     head, *rows = (line.split() for line in out.splitlines())
-    assert status == 0 and "exact_match was 1 on 4 rows" in err
-    assert head[-5:] == ["mean_steps", "exact_match", "ms_per_row", "ms_noise", "chosen"]
+    assert status == 0 and "on 4 rows, and the best setting's 2." in err
+    assert head[-5:] == ["exact_match", "merit", "ms_per_row", "ms_noise", "chosen"]
     assert [row[0] for row in rows] == [result["halting"] for result in sweep]
     (chosen,) = (row for row in rows if row[-1] == "*")
-    assert f"{json.loads(command('evaluate', folder, '--data', data, '--json').out)['mean_steps']:.2f}" == chosen[-5]
+    assert f"{json.loads(command('evaluate', folder, '--data', data, '--json').out)['mean_steps']:.2f}" == chosen[-6]
     assert "fixed depth" in (tmp_path / "a.svg").read_text()
 
 

@@ -15,7 +15,7 @@ def cause(result):
     """The one line that says what went wrong. Only reports of reading may stand before it."""
     *before, line = result.err.splitlines()
     assert result.status != 0 and result.out == "" and line.startswith("error: ")
-    assert all("Read " in report or report.startswith("Kept ") for report in before)
+    assert all("Read " in report or report.startswith(("Kept ", "Scoring ")) for report in before)
     return line
 
 
@@ -68,7 +68,8 @@ def cause(result):
         ("train --train DATA --output out --lr-scheduler-type steep", "steep is not a valid"),
         ("train --train DATA --output out --lr-scheduler-type cosine_with_min_lr", "min_lr"),
         ("calibrate MODEL --data DATA", "required: --max-drop"),
-        ("calibrate MODEL --data DATA --max-drop -1", "--max-drop must be a number of at least 0"),
+        ("calibrate MODEL --data DATA --max-drop -1", "--max-drop must be a number above 0"),
+        ("calibrate MODEL --data DATA --max-drop 0.01", "rows would do, or a larger --max-drop"),
         ("dance", "invalid choice: 'dance'"),
     ],
 )

@@ -1,7 +1,10 @@
 import json
+import re
+from collections import Counter
 from itertools import count, pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
@@ -17,9 +20,9 @@ from transformers_ut.card import write_card
 from transformers_ut.configuration_universal_transformer import PARTS
 from transformers_ut.data.symbols import symbol_tokenizer
 from transformers_ut.inference import calibration
-from transformers_ut.inference.calibration import choose
+from transformers_ut.inference.budget import Budget
 from transformers_ut.inference.evaluation import new_head
-from transformers_ut.inference.heads import Classifier
+from transformers_ut.inference.heads import Classifier, Seq2Seq
 from transformers_ut.training import calibrate, evaluate, load_model, sweep_threshold
 from transformers_ut.training.models import trained_model
 
@@ -65,14 +68,19 @@ def few_rounds(monkeypatch):
 
 
 @pytest.fixture
-def pick(monkeypatch):
+def enough_rows(monkeypatch):
+    monkeypatch.setattr(Budget, "check", lambda *_: None)
+
+
+@pytest.fixture
+def pick(monkeypatch, enough_rows):
     """Makes the choice in place of the clock: the first result with the given values."""
 
     def pick(**wanted):
-        def choose(results, *_):
-            return next(result for result in results if wanted.items() <= result.items()), 1.0
+        def choose(_, results):
+            return next(result for result in results if wanted.items() <= result.items())
 
-        monkeypatch.setattr(calibration, "choose", choose)
+        monkeypatch.setattr(Budget, "choose", choose)
 
     return pick
 
@@ -100,13 +108,13 @@ def config(folder):
     ("head", "trained", "rule"),
     [
         *((head, "act", None) for head in HEADS),
-        *(("classifier", rule, None) for rule in ("basic", "accumulated", "confidence", "gate", "late", "none")),
+        *(("classifier", rule, None) for rule in ("confidence", "gate", "late", "none")),
         ("classifier", "input_length", None),
         ("tagger", "none", "converged"),
         ("causal", "act", "kl"),
     ],
 )
-def test_the_saved_model_scores_what_was_shown(tmp_path, head, trained, rule):
+def test_the_saved_model_scores_what_was_shown(tmp_path, enough_rows, head, trained, rule):
     rows = save(tmp_path, head, halting=trained)
     before = files(tmp_path)
     results = calibrate(tmp_path, rows, 1e6, device="cpu", **({"halting": rule} if rule else {}))
@@ -141,7 +149,7 @@ def result(f1, ms, noise=0.0, steps=1):
     ],
 )
 def test_the_clock_decides_only_where_it_can_tell(results, wanted, metric):
-    assert choose(results, metric, 0.01)[0] is results[wanted]
+    assert Budget(0.01, metric, None).choose(results) is results[wanted]
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
@@ -150,9 +158,60 @@ def test_the_clock_decides_only_where_it_can_tell(results, wanted, metric):
     st.floats(0, 1),
 )
 def test_the_choice_keeps_the_budget_and_nothing_beats_it_twice(results, budget):
-    chosen, best = choose(results, "f1", budget)
-    assert best == max(each["f1"] for each in results) <= chosen["f1"] + budget + 1e-9
+    chosen = Budget(budget, "f1", None).choose(results)
+    assert max(each["f1"] for each in results) <= chosen["f1"] + budget + 1e-9
     assert not any(each["f1"] > chosen["f1"] and each["ms_per_row"] <= chosen["ms_per_row"] for each in results)
+
+
+class Marked:
+    """Stands in for a head that gets the marked rows wrong."""
+
+    scores = ("accuracy",)
+
+    def __init__(self, wrong):
+        self.wrong, self.seen, self.notes, self.endless = wrong, 0, Counter(), 0
+
+    def evaluate(self, rows):
+        self.seen += len(rows)
+        self.notes["unfinished"] += self.endless
+        return {"accuracy": 1 - self.wrong[rows["number"][:]].mean()}
+
+
+def marked(size, *shares, seed=0):
+    random = np.random.default_rng(seed)
+    return Dataset.from_dict({"number": range(size)}), [Marked(random.random(size) < share) for share in shares]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_only_what_is_clearly_outside_the_budget_is_left_out_and_soon(seed):
+    rows, heads = marked(2000, 0.1, 0.09, 0.11, 0.3, 0.1, 0.9, seed=seed)
+    heads[-2].endless = 1
+    assert Budget(0.02, "accuracy", None).hopeful(heads, 0, rows) == [0, 1, 2]
+    assert heads[-1].seen == heads[-2].seen == 32
+
+
+def test_a_noisy_drop_needs_more_rows_than_a_steady_one():
+    rows, (one, other) = marked(400, 0.3, 0.3)
+    budget, best = Budget(0.01, "accuracy", None), one.evaluate(rows)
+    budget.check(best, one, [one], rows)
+    with pytest.raises(ValueError, match="400 rows cannot show") as refusal:
+        budget.check(best, one, [other], rows)
+    needed = int(re.search(r"About (\S+)", str(refusal.value))[1].replace(",", ""))
+    assert 1 / 3 < needed / (2 * 0.3 * 0.7 / 0.01**2) < 3
+
+
+def test_a_lucky_exact_match_does_not_choose():
+    good = result(0, 5) | {"exact_match": 0, "chrf": 55}
+    lucky = result(0, 1) | {"exact_match": 1 / 12, "chrf": 20}
+    assert Budget(0.01, None, Seq2Seq.merit).choose([lucky, good]) is good
+
+
+def test_a_model_that_gets_nothing_right_stays_as_it_is(tmp_path):
+    rows = save(tmp_path, "seq2seq")
+    before = files(tmp_path)
+    with pytest.raises(ValueError, match="The best setting scores 0,"):
+        calibrate(tmp_path, rows, 0.01, metric="exact_match")
+    assert files(tmp_path) == before
 
 
 def test_warming_up_and_a_slow_spell_do_not_count(monkeypatch):
@@ -176,11 +235,11 @@ def test_a_second_calibration_starts_from_the_trained_model(tmp_path, pick):
     (tmp_path / "README.md").write_text(write_card("m", "A model.", "", {"Results": ["Good."]}, pipeline=None))
     trained = config(tmp_path)
     pick(halting="none", num_encoder_steps=1)
-    calibrate(tmp_path, rows, 0)
+    calibrate(tmp_path, rows, 0.01)
     assert config(tmp_path)["calibrated_from"] == {"halting": "act", "num_encoder_steps": 3, "max_extra_steps": 0}
     assert evaluate(*load_model(tmp_path), rows)["mean_steps"] == 1
     pick(halting="act", halting_threshold=0.99, num_encoder_steps=3)
-    calibrate(tmp_path, rows, 0)
+    calibrate(tmp_path, rows, 0.01)
     card = (tmp_path / "README.md").read_text()
     assert config(tmp_path) == trained
     assert card.count("Calibrated to") == 1 and '## Results\n\nCalibrated to `{"halting": "act"' in card
@@ -189,7 +248,7 @@ def test_a_second_calibration_starts_from_the_trained_model(tmp_path, pick):
 def test_fine_tuning_starts_from_the_trained_settings(tmp_path, pick):
     rows = save(tmp_path, step_embedding="learned")
     pick(halting="none", num_encoder_steps=1)
-    calibrate(tmp_path, rows, 0)
+    calibrate(tmp_path, rows, 0.01)
     model, _ = trained_model(Classifier, [rows], tmp_path, {})
     assert (model.config.halting, model.config.num_encoder_steps, model.config.max_extra_steps) == ("act", 3, 0)
     saved = load_file(tmp_path / "model.safetensors")
@@ -210,12 +269,12 @@ def test_a_pipeline_runs_as_before_until_it_runs_as_chosen(tmp_path, pick, monke
     seen, replace = [], Path.replace
     monkeypatch.setattr(Path, "replace", lambda *paths: (seen.append(steps_of_pipeline(tmp_path)), replace(*paths)))
     pick(halting="none", num_encoder_steps=1, num_decoder_steps=1)
-    calibrate(tmp_path, rows, 0)
+    calibrate(tmp_path, rows, 0.01)
     assert seen == [(2, 2)] * 3 and steps_of_pipeline(tmp_path) == (1, 1)
     assert json.loads(path.read_text())["max_new_tokens"] == 2
 
 
-def test_a_full_disk_changes_nothing(tmp_path, monkeypatch):
+def test_a_full_disk_changes_nothing(tmp_path, enough_rows, monkeypatch):
     rows = save(tmp_path)
     (tmp_path / "README.md").write_text(write_card("m", "A model.", "", {}, pipeline=None))
     before, calls = files(tmp_path), count()
@@ -233,7 +292,7 @@ def test_a_full_disk_changes_nothing(tmp_path, monkeypatch):
 def test_a_users_rule_travels_with_the_model(tmp_path, pick):
     rows = save(tmp_path, halting="none")
     pick(halting="late", halting_threshold=0.99)
-    calibrate(tmp_path, rows, 0, halting="late")
+    calibrate(tmp_path, rows, 0.01, halting="late")
     del PARTS["halting"]["late"]
     assert evaluate(*load_model(tmp_path, trust_remote_code=True), rows)["mean_steps"] == 1
 
@@ -242,7 +301,7 @@ def test_a_file_of_the_users_is_not_replaced(tmp_path, pick):
     rows = save(tmp_path, halting="none")
     (tmp_path / "custom_halting.py").write_text("mine")
     pick(halting="late")
-    calibrate(tmp_path, rows, 0, halting="late")
+    calibrate(tmp_path, rows, 0.01, halting="late")
     assert (tmp_path / "custom_halting.py").read_text() == "mine"
 
 
@@ -256,13 +315,15 @@ def test_fixed_depths_share_the_weights():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_drop": -1}, "`max_drop` must be"),
+        ({}, "6 rows cannot show a drop of 0.01, so nothing was changed. About \\d+ rows would do"),
+        ({"max_drop": 1}, "would allow one that gets nothing right"),
+        ({"max_drop": 0}, "`max_drop` must be"),
         ({"max_drop": float("nan")}, "`max_drop` must be"),
         ({"metric": "bleu"}, "must be one of accuracy, f1"),
         ({"halting": "act"}, "needs weights"),
         ({"halting": "fast"}, "`halting` must be one of"),
         ({"halting_threshold": 0.5}, "has no effect"),
-        ({"haltng": "kl"}, "Did you mean `halting`"),
+        ({"haltng": "kl"}, "`haltng` does not apply"),
         ({"num_beams": 2}, "does not apply"),
         ({"num_decoder_steps": 2}, "does not apply"),
     ],
@@ -271,5 +332,5 @@ def test_a_mistake_changes_nothing(tmp_path, options, message):
     rows = save(tmp_path, halting="none")
     before = files(tmp_path)
     with pytest.raises(ValueError, match=message):
-        calibrate(tmp_path, rows, **{"max_drop": 0} | options)
+        calibrate(tmp_path, rows, **{"max_drop": 0.01} | options)
     assert files(tmp_path) == before

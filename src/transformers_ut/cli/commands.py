@@ -121,7 +121,9 @@ def calibrate(args: Namespace) -> None:
 
     options = _given(args, "metric", "batch_size", "device", "trust_remote_code", *_GENERATING)
     sweep = calibrate(args.model, rows, args.max_drop, **options, **args.settings)
-    _show(args, sweep, [args.metric or next(name for name in head.scores if name in sweep[0])])
+    first = args.metric or next(name for name in head.scores if name in sweep[0])
+    mixed = not args.metric and any(abs(each["merit"]) != abs(each[first]) for each in sweep)
+    _show(args, sweep, [first, "merit"] if mixed else [first], "merit" if mixed else None)
 
 
 def _rows_to_score(args: Namespace, head: Any, split: str) -> Any:

@@ -180,7 +180,7 @@ def _calibrate(parser: ArgumentParser) -> None:
     _model(parser, without=("--max-source-length", "--cache-steps"))
     add = _scoring(parser, split="validation")
     add("--max-drop", required=True, type=float, metavar="X", help="in the metric's units: 0.01 of accuracy, 1 of bleu")
-    add("--metric", metavar="NAME", help="the score to keep (default: the first)")
+    add("--metric", metavar="NAME", help="the score to keep (default: the first, plus chrf / 100 for text to text)")
 
 
 def _scoring(parser: ArgumentParser, split: str) -> Callable[..., Any]:

@@ -25,18 +25,17 @@ from ..integrations.model_card import code_span
 from ..integrations.remote_code import PART_FILES, part_code
 from ..model.parts.registry import is_built_in
 from .batches import by_length
+from .budget import TIE, Budget
 from .evaluation import Result, call_setting, distinct_thresholds, new_head, score, spread
 from .heads import Head, head_of
 from .loading import head_in, load_model
-from .metrics import LOWER_IS_BETTER
 from .settings import check_parts, split_config
 
 Settings = dict[str, Any]  # config fields
 _EARLIER = "calibrated_from"  # in the config: the values that calibration has replaced
 _CAPS = ("num_encoder_steps", "num_decoder_steps")
 _TIMED_ROWS, _TIMED_TOKENS = 128, 32
-_LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 20, 60
-_TIE = 1.05  # times that are closer than this count as equal
+_LEAST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 20, 30
 
 logger = logging.getLogger(__name__)
 
@@ -56,14 +55,19 @@ def calibrate(
 
     Args:
         max_drop: In the metric's own units.
-        metric: One of the scores that `evaluate` gives; by default the first.
+        metric: One of the scores that `evaluate` gives. By default it is the merit by which `train` keeps its best
+            checkpoint: the first score, plus chrF / 100 for a text-to-text model.
         options: Config fields, such as `halting="kl"`, which are saved too; or keywords for `generate`, which are not.
 
     Returns:
-        What `compare_settings` does, with `chosen` true in one result.
+        What `compare_settings` does, with each setting's `merit`, and `chosen` true in one result. Settings that a
+        sample shows to be far outside the budget are left out.
+
+    Raises:
+        ValueError: There are too few rows to show a drop of `max_drop`. Nothing is changed then.
     """
-    if not 0 <= max_drop < math.inf:
-        raise UsageError(f"`max_drop` must be a number of at least 0, got {max_drop}.")
+    if not 0 < max_drop < math.inf:
+        raise UsageError(f"`max_drop` must be a number above 0, got {max_drop}.")
     if not (folder := Path(folder).expanduser()).is_dir():
         raise UsageError(f"{folder} is no folder. Calibration changes a model's files, so download it first.")
     if metric not in (None, *(head := head_in(folder)).scores):
@@ -87,19 +91,17 @@ def calibrate(
             raise UsageError(f"`halting_threshold` has no effect, as this model's halting is {other.config.halting!r}.")
         calls |= {name: getattr(model.config, name) for name in (*head.depths(), "halting_threshold")}
 
-        results = compare_settings(model, tokenizer, rows, halting=rule, batch_size=batch_size, **calls)
-        given = [name for name in head.scores if name in results[0]]
-        if (metric := metric or given[0]) not in given:
-            raise UsageError(f"This data gives no {metric}, so `metric` must be one of {', '.join(given)}.")
-        chosen, best = choose(results, metric, max_drop)
+        budget = Budget(max_drop, metric, head.merit)
+        results = _Sweep(model, tokenizer, rows, rule, {"batch_size": batch_size} | calls).within(budget)
+        chosen, best = next(result for result in results if result["chosen"]), max(map(budget.worth, results))
         setting = {name: chosen[name] for name in ("halting", *CALL_SETTINGS) if chosen.get(name) is not None}
         note = (
-            f"Calibrated to {code_span(json.dumps(setting))}, where {metric} was {chosen[metric]:.4g} on "
-            f"{count(len(rows), 'row')}, and the best setting's {best:.4g}."
+            f"Calibrated to {code_span(json.dumps(setting))}, where {metric or 'the score'} was "
+            f"{abs(budget.worth(chosen)):.4g} on {count(len(rows), 'row')}, and the best setting's {abs(best):.4g}."
         )
         publishing.rewrite(folder, _files(folder, trained, _changed(start, setting), note))
     logger.info(note.replace("`", ""))
-    return [result | {"chosen": result is chosen} for result in results]
+    return results
 
 
 def compare_settings(
@@ -116,45 +118,68 @@ def compare_settings(
         For each setting: `halting`, `halting_threshold` and the caps; what `evaluate` gives, whose keywords `options`
         are; and `ms_per_row`, the model's time, with its `ms_noise`.
     """
-    own, halting = model.config.halting, halting or model.config.halting
-    start = {name: call_setting(model, name, options) for name in ("halting_threshold", *head_of(model).depths())}
-    options = {name: value for name, value in options.items() if name not in start}
-    models = {rule: _with_rule(model, rule) for rule in (own, halting, "none")}
-    cuts, settings = _depths(model.config, start), []
-    for rule, each in models.items():
-        threshold = start["halting_threshold"] if each.config.learns_to_halt else None
-        setting = {"halting": rule} | start | {"halting_threshold": threshold}
-        if each.config.part("halting").sets_depth:
-            setting["num_encoder_steps"] = None
-        if rule == "none":
-            settings += [setting | caps for caps in cuts]
-        elif rule == halting and threshold:
-            thresholds = distinct_thresholds(each, tokenizer, rows, **options, **_keywords(setting))
-            settings += [setting | {"halting_threshold": threshold} for threshold in thresholds]
-            # A lower cap also stops the last few tokens of a batch. And under ACT it keeps the weighted mean of the
-            # steps, which the model was trained on, and so may score well above the same fixed depth.
-            settings += [setting | caps for caps in cuts if max(caps.values()) > 1 and setting | caps != setting]
-        else:  # the budget counts from the model as it was trained, too
-            settings.append(setting)
-
-    def heads() -> list[Head]:
-        return [new_head(models[each["halting"]], tokenizer, **options, **_keywords(each)) for each in settings]
-
-    logger.info(f"Scoring and timing {count(len(settings), 'setting')}.")
-    parts = zip(settings, score(heads(), rows), _time(heads(), rows), strict=True)
-    return [setting | scores | times for setting, scores, times in parts]
+    sweep = _Sweep(model, tokenizer, rows, halting, options)
+    results = sweep.scores(sweep.settings)
+    return [result | times for result, times in zip(results, _time(sweep.heads(sweep.settings), rows), strict=True)]
 
 
-def choose(results: list[Result], metric: str, max_drop: float) -> tuple[Result, float]:
-    """The quickest result within the budget, and the best score. Where the clock cannot tell, the score decides."""
-    sign = -1 if metric in LOWER_IS_BETTER else 1
-    best = max(sign * result[metric] for result in results)
-    if 0 < best <= max_drop:
-        logger.warning(f"`max_drop` counts in units of {metric}, whose best is {best:.4g}, so it allows any score.")
-    allowed = [result for result in results if best - sign * result[metric] <= max_drop + 1e-12]
-    limit = _TIE * min(result["ms_per_row"] + result["ms_noise"] for result in allowed)
-    quickest = [result for result in allowed if result["ms_per_row"] <= limit]
-    return max(quickest, key=lambda result: (sign * result[metric], -result["mean_steps"])), sign * best
+class _Sweep:
+    """The settings that are worth trying on a model."""
+
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: Any, rows: Dataset, halting: str | None, options: dict[str, Any]
+    ) -> None:
+        head_of(model).check(rows)
+        own, halting = model.config.halting, halting or model.config.halting
+        start = {name: call_setting(model, name, options) for name in ("halting_threshold", *head_of(model).depths())}
+        self.tokenizer, self.rows = tokenizer, rows
+        self.options = {name: value for name, value in options.items() if name not in start}
+        self.models = {rule: _with_rule(model, rule) for rule in (own, halting, "none")}
+        self.settings: list[Settings] = []
+        cuts, brief = _depths(model.config, start), {}
+        if model.config.is_encoder_decoder:  # an output's start shows its steps, and at low thresholds it never ends
+            brief["max_new_tokens"] = min(model.generation_config.max_new_tokens or _TIMED_TOKENS, _TIMED_TOKENS)
+        for rule, each in self.models.items():
+            threshold = start["halting_threshold"] if each.config.learns_to_halt else None
+            setting = {"halting": rule} | start | {"halting_threshold": threshold}
+            if each.config.part("halting").sets_depth:
+                setting["num_encoder_steps"] = None
+            if rule == own:
+                self.trained = setting
+            if rule == "none":
+                self.settings += [setting | caps for caps in cuts]
+            elif rule == halting and threshold:
+                thresholds = distinct_thresholds(each, tokenizer, rows, **brief | self.options, **_keywords(setting))
+                self.settings += [setting | {"halting_threshold": threshold} for threshold in thresholds]
+                # A lower cap also stops the last few tokens of a batch. And under ACT it keeps the weighted mean of
+                # the steps, which the model was trained on, and so may score well above the same fixed depth.
+                lower = [setting | caps for caps in cuts if max(caps.values()) > 1]
+                self.settings += [other for other in lower if other != setting]
+            else:  # the budget counts from the model as it was trained, too
+                self.settings.append(setting)
+        logger.info(f"Scoring and timing {count(len(self.settings), 'setting')}.")
+
+    def heads(self, settings: list[Settings]) -> list[Head]:
+        return [
+            new_head(self.models[each["halting"]], self.tokenizer, **self.options, **_keywords(each))
+            for each in settings
+        ]
+
+    def scores(self, settings: list[Settings]) -> list[Result]:
+        return [each | scores for each, scores in zip(settings, score(self.heads(settings), self.rows), strict=True)]
+
+    def within(self, budget: Budget) -> list[Result]:
+        """The results of the settings that are near the budget, with the choice among them."""
+        hopeful = budget.hopeful(self.heads(self.settings), self.settings.index(self.trained), self.rows)
+        settings = [self.settings[at] for at in hopeful]
+        results = self.scores(settings)
+        for result, times in zip(results, _time(self.heads(settings), self.rows, budget.allows(results)), strict=True):
+            result |= {"merit": budget.merit(result), **times}
+        chosen, best = (results.index(each) for each in (budget.choose(results), max(results, key=budget.worth)))
+        rivals = {best, settings.index(self.trained)} - {chosen}
+        own, *others = self.heads([settings[at] for at in (chosen, *rivals)])
+        budget.check(results[best], own, others, self.rows)
+        return [result | {"chosen": at == chosen} for at, result in enumerate(results)]
 
 
 def _keywords(setting: Settings) -> Settings:
@@ -196,11 +221,11 @@ def _depths(config: UniversalTransformerConfig, start: Settings) -> list[Setting
     return together + [cut for cut in alone if cut not in together]
 
 
-def _time(heads: list[Head], rows: Dataset) -> list[Result]:
+def _time(heads: list[Head], rows: Dataset, allowed: list[bool] | None = None) -> list[Result]:
     """The settings take turns on the same batches, so that a slow spell of the machine meets them all.
 
     A batch counts with its quickest round, which leaves out warming up. Its second quickest shows the noise, and
-    rounds are added while that is large.
+    rounds are added while that is large. Those that are not `allowed` are only shown, and get one round.
     """
     first = heads[0]
     inputs = list(filter(None, first.read(spread(rows, 1024)[first.columns[0]][:])))
@@ -214,18 +239,20 @@ def _time(heads: list[Head], rows: Dataset) -> list[Result]:
     batches = batches[stride // 2 :: stride]
 
     rounds, order = [], np.random.default_rng(0)
-    for _ in tqdm(range(_MOST_ROUNDS), "Timing", leave=False, disable=None):
-        rounds.append(seconds := np.empty((len(batches), len(heads))))
+    racing = np.flatnonzero(allowed or [True] * len(heads))
+    for done in tqdm(range(_MOST_ROUNDS), "Timing", leave=False, disable=None):
+        rounds.append(seconds := np.full((len(batches), len(heads)), np.nan))
         for number, batch in enumerate(batches):
-            for at in order.permutation(len(heads)):
+            for at in order.permutation(len(heads) if done == 0 else racing):
                 start = perf_counter()
                 heads[at].run([inputs[row] for row in batch])  # its outputs are lists, so the device has finished
                 seconds[number, at] = perf_counter() - start
         if len(rounds) >= _LEAST_ROUNDS:
             quickest, second = np.sort(rounds, 0)[:2].sum(1) * 1000 / max(sum(map(len, batches)), 1)
-            if (second <= _TIE * quickest).all() or np.sum(rounds) > _ENOUGH_SECONDS:
+            if (second <= TIE * quickest)[racing].all() or np.nansum(rounds) > _ENOUGH_SECONDS:
                 break
-    return [{"ms_per_row": float(a), "ms_noise": float(b - a)} for a, b in zip(quickest, second, strict=True)]
+    noise = [None if math.isnan(gap) else gap for gap in (second - quickest).tolist()]
+    return [{"ms_per_row": time, "ms_noise": gap} for time, gap in zip(quickest.tolist(), noise, strict=True)]
 
 
 def _changed(config: Settings, changes: Settings) -> Settings:
