@@ -7,7 +7,7 @@ from itertools import chain, groupby, islice
 
 from ..errors import DataError
 from .request import Request, Rows
-from .symbols import EMPTY, KEPT_SHARE, SAMPLE_ROWS
+from .symbols import SAMPLE_ROWS, filled_in
 
 _Block = list[tuple[str, Sequence[str]]]
 
@@ -67,16 +67,11 @@ def _solved(rows: Rows, request: Request) -> Rows:
     sample = list(islice(rows, SAMPLE_ROWS))
     pairs = [cells for _, cells in sample if len(cells) == 2 and len(cells[0]) == len(cells[1])]
     seen = Counter(symbol for _, solution in pairs for symbol in set(solution))
-    cells = Counter(cell for source, solution in pairs for cell in zip(source, solution, strict=True))
-    rare = {given for given, _ in cells} | EMPTY
-    rare = {symbol for symbol in rare if seen[symbol] <= max(len(pairs) / 10, len(pairs) > 2)}
-    empty = {given for given, wanted in cells if given != wanted and given in rare}
-    empty |= EMPTY & rare if empty <= EMPTY and empty else set()
-    clues = [(number, given == wanted) for (given, wanted), number in cells.items() if given not in empty]
-    kept, total = sum(number for number, same in clues if same), sum(number for number, _ in clues)
-    fills_in = (len(empty) == 1 or empty == EMPTY) and kept >= max(KEPT_SHARE * total, 1)
+    changed = {a for pair in pairs for a, b in zip(*pair, strict=True) if a != b}
+    rare = {symbol for symbol, number in seen.items() if number <= max(len(pairs) / 10, len(pairs) > 2)}
+    empty = filled_in(pairs, changed, seen.keys() - rare)
     for place, row in chain(sample, rows):
-        if fills_in and not empty.isdisjoint(row[1]):
+        if not empty.isdisjoint(row[-1]):
             request.report._skip("not solved", place)
         else:
             yield place, row

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from datasets import Dataset
@@ -15,9 +15,9 @@ from .tokenization import train_tokenizer
 if TYPE_CHECKING:  # Transformers takes seconds to import, and reading a file does not need it
     from transformers import PreTrainedTokenizerBase
 
-EMPTY = {".", "0"}
+_EMPTY = {".", "0"}
 SAMPLE_ROWS = 2000
-KEPT_SHARE = 0.99  # of the clues, so that a few mistyped rows do not change how all are trained
+_KEPT_SHARE = 0.99  # of the clues, so that a few mistyped rows do not change how all are trained
 
 
 def check_row(texts: Sequence[str], grid_shape: Sequence[int] | None, place: str) -> None:
@@ -39,13 +39,17 @@ def alphabet(dataset: Dataset, column: str) -> set[str]:
 
 def empty_cells(dataset: Dataset) -> set[str]:
     """The characters that mark an empty cell, if solutions fill those in and keep the rest. For other rows, none."""
-    solved = alphabet(dataset, "solution")
-    empty = alphabet(dataset, "source") - solved
     sample = dataset[:: max(len(dataset) // SAMPLE_ROWS, 1)]
-    cells = zip("".join(sample["source"]), "".join(sample["solution"]), strict=True)
-    kept = Counter(given == wanted for given, wanted in cells if given not in empty)
-    fills_in = (len(empty) == 1 or empty == EMPTY) and kept[True] >= max(KEPT_SHARE * kept.total(), 1)
-    return empty | (EMPTY - solved) if fills_in else set()
+    pairs = zip(sample["source"], sample["solution"], strict=True)
+    return filled_in(pairs, alphabet(dataset, "source"), alphabet(dataset, "solution"))
+
+
+def filled_in(pairs: Iterable[Sequence[str]], given: set[str], solved: set[str]) -> set[str]:
+    """As `empty_cells`, from some rows and the alphabets of all the sources and solutions."""
+    empty = given - solved
+    kept = Counter(a == b for pair in pairs for a, b in zip(*pair, strict=True) if a not in empty)
+    fills_in = (len(empty) == 1 or empty == _EMPTY) and kept[True] >= max(_KEPT_SHARE * kept.total(), 1)
+    return empty | (_EMPTY - solved) if fills_in else set()
 
 
 def symbol_tokenizer(dataset: Dataset) -> "PreTrainedTokenizerBase":

@@ -58,12 +58,11 @@ def label_names(*datasets: Dataset) -> list[str]:
     for dataset in datasets:
         column = "tags" if "tags" in dataset.column_names else "label"
         require(dataset, column)
-        for table in dataset.select_columns(column).with_format("arrow").iter(10_000):
-            if pa.types.is_floating((cells := table[column]).type):
-                return ["score"]
-            names.update(pc.unique(pc.list_flatten(cells) if pa.types.is_nested(cells.type) else cells).to_pylist())
-            if len(names) > MAX_LABELS:
-                raise DataError(f"The data is past the limit of {MAX_LABELS:,} labels. Check `target_column`.")
+        if pa.types.is_floating((cells := dataset.with_format("arrow")[column][:]).type):
+            return ["score"]
+        names.update(pc.unique(pc.list_flatten(cells) if pa.types.is_nested(cells.type) else cells).to_pylist())
+    if len(names) > MAX_LABELS:
+        raise DataError(f"The data is past the limit of {MAX_LABELS:,} labels. Check `target_column`.")
     if len(names) < 2:
         raise DataError(f"Every label is {min(names, default='')!r}. Add rows with another, or check `target_column`.")
     return sorted(names, key=lambda name: (name != "O", int(name) if re.fullmatch(r"-?\d{1,18}", name) else 0, name))
@@ -107,16 +106,12 @@ def tokenize_tagged(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", labe
     The words are tokenized as one text with spaces, which is what the model gets from a pipeline.
     """
     require(dataset, "words")
-    if not tokenizer.is_fast:
-        raise DataError(
-            "Tagging needs a fast tokenizer, which knows where its tokens lie. Choose another or train one."
-        )
     tokenizer, ids = copy.deepcopy(tokenizer), {name: index for index, name in enumerate(labels)}
 
     def encode(batch: _Batch) -> _Batch:
         rows: _Batch = {"input_ids": [], "labels": []}
         for row, words in enumerate(batch["words"]):
-            input_ids, starts = _first_tokens(tokenizer, words)
+            input_ids, starts = first_tokens(tokenizer, words)
             tags = _label_ids(batch["tags"][row], ids) if "tags" in batch else [0] * len(words)
             at = dict(zip(starts, tags, strict=True))
             rows["input_ids"].append(input_ids)
@@ -213,8 +208,10 @@ def _label_ids(names: Sequence[str], ids: dict[str, int]) -> list[int]:
         raise DataError(f"The label {error} is not one of the model's: {known}. Mend or remove its rows.") from None
 
 
-def _first_tokens(tokenizer: "PreTrainedTokenizerBase", words: list[str]) -> tuple[list[int], list[int]]:
+def first_tokens(tokenizer: "PreTrainedTokenizerBase", words: list[str]) -> tuple[list[int], list[int]]:
     """The ids of a sentence, and the index of each word's first token."""
+    if not tokenizer.is_fast:
+        raise DataError("Tagging needs a fast tokenizer, which knows where tokens lie. Choose another or train one.")
     tokens = tokenizer(" ".join(words), return_offsets_mapping=True, verbose=False)
     spans = iter(enumerate(tokens.offset_mapping))  # special tokens span nothing
     starts, position = [], 0
@@ -225,7 +222,7 @@ def _first_tokens(tokenizer: "PreTrainedTokenizerBase", words: list[str]) -> tup
                 raise DataError(f"The tokenizer has no token of its own for a word of {' '.join(words)[:60]!r}.")
             # BERT's drops invisible characters, but the word still needs a token to carry its tag.
             kept = [word if tokenizer.tokenize(word) else "?" for word in words]
-            return _first_tokens(tokenizer, [*kept[:number], "?", *kept[number + 1 :]])
+            return first_tokens(tokenizer, [*kept[:number], "?", *kept[number + 1 :]])
         starts.append(index)
         position += len(word) + 1
     return tokens.input_ids, starts

@@ -17,6 +17,7 @@ from .trace import MAX_GUESSES, MAX_TOKENS, MAX_WEIGHTS, Attention, Board, Side,
 
 _NEW_TOKENS, _NEW_TOKENS_IF_CAUSAL = 128, 32  # A language model seldom stops by itself.
 _ENCODER_STEPS, _DECODER_STEPS = "num_encoder_steps", "num_decoder_steps"
+_ONE_CLASS = (None, "single_label_classification")
 _READING = "each row is a token, and shows where it looks"
 
 
@@ -27,7 +28,7 @@ def watch(model: Any, tokenizer: Any, text: Text, options: dict[str, Any], as_bo
         raise UsageError(f"Only a Universal Transformer's thinking can be drawn, got {type(model).__name__}.")
     if not hasattr(tokenizer, "convert_ids_to_tokens"):
         raise UsageError(f"`tokenizer` must be the model's tokenizer, got {type(tokenizer).__name__}.")
-    if type(model).__name__.endswith("ForSequenceClassification"):
+    if _has_head(model, "Sequence"):
         text = as_input(text, config, tokenizer)
     elif not isinstance(text, str):
         raise UsageError(f"`text` must be one string, got {type(text).__name__}.")
@@ -37,7 +38,7 @@ def watch(model: Any, tokenizer: Any, text: Text, options: dict[str, Any], as_bo
         raise UsageError("The text holds bytes that are not valid Unicode. Give it as UTF-8.")
     run = _Run(model, tokenizer, text, options)
     with _evaluating(model), torch.no_grad():
-        if as_board and model.config.position_embedding == "grid" and _labels_tokens(model):
+        if as_board and model.config.position_embedding == "grid" and _has_head(model, "Token"):
             return run.board()
         return run.two_stacks() if model.config.is_encoder_decoder else run.one_stack()
 
@@ -106,9 +107,11 @@ class _Run:
         tokens, cap = token_labels(self.tokenizer, self.ids), self._cap(own)
         types = None if self.model.can_generate() else self.encoded.get("token_type_ids")
         result = self._forward(cap * len(tokens) ** 2, **({"token_type_ids": self._batch(types)} if types else {}))
-        if (answer_class := self._class(result.get("logits"))) is not None:
-            title, answer = f"Input, classed as {readable(answer_class)}", answer_class
-        side = Side(title, tokens, result.ponder_steps[0].tolist(), cap, given, self._tags(result.get("logits")))
+        if _has_head(self.model, "Sequence") and self.config.num_labels > 1 and self.config.problem_type in _ONE_CLASS:
+            answer = str(self.config.id2label[int(result.logits.argmax())])
+            title = f"Input, classed as {readable(answer)}"
+        tags = self._tags(result.logits) if _has_head(self.model, "Token") else None
+        side = Side(title, tokens, result.ponder_steps[0].tolist(), cap, given, tags)
         return Thinking(
             self.text, answer, [side], self._attention("Attention", _READING, side, tokens, result.attentions)
         )
@@ -150,17 +153,8 @@ class _Run:
         weights = torch.cat(looped[: max(queries.steps) * layers]).unflatten(0, (-1, layers))
         return [Attention(title, summary, queries, keys, weights.float().cpu().numpy())]
 
-    def _class(self, logits: Tensor | None) -> str | None:
-        """What a sequence classifier chose, if it chooses one class."""
-        if logits is None or logits.dim() != 2 or logits.shape[1] < 2:
-            return None
-        single = self.config.problem_type in (None, "single_label_classification")
-        return str(self.config.id2label[int(logits.argmax())]) if single else None
-
-    def _tags(self, logits: Tensor | None) -> list[str] | None:
+    def _tags(self, logits: Tensor) -> list[str]:
         """What a tagger chose, at the first token of each word."""
-        if logits is None or not _labels_tokens(self.model):
-            return None
         chosen = [readable(str(self.config.id2label[label])) for label in logits[0].argmax(-1).tolist()]
         if not self.encoded.is_fast or getattr(self.config, "finetuning_task", None) == "symbols":
             return chosen
@@ -171,8 +165,8 @@ class _Run:
         return torch.tensor([ids], device=self.model.device)
 
 
-def _labels_tokens(model: Any) -> bool:
-    return type(model).__name__.endswith("ForTokenClassification")
+def _has_head(model: Any, kind: str) -> bool:
+    return any(each.__name__.endswith(f"For{kind}Classification") for each in type(model).__mro__)
 
 
 def _checked(name: str, ids: list[int]) -> list[int]:

@@ -12,11 +12,11 @@ from ... import UniversalTransformerForSequenceClassification, UniversalTransfor
 from ...data import label_names, tokenize_labelled, tokenize_tagged
 from ...data.labels import MULTI, REGRESSION, SINGLE, problem_type
 from ...data.pairs import PAIRS_TASK, as_input
-from ...data.token_ids import MAX_ROW_TOKENS, tokens_of
+from ...data.token_ids import MAX_ROW_TOKENS, first_tokens, tokens_of
 from ...errors import UsageError, listed
 from ...model.validation import IGNORED
 from ..metrics import entity_scores, label_scores, marks_entities, multi_label_scores, regression_scores
-from .base import Head, Lengths, Output, mean_steps, no_bars, within_positions
+from .base import Head, Lengths, Output, mean_steps, within_positions
 
 logger = logging.getLogger(__name__)
 
@@ -216,23 +216,21 @@ class Tagger(Labelling):
         return encoded, 0
 
     def read(self, texts: list[Any]) -> list[dict[str, Any] | None]:
-        sentences = [text.split() if isinstance(text, str) else text for text in texts]
-        with no_bars():
-            rows = tokenize_tagged(Dataset.from_dict({"words": sentences}), self.tokenizer, self.names).to_list()
-        limit = within_positions(self.model.config, MAX_ROW_TOKENS)
-        for words, row in zip(sentences, rows, strict=True):
-            if (length := len(row["input_ids"])) > limit:
+        rows: list[dict[str, Any] | None] = []
+        for words in (text.split() if isinstance(text, str) else text for text in texts):
+            ids, starts = first_tokens(self.tokenizer, words)
+            if len(ids) > (limit := within_positions(self.model.config, MAX_ROW_TOKENS)):
                 start = " ".join(words)[:40]
                 raise UsageError(
-                    f"The sentence {start!r}... has {length:,} tokens, past the limit of {limit:,}. Split it."
+                    f"The sentence {start!r}... has {len(ids):,} tokens, past the limit of {limit:,}. Split it."
                 )
-        return [row if words else None for words, row in zip(sentences, rows, strict=True)]
+            rows.append({"input_ids": ids, "starts": starts} if words else None)
+        return rows
 
     def run(self, batch: list[dict[str, Any]]) -> list[Output]:
         outputs = []
         for row, (logits, steps) in zip(batch, self.logits(batch), strict=True):
-            best = logits.argmax(-1).tolist()
-            tags = [self.names[tag] for tag, label in zip(best, row["labels"], strict=False) if label != IGNORED]
+            tags = [self.names[tag] for tag in logits[row["starts"]].argmax(-1).tolist()]
             outputs.append(Output(" ".join(tags), steps, tags))
         return outputs
 
