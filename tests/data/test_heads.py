@@ -50,8 +50,9 @@ def test_labelled_texts(save, name, content):
 
 def test_two_texts_to_a_label(save):
     path = save("premise,hypothesis,label\nIt rains.,It is wet.,yes\n")
-    assert read_labelled(path)[0].to_list() == [{"source": "It rains. | It is wet.", "label": "yes"}]
-    assert read_inputs(path, like="labelled")[0].to_list() == [{"source": "It rains. | It is wet."}]
+    row = {"source": "It rains. | It is wet.", "pair": ["It rains.", "It is wet."]}
+    assert read_labelled(path)[0].to_list() == [row | {"label": "yes"}]
+    assert read_inputs(path, like="labelled")[0].to_list() == [row]
 
 
 def test_class_numbers_get_their_names_and_withheld_ones_are_skipped(tmp_path):

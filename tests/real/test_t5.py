@@ -38,7 +38,7 @@ def test_converted_it_writes_and_scores_as_its_source(converted, data, capsys):
 
 
 def test_fine_tuned_it_has_learnt_the_pairs(converted, data, capsys, tmp_path):
-    short = ["--max-steps", 8, "--learning-rate", 1e-3, "--save-strategy", "no", "--eval-strategy", "no"]
+    short = ["--max-steps", 4, "--learning-rate", 1e-3, "--save-strategy", "no", "--eval-strategy", "no"]
     output = tmp_path / "tuned"
     command(capsys, "train", "--from", converted(T5), "--train", data, "--validation", data, "--output", output, *short)
     made = pipeline("text2text-generation", model=str(output))([*SOURCES, PREFIX + "Thank you."])

@@ -3,24 +3,26 @@
 import json
 import logging
 import os
+import pickle
 from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
-from ..data import load_tokenizer
 from ..data.configs import read_config
+from ..data.tokenization import open_tokenizer
 from ..errors import UsageError, gist
 from .weights import Readers, Weights
 
 TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 _MODES = ("do_sample", "num_beams", "use_cache", "return_dict_in_generate")  # Other generation settings depend on them.
+_UNREADABLE = (OSError, EOFError, KeyError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError)
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +79,7 @@ class Source:
         """From the files, since `from_pretrained` fills in some missing tensors and passes over some unknown ones."""
         try:
             readers = {name: read for path in self._weight_files() for name, read in _readers(path).items()}
-        except Exception as error:  # the Hub client, safetensors and pickle share no base class
+        except _UNREADABLE as error:
             raise UsageError(f"No weights load from {self.name}: {gist(error)}.") from error
         if not readers:
             raise UsageError(f"{self.name} has no weights: neither {SAFE_WEIGHTS_NAME} nor {WEIGHTS_NAME}.")
@@ -119,7 +121,7 @@ def read_tokenizer(name: str) -> Any:
     if Path(name).is_dir() and not any(file.startswith(("tokenizer", "spiece", "vocab")) for file in os.listdir(name)):
         return None
     if read_config(name)["model_type"] in CONFIG_MAPPING:
-        load_tokenizer(name)  # for its checks; what it returns has settings and tokens that the source's lacks
+        open_tokenizer(name, generates=False)  # for its checks; what it returns may have tokens that the source's lacks
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     try:
         # A model with code of its own was made under Transformers 4, which read this file whole. In version 5, a class

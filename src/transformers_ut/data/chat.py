@@ -15,7 +15,7 @@ from ..errors import DataError, gist
 from .columns import note_left_out
 from .layouts import JOINER, TEXTS
 from .request import Request, Rows
-from .token_ids import IGNORED
+from .token_ids import IGNORED, encoded
 
 if TYPE_CHECKING:  # Transformers takes seconds to import, and reading a file does not need it
     from transformers import PreTrainedTokenizerBase
@@ -173,10 +173,10 @@ class Template:
                 continue
             asked, answered = self._render(messages[:at], tools, asks=True), self._render(messages[: at + 1], tools)
             if tools and answered == self._render(messages[: at + 1]):
-                raise DataError("The model's chat template leaves out 'tools'. Choose a model that calls tools.")
+                raise DataError("The model's chat template leaves out 'tools'. Remove them, or change model.")
             bare = {key: value for key, value in message.items() if key != "tool_calls"}
             if bare != message and answered == self._render([*messages[:at], bare], tools):
-                raise DataError("The model's chat template leaves out 'tool_calls'. Choose a model that calls tools.")
+                raise DataError("The model's chat template leaves out 'tool_calls'. Remove them, or change model.")
             if not answered.startswith(text):
                 yield self._labelled(text, spans)
                 spans = []
@@ -214,12 +214,12 @@ class Template:
         start, options = 0, {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         for number, piece in enumerate(re.split(_TYPED + self.pattern, text)):
             is_typed = number % 2 == 1
-            encoded = self.tokenizer(piece, split_special_tokens=is_typed, **options)
-            if is_typed and self.markers[piece] in encoded.input_ids:
+            tokens = self.tokenizer(piece, split_special_tokens=is_typed, **options)
+            if is_typed and self.markers[piece] in tokens.input_ids:
                 raise DataError(f"A message holds the marker {piece!r}, which this tokenizer cannot keep as text.")
             start += is_typed
-            ids += encoded.input_ids
-            ends += [start + end for _, end in encoded.offset_mapping]
+            ids += tokens.input_ids
+            ends += [start + end for _, end in tokens.offset_mapping]
             start += len(piece)
         return ids, ends
 
@@ -243,13 +243,12 @@ def tokenize_chats(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", max_l
             for end in range(len(ids), 1, 1 - max_length):
                 start = max(end - max_length, 0)
                 if set(wanted := [IGNORED, *labels[start + 1 : end]]) != {IGNORED}:
-                    mask = [1] * len(wanted)
-                    yield {"input_ids": ids[start:end], "attention_mask": mask, "labels": wanted, "cut": is_cut}
+                    yield {"input_ids": ids[start:end], "labels": wanted, "cut": is_cut}
                     is_cut = False
 
     def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
         rows = [row for each in map(parts, batch["chat"], batch["source"]) for row in each]
         return {name: [row[name] for row in rows] for name in rows[0]}
 
-    encoded = dataset.map(encode, batched=True, remove_columns=dataset.column_names, desc="Tokenizing")
-    return encoded.remove_columns("cut"), sum(encoded["cut"][:])
+    rows = encoded(dataset, encode)
+    return rows.remove_columns("cut"), sum(rows["cut"][:])

@@ -68,7 +68,6 @@ class Head:
     unused: ClassVar[tuple[str, ...]] = ()  # settings that it would ignore
     arguments: ClassVar[dict[str, Any]] = {}  # for Trainer, where its defaults differ from the other heads'
     exits_early: ClassVar[bool] = False  # whether a trained model that gains the confidence rule gets that recipe
-    recipe: ClassVar[Any] = None  # a dataclass of its own settings, if it has any
     decodes_in_pieces: ClassVar[bool] = False  # whether its stock pipeline decodes parts of a text, and joins them
     # For the model card:
     pipeline: ClassVar[str]
@@ -96,11 +95,6 @@ class Head:
     def new_tokenizer(cls, rows: Dataset) -> PreTrainedTokenizerBase | None:
         """Its tokenizer, if the user has no choice."""
         return None
-
-    @classmethod
-    def trainer_parts(cls, model: PreTrainedModel, tokenizer: Any, rows: Dataset, recipe: Any) -> dict[str, Any]:
-        """Another `kind` of Trainer, with that one's arguments."""
-        return {}
 
     @classmethod
     def adapt(cls, tokenizer: PreTrainedTokenizerBase, limit: int) -> PreTrainedTokenizerBase:
