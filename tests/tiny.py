@@ -1,5 +1,8 @@
 """Tiny models and batches that the tests share."""
 
+import warnings
+from contextlib import contextmanager
+
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch.nn.utils.rnn import pad_sequence
@@ -10,12 +13,21 @@ from transformers_ut import UniversalTransformerConfig, UniversalTransformerForS
 VOCABULARY = 24
 
 
+@contextmanager
+def quietly():
+    """The tests cross settings that some of their models have no use for."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"`\w+` has no effect")
+        yield
+
+
 def config(**settings):
     shape = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
     loop = {"num_encoder_steps": 5, "num_decoder_steps": 5, "dropout": 0.0, "ponder_weight": 0.1}
     if settings.get("position_embedding") == "grid":
         shape["grid_shape"] = [2, 3, 2]
-    return UniversalTransformerConfig(**{**shape, **loop, **settings})
+    with quietly():
+        return UniversalTransformerConfig(**{**shape, **loop, **settings})
 
 
 def scramble(model, seed):
@@ -34,7 +46,8 @@ def scramble(model, seed):
 
 
 def model(head=UniversalTransformerForSeq2SeqLM, seed=0, **settings):
-    return scramble(head(config(**settings)), seed).eval()
+    with quietly():
+        return scramble(head(config(**settings)), seed).eval()
 
 
 def rows(*lengths, seed=0):

@@ -38,21 +38,6 @@ REGISTER = {
     "transition": "register_transition",
     "position_embedding": "register_position_embedding",
 }
-# What other models call our fields.
-_SYNONYMS = {
-    "hidden_size": "d_model n_embd dim",
-    "intermediate_size": "d_ff n_inner hidden_dim encoder_ffn_dim decoder_ffn_dim",
-    "head_size": "d_kv head_dim",
-    "num_attention_heads": "num_heads n_head n_heads encoder_attention_heads decoder_attention_heads",
-    "num_encoder_steps": "num_layers n_layers encoder_layers",
-    "num_decoder_steps": "n_layer decoder_layers num_decoder_layers",
-    "hidden_act": "activation_function",
-    "norm_eps": "layer_norm_eps layer_norm_epsilon rms_norm_eps",
-    "dropout": "dropout_rate hidden_dropout_prob resid_pdrop embd_pdrop",
-    "attention_dropout": "attn_pdrop attention_probs_dropout_prob",
-    "sinusoid_base": "rope_theta",
-    "rotary_scaling": "rope_scaling rope_parameters",
-}
 # Keywords that are no field of ours, but that Transformers or its tools read.
 _READ_ELSEWHERE = re.compile(
     r"_.*|.*_token_id|(attn|experts)_implementation|output_attentions|num_labels|torch_dtype|name_or_path|model_type"
@@ -169,9 +154,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
 
     halting: str = _field("act", "a name")
     halting_threshold: float | int = _field(0.99, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
-    halting_patience: int = _integer(2)
-    halting_bias: float | int = _field(-2.0, "a finite number", math.isfinite)
-    halted_keys: str = _choice("projected", "last")
+    halted_keys: str | None = _choice(None, "projected", "last")  # None is the one that suits the block.
     ponder_weight: float | int = _field(0.001, "a number of at least 0", lambda value: 0 <= value < math.inf)
 
     position_embedding: str = _field("sinusoidal", "a name")
@@ -219,31 +202,80 @@ class UniversalTransformerConfig(PreTrainedConfig):
         super().__post_init__(**kwargs)
         # A saved config may name a part that its checkpoint brings along, or that the caller is about to replace.
         self.check_fields(unknown_parts=saved)
-        self._warn_of_unknown(kwargs, only_misspelt=saved)
+        if not saved:
+            self.warn_of_idle(vars(self))
+        if all(map(self.part, PARTS)):
+            self._warn_of_unknown(kwargs)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Takes overrides of our fields before any check, with the settings of a part that they swap in."""
         chosen = [parts.get(part_name(kwargs.get(name, config_dict.get(name)))) for name, parts in PARTS.items()]
-        ours = {*_FIELDS, *(setting for part in chosen if part for setting in part.settings)}
+        ours = {*_FIELDS, *_settings_of_parts()}
         given = {name: kwargs.pop(name) for name in ours & kwargs.keys()}
-        config = super().from_dict({**config_dict, **given}, **kwargs)
-        if isinstance(config, cls):  # Else the model gets the rest, and refuses it. Tokenizers send theirs here too.
-            config._warn_of_unknown(kwargs.keys() - config_dict.keys(), only_misspelt=True)
-        return config
+        if config_dict.get("transformers_version") and all(chosen):
+            config_dict = _without_idle_keys(config_dict, chosen)
+            if "halting_bias" in chosen[0].settings and config_dict.get("halting") == "none":  # type: ignore[union-attr]
+                steps = max((config_dict | given).get(name, 1) for name in CALL_SETTINGS[:2])
+                config_dict = {"halting_bias": bias_for_all_steps(steps), **config_dict}
+        result = super().from_dict({**config_dict, **given}, **kwargs)
+        config = result[0] if isinstance(result, tuple) else result
+        if config.transformers_version:
+            config.warn_of_idle(given)
+        if config is result:  # Else a model refuses the rest. Tokenizers send theirs here too, which are unlike ours.
+            config._warn_of_unknown(name for name in kwargs if get_close_matches(name, ours, 1, 0.8))
+        return result
 
-    def _warn_of_unknown(self, names: Any, only_misspelt: bool) -> None:
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What is saved. A user's part may read any setting, so a model with one keeps them all."""
+        idle = self.idle_settings() if all(_is_ours(self.part(name)) for name in PARTS) else {}
+        return {name: value for name, value in super().to_diff_dict().items() if name not in idle or name in PARTS}
+
+    def idle_settings(self) -> dict[str, str]:
+        """The settings that have no effect on this model, each with the reason."""
+        idle = {
+            name: f"unless `{at}` is {choice!r}"
+            for name, (at, choice) in _settings_of_parts().items()
+            if self.part(at) and name not in self.part_settings()
+        }
+
+        def add(holds: Any, reason: str, names: str) -> None:
+            idle.update(dict.fromkeys(names.split() if holds else (), reason))
+
+        if not self.is_encoder_decoder:
+            add(self.is_decoder, "without an encoder", "num_encoder_steps pooling keep_pooler classifier_dropout")
+            add(not self.is_decoder, "without a decoder", "num_decoder_steps cache_steps use_cache")
+        attention = "num_key_value_heads head_size qk_norm qk_bias attention_dropout"
+        add(not self._has_attention, "without attention", attention)
+        add(not self.self_attention, "without `self_attention`", "halted_keys")
+        add(self.use_bias, "with `use_bias`, which gives every layer a bias", "qk_bias")
+        add(self.state_init != "random", "unless `state_init` is 'random'", "state_init_std")
+        scores = self.problem_type in ("regression", "multi_label_classification")
+        add(scores, f"where `problem_type` is {self.problem_type!r}", "label_smoothing")
+        for at in ("halting", "position_embedding"):
+            idle |= part.idle_settings(self) if (part := self.part(at)) else {}
+        return idle
+
+    def without_effect(self, names: Any) -> list[str]:
+        """A message for each of these settings whose value was chosen in vain."""
+        idle = self.idle_settings()
+        chosen = [name for name in names if name in idle and getattr(self, name, None) != self._default(name)]
+        return [f"`{name}` has no effect {idle[name]}." for name in chosen]
+
+    def warn_of_idle(self, names: Any) -> None:
+        for message in self.without_effect(names):
+            warnings.warn(message, stacklevel=4)
+
+    def _default(self, name: str) -> Any:
+        if name == "halted_keys":  # The later layers of a deep block never see what the projection reads.
+            return "last" if self.layers_per_step > 1 else "projected"
+        return _FIELDS[name].default if name in _FIELDS else None
+
+    def _warn_of_unknown(self, names: Any) -> None:
         """Transformers would keep such a keyword in silence, and build another model than was meant."""
-        known = [*(declared.name for declared in fields(self)), *self.part_settings()]
+        known = {*(declared.name for declared in fields(self)), *_settings_of_parts()}
         for name in sorted(name for name in names if name not in known and not _READ_ELSEWHERE.fullmatch(name)):
-            users = [(at, key) for at in PARTS for key, part in PARTS[at].items() if name in part.settings]
-            meant = [ours for ours, theirs in _SYNONYMS.items() if name in theirs.split()]
-            meant = meant or get_close_matches(name, known, 1, 0.8)
-            if users and not only_misspelt:
-                warnings.warn(f"`{name}` has no effect unless `{users[0][0]}` is {users[0][1]!r}.", stacklevel=5)
-            elif not users and (meant or not only_misspelt):
-                advice = f" Did you mean `{meant[0]}`?" if meant else ""
-                warnings.warn(f"`{name}` is not a config field and has no effect.{advice}", stacklevel=5)
+            warnings.warn(f"`{name}` is not a config field and has no effect.", stacklevel=5)
 
     def part(self, name: str) -> Any:
         """The class that a field of `PARTS` names, or None if no such class is registered."""
@@ -276,6 +308,10 @@ class UniversalTransformerConfig(PreTrainedConfig):
         """Whether the model's own state decides when a token stops, and so `halting_threshold` matters."""
         return getattr(self.part("halting"), "adaptive", True)
 
+    @property
+    def _has_attention(self) -> bool:
+        return self.self_attention or self.is_encoder_decoder
+
     def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
         """Both stacks read the same fields. The stock method would make a copy and rename some."""
         return self
@@ -292,7 +328,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
                 known = all(0 <= token < self.vocab_size for token in (value if isinstance(value, list) else [value]))
                 _require(known, name, value, f"None or an id below `vocab_size` ({self.vocab_size})")
         heads, shared = self.num_attention_heads, self.num_key_value_heads
-        divides = self.head_size is not None or self.hidden_size % heads == 0
+        divides = self.head_size is not None or self.hidden_size % heads == 0 or not self._has_attention
         _require(divides, "num_attention_heads", heads, f"a divisor of `hidden_size` ({self.hidden_size})")
         _require(heads % (shared or 1) == 0, "num_key_value_heads", shared, f"a divisor of the {heads} heads")
         _require(not self.norm_before_coda or self.num_coda_layers > 0, "norm_before_coda", True, "off without a coda")
@@ -302,9 +338,14 @@ class UniversalTransformerConfig(PreTrainedConfig):
             _require(free, "depth_distribution", self.depth_distribution, accepted)
         for name, value in self.part_settings().items():
             setattr(self, name, value)
+        if self.halted_keys is None:
+            self.halted_keys = self._default("halted_keys")
         for name, parts in PARTS.items():
             if part := self.part(name):
-                part.check(self)
+                try:
+                    part.check(self)
+                except ValueError as refusal:  # A user's part need not know our type.
+                    raise UsageError(*refusal.args) from refusal
             elif parts and not unknown_parts:  # A checkpoint's config file loads before the code with the parts.
                 raise UsageError(
                     f"`{name}` must be one of {', '.join(map(repr, parts))}, or a name given to `{REGISTER[name]}` "
@@ -316,6 +357,35 @@ class UniversalTransformerConfig(PreTrainedConfig):
 def part_name(value: Any) -> Any:
     """`input_injection` is also a switch."""
     return ("add" if value else "none") if isinstance(value, bool) else str(value)
+
+
+def bias_for_all_steps(steps: int) -> float:
+    """For a new halting unit on trained weights: the steps before the last get at most 4% of the output."""
+    return round(math.log(0.04 / steps), 1)
+
+
+def _settings_of_parts() -> dict[str, tuple[str, str]]:
+    """For each setting of any registered part, the field and the name that choose the first part to have it."""
+    parts = [(at, choice, part) for at, choices in PARTS.items() for choice, part in choices.items()]
+    return {name: (at, choice) for at, choice, part in reversed(parts) for name in part.settings}
+
+
+def _is_ours(part: Any) -> bool:
+    return (
+        part is not None and part.__module__.rpartition(".")[0] == PARTS["halting"]["act"].__module__.rpartition(".")[0]
+    )
+
+
+def _without_idle_keys(saved: dict[str, Any], chosen: list[Any]) -> dict[str, Any]:
+    """So that a setting which a caller brings into play starts from its default."""
+    if saved.get("format_version", 1) == 1:
+        saved = {"halted_keys": "projected", **saved}
+    if not all(map(_is_ours, chosen)):
+        return saved
+    idle = _settings_of_parts().keys() - {name for part in chosen for name in part.settings}
+    idle |= {"halted_keys"} if saved.get("halting") == "none" else set()
+    idle |= set() if saved.get("halting_in_training") else {"halting_dropout"}
+    return {name: value for name, value in saved.items() if name not in idle}
 
 
 _FIELDS = {declared.name: declared for declared in fields(UniversalTransformerConfig) if "holds" in declared.metadata}

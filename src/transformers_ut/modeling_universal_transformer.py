@@ -3,7 +3,6 @@
 The loop itself is in `model/recurrence.py`.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,38 +10,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
-from transformers.cache_utils import Cache, EncoderDecoderCache
+from transformers.cache_utils import Cache
 from transformers.utils import ModelOutput, can_return_tuple, logging
 
-from .configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig, check_field
+from .configuration_universal_transformer import MAX_STEPS, UniversalTransformerConfig, check_field
 from .errors import UsageError
-from .integrations.compat import outside_graphs, slice_logits_to_keep, warns_of_old_cache_name
+from .integrations.attention import attention_function
+from .integrations.compat import slice_logits_to_keep, warns_of_old_cache_name
+from .integrations.distributed import on_all_ranks, refuse_redrawn_dropout
 from .integrations.generation import UniversalTransformerGenerationMixin
+from .integrations.graph_loop import loop_in_graph
 from .integrations.onednn import cpu_kernels
 from .integrations.pipeline import register_pipeline
 from .integrations.pretrained import UniversalTransformerPreTrainedModel
-from .integrations.trainer import (
-    labels_to_smooth,
-    notice_missing_cost,
-    on_all_ranks,
-    refuse_redrawn_dropout,
-    register_with_trainers,
-    report_missing_labels,
-    router_logits,
-)
-from .model.cache import SHIFTS, StaticStepCacheLayer, all_positions, new_cache, open_cache, source_copies
+from .integrations.trainer import base_for_trainers, head_for_trainers, register_with_trainers
+from .model.cache import SHIFTS, all_positions, describe_source, describe_target, new_cache, open_cache
 from .model.losses import (
     SINGLE_LABEL,
-    check_labels,
     cross_entropy,
-    pieces_for,
     row_labels,
     row_losses,
     token_logits_and_losses,
     total_loss,
-    weighted_mean,
 )
-from .model.masks import AttentionMetadata
+from .model.metadata import AttentionMetadata
 from .model.modules import Dropout, ScaledEmbedding, new_norm
 from .model.outputs import (
     CACHE,
@@ -53,43 +44,28 @@ from .model.outputs import (
     Seq2SeqModelOutput,
     StackOutput,
     new_output,
-    with_ponder_loss,
 )
 from .model.packing import Tokens, lay_out
-from .model.recurrence import Options, Recurrence, draw_extra_steps
+from .model.recorder import Recorder
+from .model.recurrence import Recurrence, draw_extra_steps
 from .model.validation import (
     IGNORED,
-    CacheRoom,
     Ids,
     MaskValues,
-    Padding,
     can_read,
+    check_call_threshold,
     check_grid,
+    check_keywords,
     check_positions,
     check_same_config,
     check_shape,
     inspect_inputs,
     is_exporting,
-    mask_of,
-    refuse_unknown,
 )
 
 logger = logging.get_logger("transformers.universal_transformer")
 
-
-def _options(config: UniversalTransformerConfig, kwargs: dict[str, Any]) -> Options:
-    """Takes what concerns the loop out of a call's keywords."""
-    given = {name: value for name in CALL_SETTINGS if (value := kwargs.pop(name, None)) is not None}
-    for name, value in given.items():
-        if name != "halting_threshold" or not isinstance(value, Tensor):
-            check_field(name, value)
-        elif can_read(value):
-            check_field(name, value.tolist())
-    if "halting_threshold" in given and not (config.learns_to_halt or torch.compiler.is_compiling()):
-        warnings.warn(f"`halting_threshold` has no effect with `halting={config.halting!r}`.", stacklevel=2)
-    for name in ("output_attentions", "output_hidden_states", "output_steps", "output_final_state"):
-        given[name] = bool(getattr(config, name, False) if (value := kwargs.pop(name, None)) is None else value)
-    return Options(initial_state=kwargs.pop("initial_state", None), **given)
+Arguments = dict[str, Any]
 
 
 def shift_right(config: UniversalTransformerConfig, ids: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -107,7 +83,6 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
     """Encoder and decoder with no head. From the checkpoint of a single-stack head, it is that one stack."""
 
     ponder_share = 1.0  # of `ponder_weight`, in training. It is for warming up, and is not saved.
-    told_of_missing_cost = False
 
     def __init__(self, config: UniversalTransformerConfig, *, owner: nn.Module | None = None) -> None:
         super().__init__(config, owner=owner)
@@ -121,19 +96,14 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
-        return self._first_stack().embed_tokens
+        return getattr(self, "encoder" if "encoder" in self._modules else "decoder").embed_tokens
 
     def set_input_embeddings(self, value: Any) -> None:
-        self._first_stack().embed_tokens = value
-
-    def _first_stack(self) -> "Encoder | Decoder":
-        return self.encoder if "encoder" in self._modules else self.decoder
-
-    def ponder_weight(self) -> float:
-        return self.config.ponder_weight * (self.ponder_share if self.training else 1)
+        getattr(self, "encoder" if "encoder" in self._modules else "decoder").embed_tokens = value
 
     @can_return_tuple
     @warns_of_old_cache_name
+    @base_for_trainers
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -156,80 +126,65 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
         **kwargs: Any,
     ) -> Seq2SeqModelOutput | StackOutput:
         config, cache = self.config, past_key_values if cache is None else cache
-        if (options := kwargs.pop("options", None)) is None:  # A head passes its own.
-            kwargs.update(num_encoder_steps=num_encoder_steps, num_decoder_steps=num_decoder_steps)
-            kwargs.update(halting_threshold=halting_threshold, initial_state=initial_state)
-            options = _options(config, kwargs)
-        for_trl = kwargs.pop("output_router_logits", config.output_router_logits)
-        refuse_unknown(kwargs, position_ids)
-        check_same_config(config, self._first_stack().config)
-        if self.training and (
-            config.max_position_offset or config.max_extra_steps or config.depth_distribution != "uniform"
-        ):
-            continued = cache is not None or bool(use_cache) or encoder_outputs is not None
-            options = self._draw(options, inputs_embeds if input_ids is None else input_ids, continued)
-
+        last = self.decoder if "decoder" in self._modules else self.encoder
+        last.recurrence.snapshot.check(config)
+        # The arguments of each stack.
+        shared = check_keywords(kwargs, position_ids) | {"halting_threshold": halting_threshold}
+        encoding = shared | {"num_encoder_steps": num_encoder_steps}
+        decoding = shared | {"num_decoder_steps": num_decoder_steps, "cache": cache, "use_cache": use_cache}
+        final = {name: kwargs.get(name) for name in ("head", "initial_step")} | {"initial_state": initial_state}
+        (decoding if last.causal else encoding).update(final)
         first = {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
         first |= {"position_ids": position_ids, "token_type_ids": token_type_ids}
         second = {"input_ids": decoder_input_ids, "attention_mask": decoder_attention_mask}
         second |= {"inputs_embeds": decoder_inputs_embeds, "position_ids": decoder_position_ids}
-        caching = {"cache": cache, "use_cache": use_cache}
-        output: Any
+        draws = config.max_position_offset or config.max_extra_steps or config.depth_distribution != "uniform"
+        if self.training and draws:
+            continued = cache is not None or bool(use_cache) or encoder_outputs is not None
+            self._draw(encoding, decoding, None if continued else inputs_embeds if input_ids is None else input_ids)
+
         with cpu_kernels(self):
             if config.is_encoder_decoder:
-                output = self._both_stacks(first, second, encoder_outputs, caching, options)
+                fields = self._both_stacks(first, second, encoder_outputs, encoding, decoding)
+            elif any(given is not None for given in (*second.values(), encoder_outputs)):
+                raise UsageError("This model has a single stack, which reads `input_ids` or `inputs_embeds`.")
+            elif (num_encoder_steps if last.causal else num_decoder_steps) is not None:
+                raise UsageError(f"This model has a single stack, whose depth is `{last.steps_name}`.")
             else:
-                output = self._one_stack(first, [*second.values(), encoder_outputs], caching, options)
+                output = last(**first, **(decoding if last.causal else encoding), return_dict=True)
+                fields = {**output, "metadata": getattr(output, "metadata", None)}
 
-        if self.training and torch.is_grad_enabled() and not is_exporting():
-            self._check_callers_loss(
-                output, options, in_trainer=for_trl or kwargs.get("num_items_in_batch") is not None
-            )
         # With no labels to count, each row is weighted by its tokens.
-        steps = output.decoder_ponder_steps if config.is_encoder_decoder else output.ponder_steps
-        ponder_loss = weighted_mean(output.ponder_cost, (steps > 0).sum(1))
-        if for_trl:
-            output.router_logits = router_logits(ponder_loss * self.ponder_share, steps.numel())
-        return with_ponder_loss(output, ponder_loss, self.training)
-
-    def _one_stack(self, inputs: dict[str, Any], others: list[Any], caching: dict[str, Any], options: Options) -> Any:
-        stack = self._first_stack()
-        stack.recurrence.snapshot.check(self.config)
-        if any(given is not None for given in others):
-            raise UsageError("This model has a single stack, which reads `input_ids` or `inputs_embeds`.")
-        if (options.num_encoder_steps if self.config.is_decoder else options.num_decoder_steps) is not None:
-            raise UsageError(f"This model has a single stack, whose depth is `{stack.steps_name}`.")
-        return stack(**inputs, **(caching if self.config.is_decoder else {}), options=options, return_dict=True)
+        tokens = (fields["decoder_ponder_steps" if config.is_encoder_decoder else "ponder_steps"] > 0).sum(1)
+        fields["ponder_loss"] = (fields["ponder_cost"] * tokens).sum() / tokens.sum().clamp(min=1)
+        return new_output(Seq2SeqModelOutput if config.is_encoder_decoder else StackOutput, fields, self.training)
 
     def _both_stacks(
-        self, source: dict[str, Any], target: dict[str, Any], encoded: Any, caching: dict[str, Any], options: Options
-    ) -> Seq2SeqModelOutput:
+        self, source: Arguments, target: Arguments, encoded: Any, encoding: Arguments, decoding: Arguments
+    ) -> dict[str, Any]:
         if encoded is None:
-            encoded = self.encoder(**source, options=options, return_dict=True)
+            encoded = self.encoder(**source, **encoding, return_dict=True)
         elif not isinstance(encoded, dict):
             encoded = {"last_hidden_state": encoded[0]}
         if target["input_ids"] is None and target["inputs_embeds"] is None:
             target = self._source_as_target(source, target)
         decoded = self.decoder(
             **target,
-            **caching,
+            **decoding,
             encoder_hidden_states=encoded["last_hidden_state"],
             encoder_attention_mask=source["attention_mask"],
             encoder_positions=encoded.get("positions"),
             encoder_segment_ids=encoded.get("segment_ids"),
             embed=self.encoder.embed_tokens.__call__,  # Not the module, which Accelerate would move as an argument.
-            options=options,
             return_dict=True,
         )
         fields = {f"encoder_{name}": encoded.get(name) for name in ("last_hidden_state", *_OF_EACH_STACK)}
         fields |= {f"decoder_{name}" if name in _OF_EACH_STACK else name: value for name, value in decoded.items()}
         if (cost := encoded.get("ponder_cost")) is not None:
             fields["ponder_cost"] = decoded.ponder_cost + cost.to(decoded.ponder_cost.device)
-        output = new_output(Seq2SeqModelOutput, fields)
-        object.__setattr__(output, "row_lengths", getattr(decoded, "row_lengths", None))
-        return output
+        return fields | {"metadata": getattr(decoded, "metadata", None)}
 
-    def _source_as_target(self, source: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
+    def _source_as_target(self, source: Arguments, target: Arguments) -> Arguments:
         """As BART does for feature extraction, the decoder reads the input."""
         if source["input_ids"] is None:
             raise UsageError("Pass `decoder_input_ids` or `decoder_inputs_embeds`.")
@@ -240,33 +195,20 @@ class UniversalTransformerModel(UniversalTransformerPreTrainedModel):
             ids = torch.where(mask.long().cumsum(1) <= 1, ids[:, :1], ids)  # The start token moves in behind padding.
         return {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
 
-    def _draw(self, options: Options, inputs: Tensor | None, continued: bool) -> Options:
-        """A training pass's depth, and a start for each row's positions."""
+    def _draw(self, encoding: Arguments, decoding: Arguments, inputs: Tensor | None) -> None:
+        """Adds a training pass's depth to the stacks' arguments, and a start for each row's positions."""
         config = self.config
-        if continued or inputs is None:
+        if inputs is None:
             logger.warning_once("A pass with a cache or given `encoder_outputs` draws no depth and no position offset.")
-            return options
+            return
         if config.max_extra_steps or config.depth_distribution != "uniform":
-            options = options._replace(extra_steps=self._draw_depth(options, inputs.device))
+            caps = [encoding["num_encoder_steps"], decoding["num_decoder_steps"]]
+            encoding["extra_steps"], decoding["extra_steps"] = on_all_ranks(
+                inputs.device, draw_extra_steps, config, caps
+            )
         if config.max_position_offset:
             offset = torch.randint(config.max_position_offset + 1, (inputs.shape[0], 1), device=inputs.device)
-            options = options._replace(position_offset=offset)
-        return options
-
-    @outside_graphs("Each pass draws another depth.")
-    def _draw_depth(self, options: Options, device: torch.device) -> tuple[int, ...]:
-        return tuple(on_all_ranks(draw_extra_steps(self.config, options), device))
-
-    def _check_callers_loss(self, output: Any, options: Options, in_trainer: bool) -> None:
-        config = self.config
-        stepwise = config.loss_at_every_step or output.loss_weights is not None
-        if stepwise and not (options.has_labels or options.output_steps):
-            setting = "`loss_at_every_step`" if config.loss_at_every_step else f"`halting={config.halting!r}`"
-            report_missing_labels(setting, in_trainer)
-        elif self._first_stack().recurrence.halting.cost_by_token and not (options.has_labels or options.output_steps):
-            report_missing_labels(f"`halting={config.halting!r}`", in_trainer=False)  # The last step still trains.
-        if config.ponder_weight and output.ponder_cost.requires_grad:
-            notice_missing_cost(self, output)
+            encoding["position_offset"] = decoding["position_offset"] = offset
 
 
 _OF_EACH_STACK = ("hidden_states", "attentions", "ponder_steps", "halting_weights")
@@ -292,7 +234,7 @@ class Stack(nn.Module):
     def _given(self, ids: Tensor | None, embeddings: Tensor | None, types: Tensor | None) -> tuple[Tensor, list[Any]]:
         """The input, and the ids whose values are still to be inspected."""
         self.recurrence.snapshot.check(self.config)
-        if self.training:
+        if self.training and hasattr(self.recurrence, "checkpoint_fn"):
             refuse_redrawn_dropout(self.recurrence)
         if ids is not None and embeddings is None:
             check_grid(f"{self.prefix}input_ids", given := ids)
@@ -307,13 +249,10 @@ class Stack(nn.Module):
             unread.append(Ids("token_type_ids", types, "type_vocab_size", self.config.type_vocab_size))
         return given, unread
 
-    def _with_types(self, embeddings: Tensor, types: Tensor | None) -> Tensor:
-        if self.embed_types is None:
-            return embeddings
-        return embeddings + self.embed_types(embeddings.new_zeros(1, dtype=torch.int64) if types is None else types)
-
-    def _cap(self, steps: int | None, options: Options) -> int:
-        cap = (getattr(self.config, self.steps_name) if steps is None else steps) + options.extra_steps[self.causal]
+    def _cap(self, steps: int | None, extra_steps: int) -> int:
+        if steps is not None:
+            check_field(self.steps_name, steps)
+        cap = (getattr(self.config, self.steps_name) if steps is None else steps) + extra_steps
         table = self.recurrence.coordinates.steps
         if table is not None and cap > table.num_embeddings:
             raise UsageError(
@@ -322,10 +261,22 @@ class Stack(nn.Module):
             )
         return cap
 
-    def _output(self, fields: dict[str, Any], metadata: AttentionMetadata) -> StackOutput:
-        output = new_output(StackOutput, fields)
-        object.__setattr__(output, "row_lengths", metadata.padding.lengths)  # Saves a head from waiting for the device.
-        return output
+    def _run(self, embeddings: Tensor, types: Tensor | None, metadata: AttentionMetadata, **asked: Any) -> Arguments:
+        """The fields of the output. What is `asked` goes on to `new_pass`."""
+        config = self.config
+        if self.embed_types is not None:
+            types = embeddings.new_zeros(1, dtype=torch.int64) if types is None else types
+            embeddings = embeddings + self.embed_types(types)
+        if asked.get("halting_threshold") is not None:
+            check_call_threshold(config, asked["halting_threshold"])
+        if (earlier := asked.get("initial_step")) is not None:
+            check_shape("initial_step", earlier, embeddings.shape[0])
+            inspect_inputs(Ids("initial_step", earlier, "MAX_STEPS", MAX_STEPS))
+        recorder = Recorder(config, asked, asked.get("has_labels", False))
+        attention = attention_function(config._attn_implementation, embeddings.is_cpu, recorder.attentions)
+        run_loop = loop_in_graph if torch.compiler.is_compiling() else None
+        fields = self.recurrence(embeddings, metadata, run_loop, attention=attention, recorder=recorder, **asked)
+        return fields | {"metadata": metadata}
 
 
 class Encoder(Stack):
@@ -346,43 +297,37 @@ class Encoder(Stack):
         output_hidden_states: bool | None = None,
         position_ids: Tensor | None = None,
         token_type_ids: Tensor | None = None,
-        options: Options | None = None,
+        **asked: Any,  # Not `kwargs`, or `generate` would send all of its own.
     ) -> StackOutput:
-        """A model passes its `options`, which stand for the four settings before `position_ids`."""
-        if options is None:
-            settings = {"num_encoder_steps": num_encoder_steps, "halting_threshold": halting_threshold}
-            settings |= {"output_attentions": output_attentions, "output_hidden_states": output_hidden_states}
-            options = _options(self.config, settings)
         given, unread = self._given(input_ids, inputs_embeds, token_type_ids)
         batch, length = given.shape[:2]
-        padding, *_ = inspect_inputs(mask_of("attention_mask", attention_mask, batch, 0, length), *unread)
+        padding = inspect_inputs(MaskValues("attention_mask", attention_mask, length, (batch, length)), *unread)
         embeddings = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
 
         metadata = AttentionMetadata.counted(padding, length, length, 0, embeddings.device)
         if position_ids is not None:
             metadata = metadata.at(check_positions("position_ids", position_ids, batch, length).expand(batch, -1))
-        packed = metadata.segment_ids is not None and can_read(metadata.segment_ids)
-        if packed and options.pools_rows:
-            raise UsageError("This head gives one answer for a row, so its `position_ids` must not restart.")
         if (separator := self.config.position_restart_token_id) is not None:
             if input_ids is None:
                 raise UsageError("With `position_restart_token_id` the encoder needs `input_ids`, to find that token.")
             metadata = metadata.restarted(input_ids == separator)
 
-        steps = options.num_encoder_steps
         if self.recurrence.halting.sets_depth:
-            if steps is not None:
+            if num_encoder_steps is not None:
                 halting = self.config.halting
                 raise UsageError(f"`num_encoder_steps` cannot be set with `halting={halting!r}`: the input decides.")
-            steps = int(metadata.segment_lengths().max()) if packed else max(*(padding.lengths or [length]), 1)
-        fields = self.recurrence(
-            self._with_types(embeddings, token_type_ids), metadata, self._cap(steps, options), options
-        )
+            packed = metadata.segment_ids is not None and can_read(metadata.segment_ids)
+            num_encoder_steps = (
+                int(metadata.segment_lengths().max()) if packed else max(*(padding.lengths or [length]), 1)
+            )
+        asked |= {"output_attentions": output_attentions, "output_hidden_states": output_hidden_states}
+        cap = self._cap(num_encoder_steps, asked.get("extra_steps", 0))
+        fields = self._run(embeddings, token_type_ids, metadata, cap=cap, halting_threshold=halting_threshold, **asked)
         if self.config.is_encoder_decoder:
             fields["segment_ids"] = metadata.segment_ids
             if hasattr(self.recurrence.coordinates.positions, "source_bias"):
                 fields["positions"] = metadata.positions.expand(batch, -1)
-        return self._output(fields, metadata)
+        return new_output(StackOutput, fields)
 
 
 class Decoder(Stack):
@@ -410,66 +355,35 @@ class Decoder(Stack):
         encoder_positions: Tensor | None = None,
         encoder_segment_ids: Tensor | None = None,
         embed: Callable[[Any], Tensor] | None = None,
-        options: Options | None = None,
-        **kwargs: Any,
+        num_decoder_steps: int | None = None,
+        **asked: Any,
     ) -> StackOutput:
         """A seq2seq model lends its encoder's table as `embed`."""
-        options = options or _options(self.config, kwargs)
-        refuse_unknown(kwargs, position_ids)
-        source = encoder_hidden_states
+        config, source = self.config, encoder_hidden_states
         if self.prefix and (source is None or (inputs_embeds is None and embed is None)):
             raise UsageError("Called alone, this decoder needs `inputs_embeds` and `encoder_hidden_states`.")
         given, unread = self._given(input_ids, inputs_embeds, token_type_ids)
         batch, length = given.shape[:2]
-        cap, cache = self._cap(options.num_decoder_steps, options), self._cache_to_use(cache, use_cache)
-        first = None if cache is None else open_cache(cache, self.config, cap, given.device)
+        cap, cache = self._cap(num_decoder_steps, asked.get("extra_steps", 0)), self._cache_to_use(cache, use_cache)
+        first = None if cache is None else open_cache(cache, config, cap, given.device)
 
-        source_mask, known = None, self._known_source(cache, source, encoder_attention_mask)
-        if source is not None:
-            check_grid("encoder_outputs", source, self.config.hidden_size)
-            if source.shape[0] != batch:
-                raise UsageError(f"The encoder's input has {len(source)} rows, but the decoder's has {batch}.")
-            if known is None:
-                source_mask = mask_of("attention_mask", encoder_attention_mask, batch, 0, source.shape[1])
-        metadata, source_padding = self._metadata(attention_mask, first, given, [source_mask, *unread])
+        metadata = describe_target(f"{self.prefix}attention_mask", attention_mask, given, first, unread)
         if position_ids is not None or (first is not None and SHIFTS in first.channels):
             if position_ids is not None:
                 check_positions(f"{self.prefix}position_ids", position_ids, batch, length)
             metadata = metadata.at(all_positions(metadata, position_ids, first, batch))
         else:
             encoder_segment_ids = None  # With no documents of its own, it reads the whole source.
-
         if source is not None:
-            if known is None:
-                seen = AttentionMetadata.counted(source_padding, source.shape[1], source.shape[1], 0, source.device)
-                positions = seen.positions if encoder_positions is None else encoder_positions
-                seen = seen._replace(positions=positions, segment_ids=encoder_segment_ids)
-                copies = source_copies(source, seen, cache)
-                known = seen.every(copies), copies
-                if isinstance(cache, EncoderDecoderCache) and can_read(source):
-                    cache.cross_attention_cache.layers[0].known = source, encoder_attention_mask, known
-            metadata = metadata._replace(source=known[0], copies=known[1])
-            source = source[:: metadata.copies] if metadata.copies > 1 else source
+            check_grid("encoder_outputs", source, config.hidden_size)
+            if source.shape[0] != batch:
+                raise UsageError(f"The encoder's input has {len(source)} rows, but the decoder's has {batch}.")
+            seen = describe_source(source, encoder_attention_mask, encoder_positions, encoder_segment_ids, cache)
+            asked["source"] = source[:: seen.copies] if seen.copies > 1 else source, seen
 
         embeddings = (embed or self.embed_tokens)(input_ids) if inputs_embeds is None else inputs_embeds
-        fields = self.recurrence(self._with_types(embeddings, token_type_ids), metadata, cap, options, source, cache)
-        return self._output(fields | {CACHE: cache}, metadata)
-
-    def _metadata(self, mask: Any, first: Any, given: Tensor, unread: list[Any]) -> tuple[AttentionMetadata, Padding]:
-        """Also inspects the `unread` inputs in the same wait, and returns what the first of them says."""
-        name, (batch, length) = f"{self.prefix}attention_mask", given.shape[:2]
-        if not isinstance(first, StaticStepCacheLayer):
-            past = 0 if first is None else first.length
-            padding, other, *_ = inspect_inputs(mask_of(name, mask, batch, past, length), *unread)
-            return AttentionMetadata.counted(padding, past + length, length, past, given.device, causal=True), other
-        keys, held = first.max_cache_len, first.length.clone()
-        if mask is not None and (mask.dim() != 2 or mask.shape[0] != batch or mask.shape[1] > keys):
-            raise UsageError(f"`{name}` must have {batch} rows of at most {keys} entries, got {tuple(mask.shape)}.")
-        room = CacheRoom(name, held, length, keys, keys if mask is None else mask.shape[1])
-        padding, other, *_ = inspect_inputs(None if mask is None else MaskValues(name, mask, length), *unread, room)
-        if padding.mask is not None:
-            padding = Padding(F.pad(padding.mask, (0, keys - padding.mask.shape[1])), None, True, True)
-        return AttentionMetadata.counted(padding, keys, length, held, given.device, causal=True), other
+        fields = self._run(embeddings, token_type_ids, metadata, cap=cap, cache=cache, **asked)
+        return new_output(StackOutput, fields | {CACHE: cache})
 
     def _cache_to_use(self, cache: Cache | None, use_cache: bool | None) -> Cache | None:
         if use_cache is None:
@@ -481,14 +395,6 @@ class Decoder(Stack):
                 raise UsageError("A filled `cache` cannot be continued while training with activation checkpointing.")
             return None
         return new_cache(self.config.is_encoder_decoder) if cache is None and use_cache else cache
-
-    @staticmethod
-    def _known_source(cache: Cache | None, source: Tensor | None, mask: Tensor | None) -> Any:
-        """What the cache's last call made of the source, if this one brings the same tensors, as `generate` does."""
-        if not isinstance(cache, EncoderDecoderCache) or torch.compiler.is_compiling():
-            return None
-        known = cache.cross_attention_cache.layers[0].known
-        return known[2] if known is not None and known[0] is source and known[1] is mask else None
 
 
 def _idle_pooler(config: UniversalTransformerConfig) -> nn.Module | None:
@@ -542,84 +448,62 @@ class _ModelWithHead(UniversalTransformerPreTrainedModel):
 
     def _score(self, states: Tensor, tokens: Tokens, targets: Tensor | None, smoothing: float) -> tuple[Tensor, Any]:
         """The logits, and the loss of each target."""
-        pieces = 1 if self._is_sharded() else pieces_for(tokens, self.config.vocab_size, self.training)
-        return token_logits_and_losses(self.logits_of, states, tokens, targets, smoothing, pieces)
+        classes = self.config.vocab_size
+        return token_logits_and_losses(self.logits_of, states, tokens, targets, smoothing, classes, self.training)
 
-    def _is_sharded(self) -> bool:
-        """Whether the head is a unit of FSDP2 in training. Then every rank must call it as often, or they hang."""
-        return self.training and hasattr(self.get_output_embeddings(), "unshard")
-
-    def _read_for_halting(self, states: Tensor, tokens: Tokens) -> Tensor:
-        if self._is_sharded() and self.config.tie_word_embeddings:  # FSDP2 makes one unit of tied embeddings.
-            raise UsageError(
-                "Under FSDP, a halting rule cannot read a tied head in training, as `halting_in_training` does. "
-                "Use DDP, or `tie_word_embeddings=False`."
-            )
-        return self.logits_of(states, tokens)
-
-    def _labels(self, labels: Tensor | None, kwargs: dict[str, Any]) -> tuple[Tensor | None, float]:
-        """The labels, and by how much to smooth them."""
-        # A subclass may go on to change the logits, and then Trainer's own loss is the one that is meant.
-        withheld = labels is None and "num_items_in_batch" in kwargs and type(self).forward.__module__ == __name__
-        return (withheld and labels_to_smooth()) or (labels, self.config.label_smoothing)
-
-    def _run(
-        self, labels: Tensor | None, smoothing: float, logits_to_keep: int | Tensor = 0, **inputs: Any
-    ) -> tuple[dict[str, Any], Tensor]:
-        """The fields of the head's output, and `ponder_loss`."""
-        check_same_config(self.config, self.model.config)
-        options = _options(self.config, inputs)
-        options = options._replace(
-            head=self._read_for_halting, has_labels=labels is not None, pools_rows=self.pools_rows
-        )
+    def _run(self, kind: type, labels: Tensor | None, logits_to_keep: int | Tensor = 0, **inputs: Any) -> Any:
+        """The head's output, of this `kind`."""
+        config, seq2seq = self.config, self.config.is_encoder_decoder
+        if config is not self.model.config:
+            check_same_config(config, self.model.config)
+        smoothing = inputs.pop("label_smoothing", config.label_smoothing)
+        shows_steps = inputs.get("output_steps")
+        shows_steps = getattr(config, "output_steps", False) if shows_steps is None else shows_steps
         with cpu_kernels(self):
-            base = self.model(**inputs, options=options, return_dict=True)
-            states, seq2seq = base.last_hidden_state, self.config.is_encoder_decoder
+            base = self.model(**inputs, head=self.logits_of, has_labels=labels is not None, return_dict=True)
+            states, metadata = base.last_hidden_state, getattr(base, "metadata", None)
+            if self.pools_rows and metadata and metadata.segment_ids is not None and can_read(states):
+                raise UsageError("This head gives one answer for a row, so its `position_ids` must not restart.")
             is_token = (base.decoder_ponder_steps if seq2seq else base.ponder_steps).to(states.device) > 0
             targets = None if labels is None else self._targets(labels, is_token)
             padded = inputs.get("decoder_attention_mask" if seq2seq else "attention_mask") is not None
-            tokens = lay_out(states, is_token if padded else None, getattr(base, "row_lengths", None))
-
-            def score(states: Tensor) -> tuple[Tensor, Any]:
-                if targets is None and (isinstance(logits_to_keep, Tensor) or 0 < logits_to_keep < states.shape[1]):
-                    states = slice_logits_to_keep(states, logits_to_keep)
-                    return self._score(states, Tokens(*states.shape[:2]), None, smoothing)
-                return self._score(states, tokens, targets, smoothing)
+            tokens = lay_out(states, is_token if padded else None, metadata and metadata.padding.lengths)
+            steps = [states]
+            stepwise = targets is not None and (config.loss_at_every_step or base.loss_weights is not None)
+            if shows_steps or stepwise:  # Once all tokens have halted, further steps hold the last one's very tensor.
+                steps = [*base.step_states[:-1], states]
+            if targets is None and (isinstance(logits_to_keep, Tensor) or 0 < logits_to_keep < states.shape[1]):
+                steps = [slice_logits_to_keep(each, logits_to_keep) for each in steps]
+                tokens = Tokens(*steps[0].shape[:2])
 
             fields = {name: value for name, value in base.items() if name not in _ONLY_WITHOUT_HEAD}
-            fields["logits"], losses = score(states)
-            stepwise = losses is not None and (self.config.loss_at_every_step or base.loss_weights is not None)
-            if options.output_steps or stepwise:
-                step_logits, step_losses = [], []
-                for index, early in enumerate(base.step_states, 1):
-                    # Once all tokens have halted, the further steps hold the last one's very tensor.
-                    known = index == len(base.step_states) or (early is states and not self._is_sharded())
-                    logits, each = (fields["logits"], losses) if known else score(early)
-                    step_logits += [logits] * options.output_steps
-                    step_losses.append(each)
-                fields["step_logits"] = tuple(step_logits) or None
-                if stepwise:
-                    losses = self._over_steps(torch.stack(step_losses, dim=-1), base.loss_weights, is_token)
-        if targets is None:
-            return fields, base.ponder_loss
-        labelled, costs = targets != IGNORED, base.get("label_cost", base.ponder_cost[:, None])
-        items = inputs.get("num_items_in_batch")
-        if items is not None and labels is not None and padded and self.config.is_decoder:
-            # Trainer also counts the labels that follow padding on the left, which no token predicts.
-            items = items * labelled.sum().clamp(min=1) / (labels != IGNORED).sum().clamp(min=1)
-        fields["loss"], ponder_loss = total_loss(losses, labelled, costs, self.model.ponder_weight(), items)
-        return fields, ponder_loss
+            fields["logits"], losses = self._score(steps[-1], tokens, targets, smoothing)
+            step_logits, step_losses = [], []
+            for each in steps:
+                scored = (
+                    (fields["logits"], losses) if each is steps[-1] else self._score(each, tokens, targets, smoothing)
+                )
+                step_logits += scored[:1] * bool(shows_steps)
+                step_losses.append(scored[1])
+        fields |= {"step_logits": tuple(step_logits) or None, "ponder_loss": base.ponder_loss}
+        if targets is not None:
+            losses = self._over_steps(torch.stack(step_losses, -1), base.loss_weights, is_token) if stepwise else losses
+            labelled, items = targets != IGNORED, inputs.get("num_items_in_batch")
+            if items is not None and labels is not None and padded and config.is_decoder:
+                # That count includes the labels that follow padding on the left, which no token predicts.
+                items = items * labelled.sum().clamp(min=1) / (labels != IGNORED).sum().clamp(min=1)
+            costs = base.ponder_cost[:, None] if self.pools_rows or base.label_cost is None else base.label_cost
+            weight = config.ponder_weight * (self.model.ponder_share if self.training else 1)
+            fields["loss"], fields["ponder_loss"] = total_loss(losses, labelled, costs, weight, items)
+        return new_output(kind, fields, self.training or targets is not None)
 
-    def _over_steps(self, losses: Tensor, weights: Tensor, is_token: Tensor) -> Tensor:
-        """(batch, labels, steps) -> (batch, labels)"""
-        if self.config.loss_at_every_step:
+    def _over_steps(self, losses: Tensor, weights: Tensor | None, is_token: Tensor) -> Tensor:
+        """(batch, labels, steps) -> (batch, labels), by the halting rule's weights if it gives any."""
+        if weights is None:
             return losses.mean(-1)
         if self.pools_rows:
             weights = weights.sum(1, keepdim=True) / is_token.sum(1).clamp(min=1)[:, None, None]
         return (losses * weights.to(losses.device)).sum(-1)
-
-    def _output(self, kind: type, fields: dict[str, Any], ponder_loss: Tensor) -> Any:
-        return with_ponder_loss(new_output(kind, fields), ponder_loss, self.training or "loss" in fields)
 
 
 _ONLY_WITHOUT_HEAD = (
@@ -655,6 +539,7 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
 
     @can_return_tuple
     @warns_of_old_cache_name
+    @head_for_trainers
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -676,12 +561,11 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
         past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> Seq2SeqLMOutput:
-        labels, smoothing = self._labels(labels, kwargs)
         cache = past_key_values if cache is None else cache
         no_target = decoder_input_ids is None and decoder_inputs_embeds is None
         if labels is not None:
             check_grid("labels", labels)
-            check_labels(labels, "vocab_size", self.config.vocab_size)
+            inspect_inputs(Ids("labels", labels, "vocab_size", self.config.vocab_size, ignored=True))
             if no_target:
                 decoder_input_ids = shift_right(self.config, labels, decoder_position_ids)
             else:
@@ -693,9 +577,9 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
                 "A loss needs `labels` or `decoder_input_ids`. Where Trainer keeps the labels from the model, "
                 "`DataCollatorForSeq2Seq(tokenizer, model=model)` makes the decoder's input."
             )
-        fields, ponder_loss = self._run(
+        return self._run(
+            Seq2SeqLMOutput,
             labels,
-            smoothing,
             input_ids=input_ids,
             attention_mask=attention_mask,
             decoder_input_ids=decoder_input_ids,
@@ -713,7 +597,6 @@ class UniversalTransformerForSeq2SeqLM(_LanguageModel, UniversalTransformerGener
             initial_state=initial_state,
             **kwargs,
         )
-        return self._output(Seq2SeqLMOutput, fields, ponder_loss)
 
 
 def _mask_for_labels(mask: Tensor | None, labels: Tensor, cached: bool) -> Tensor | None:
@@ -735,6 +618,7 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
 
     @can_return_tuple
     @warns_of_old_cache_name
+    @head_for_trainers
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -751,16 +635,15 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
         past_key_values: Cache | None = None,
         **kwargs: Any,
     ) -> CausalLMOutput:
-        labels, smoothing = self._labels(labels, kwargs)
         targets = kwargs.pop("shift_labels", None)  # In the signature, Trainer would expect it in every batch.
         if targets is None and labels is not None:
             check_grid("labels", labels)
             targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)  # Each position predicts the next label.
         if targets is not None:
-            check_labels(targets, "vocab_size", self.config.vocab_size)
-        fields, ponder_loss = self._run(
+            inspect_inputs(Ids("labels", targets, "vocab_size", self.config.vocab_size, ignored=True))
+        return self._run(
+            CausalLMOutput,
             targets,
-            smoothing,
             logits_to_keep,
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -773,9 +656,6 @@ class UniversalTransformerForCausalLM(_LanguageModel, UniversalTransformerGenera
             initial_state=initial_state,
             **kwargs,
         )
-        if kwargs.get("output_router_logits", self.config.output_router_logits):
-            fields["aux_loss"] = ponder_loss * self.model.ponder_share
-        return self._output(CausalLMOutput, fields, ponder_loss)
 
 
 class _EncoderWithHead(_ModelWithHead):
@@ -791,6 +671,7 @@ class _EncoderWithHead(_ModelWithHead):
             raise UsageError(f"`halting={self.config.halting!r}` needs one choice among classes, unlike {what}.")
 
     @can_return_tuple
+    @head_for_trainers
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -804,8 +685,9 @@ class _EncoderWithHead(_ModelWithHead):
         initial_state: Tensor | None = None,
         **kwargs: Any,
     ) -> ClassifierOutput:
-        fields, ponder_loss = self._run(
-            *self._labels(labels, kwargs),
+        return self._run(
+            ClassifierOutput,
+            labels,
             input_ids=input_ids,
             attention_mask=attention_mask,
             inputs_embeds=inputs_embeds,
@@ -816,7 +698,6 @@ class _EncoderWithHead(_ModelWithHead):
             initial_state=initial_state,
             **kwargs,
         )
-        return self._output(ClassifierOutput, fields, ponder_loss)
 
 
 class UniversalTransformerForMaskedLM(_EncoderWithHead):
@@ -836,7 +717,7 @@ class UniversalTransformerForMaskedLM(_EncoderWithHead):
         return self.lm_head(self.transform(states))
 
     def _targets(self, labels: Tensor, is_token: Tensor) -> Tensor:
-        check_labels(labels, "vocab_size", self.config.vocab_size)
+        inspect_inputs(Ids("labels", labels, "vocab_size", self.config.vocab_size, ignored=True))
         return super()._targets(labels, is_token)
 
 
@@ -853,7 +734,7 @@ class UniversalTransformerForTokenClassification(_EncoderWithHead):
         return self.classifier(self.drop(states))
 
     def _targets(self, labels: Tensor, is_token: Tensor) -> Tensor:
-        check_labels(labels, "num_labels", self.config.num_labels)
+        inspect_inputs(Ids("labels", labels, "num_labels", self.config.num_labels, ignored=True))
         return super()._targets(labels, is_token)
 
     def _score(self, states: Tensor, tokens: Tokens, targets: Tensor | None, smoothing: float) -> tuple[Tensor, Any]:
@@ -949,9 +830,10 @@ class UniversalTransformerForQuestionAnswering(_EncoderWithHead):
             raise UsageError("Pass both `start_positions` and `end_positions`, or neither.")
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
         inputs |= {"position_ids": position_ids, "token_type_ids": token_type_ids}
-        fields, ponder_loss = self._run(ends, 0.0, 0, **inputs, **kwargs)
+        output = self._run(ClassifierOutput, ends, **inputs, **kwargs)
+        fields = {**output, "ponder_loss": output.ponder_loss}
         fields["start_logits"], fields["end_logits"] = (each.contiguous() for each in fields.pop("logits").unbind(-1))
-        return self._output(AnswerOutput, fields, ponder_loss)
+        return new_output(AnswerOutput, fields, "ponder_loss" in output)
 
 
 register_pipeline()

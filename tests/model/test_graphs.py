@@ -11,6 +11,7 @@ from tests import tiny
 from tests.model.invariants import dense_layout
 from tests.model.test_cache import HEADS, VARIED, prompts
 from tests.tiny import close
+from transformers_ut.integrations.attention import _one_query_attention
 from transformers_ut.model.outputs import CACHE
 
 SHALLOW = {"num_encoder_steps": 3, "num_decoder_steps": 3, "halting_threshold": 0.6}
@@ -145,14 +146,11 @@ def test_the_real_compiler_generates_the_same(head, lengths):
     assert torch.equal(model.generate(**inputs, **VARIED, cache_implementation="static"), expected)
 
 
-@pytest.mark.parametrize("settings", [{"num_key_value_heads": 2}, {"position_embedding": "aligned"}])
-@torch.no_grad()
-def test_one_querys_attention_written_out_is_the_same(settings, monkeypatch):
-    model, ids = tiny.model(num_attention_heads=4, **settings), tiny.rows(5)[0][None]
-    expected, encoded = model(ids, decoder_input_ids=ids).logits, model.get_encoder()(ids)[0]
-    cache = model(ids, decoder_input_ids=ids[:, :4]).cache
-    monkeypatch.setattr("transformers_ut.model.attention._compiles_one_query", lambda x: True)
-    close(model(ids, decoder_input_ids=ids[:, 4:], encoder_outputs=(encoded,), cache=cache).logits, expected[:, 4:])
+@pytest.mark.parametrize("bias", [None, torch.linspace(-2, 2, 20).view(1, 4, 1, 5)])
+def test_one_querys_attention_written_out_is_the_same(bias):
+    query, (keys, values) = torch.randn(1, 4, 1, 8), torch.randn(2, 1, 2, 5, 8)
+    expected = torch.nn.functional.scaled_dot_product_attention(query, keys, values, bias, scale=1, enable_gqa=True)
+    close(_one_query_attention(query, keys, values, bias), expected.transpose(1, 2))
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from ..inference.heads.symbols import grid_of
 from ..inference.loading import open_model
 from ..inference.settings import check_parts, part_settings
 from ..integrations.compat import generation_arguments
-from ..model.graph_loop import HAS_LOOPS
+from ..integrations.graph_loop import HAS_LOOPS
 from . import run
 from .check import check
 from .graphs import graphs_of, to_onnx

@@ -48,10 +48,9 @@ def split_config(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 
 def check_parts(config: UniversalTransformerConfig, given: dict[str, Any]) -> None:
-    """Refuses the setting of a part that was not chosen."""
-    for name in given.keys() - _CONFIG.keys() - config.part_settings().keys():
-        field, choice = next((f, c) for f in PARTS for c, part in PARTS[f].items() if name in part.settings)
-        raise UsageError(f"`{name}` applies only if `{field}` is {choice!r}.")
+    """Refuses a given value that has no effect on this model."""
+    for message in config.without_effect(given):
+        raise UsageError(message)
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:

@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
 from transformers.cache_utils import Cache, StaticCache
 
 from ..configuration_universal_transformer import CALL_SETTINGS, check_field
 from ..errors import UsageError
 from ..model.cache import MIN_DEPTH, StaticStepCacheLayer, cache_depths, new_cache, open_cache, own_cache
 from ..model.outputs import CACHE
-from .onednn import cpu_kernels, is_hooked
+from .onednn import cpu_kernels
 
 
 class GenerationState:
@@ -70,17 +70,6 @@ class WatchedCriteria(StoppingCriteriaList):
         return done
 
 
-class _QuickProcessors(LogitsProcessorList):
-    """The stock list reads each processor's signature for every token: 2% of the time at width 128."""
-
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            return super().__call__(input_ids, scores, **kwargs)
-        for processor in self:
-            scores = processor(input_ids, scores)
-        return scores
-
-
 class DecodedStopStrings(StoppingCriteria):
     """`stop_strings` for a small vocabulary. Transformers' own criterion needs one that can spell "abcdef"."""
 
@@ -99,20 +88,6 @@ class DecodedStopStrings(StoppingCriteria):
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         found = [self._ends_in_newest(ids) for ids in input_ids[:, -self.window :].tolist()]
         return torch.tensor(found, device=input_ids.device)
-
-
-def _only_ids_come_out(model: Any, arguments: list[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether no tensor of the call can reach other code: no hook, wrapper, callback, cache or detailed output."""
-    modules: list[nn.Module] = list(model.modules())
-    defaults = model.generation_config
-    return (
-        all(value is None or isinstance(value, Tensor | int | float) for value in arguments)
-        and not (kwargs.get("return_dict_in_generate") or defaults.return_dict_in_generate)
-        and defaults.cache_implementation is None
-        and type(model).__module__.endswith("modeling_universal_transformer")
-        and not any(map(is_hooked, modules))
-        and all(type(weight) is nn.Parameter for module in modules for weight in module.parameters(recurse=False))
-    )
 
 
 def _call_settings(generation_config: GenerationConfig) -> dict[str, Any]:
@@ -136,11 +111,6 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         earlier = _generation_state.set(state)
         try:
             with cpu_kernels(self, constant_weights=True):
-                if _only_ids_come_out(self, [*args, *kwargs.values()], kwargs):
-                    # Inference mode makes each small operation cheaper, but its tensors could not be trained on later.
-                    with torch.inference_mode():
-                        ids = super().generate(*args, **kwargs)
-                    return ids.clone()
                 output = super().generate(*args, **kwargs)
         finally:
             _generation_state.reset(earlier)
@@ -208,12 +178,7 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
 
         if (state := _generation_state.get()) and state.stock_loop:
             state.follows_rows = mode in ("greedy_search", "sample") and settings._eos_token_tensor is not None
-            shown = settings.return_dict_in_generate and (
-                settings.output_scores
-                or settings.output_logits
-                or settings.output_attentions
-                or settings.output_hidden_states
-            )
+            shown = settings.return_dict_in_generate  # with the cache, which must hold every token
             several = batch_size * settings.num_return_sequences > 1
             state.skips_rows = state.follows_rows and dynamic and several and not shown and self.device.type == "cpu"
 
@@ -284,9 +249,6 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             steps = outputs.get("decoder_ponder_steps" if is_encoder_decoder else "ponder_steps")
             state.advance(steps, int(num_new_tokens))
         return super()._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder, num_new_tokens)
-
-    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> LogitsProcessorList:
-        return _QuickProcessors(super()._get_logits_processor(*args, **kwargs))
 
     def _get_stopping_criteria(
         self, generation_config: GenerationConfig, stopping_criteria: Any, tokenizer: Any = None, **kwargs: Any

@@ -6,7 +6,7 @@ oneDNN kernel inside torch is neither, but is a private op.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -118,17 +118,19 @@ class _OneDnnLinear(nn.Linear):
 class _FusedSelfAttention(SelfAttention):
     """Makes queries, keys and values in one product, while the weights are constant."""
 
-    def project(self, x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Sequence[Tensor]:
+    def forward(self, x: Tensor, running: Any, neighbours: Any, slot: Any) -> tuple[Tensor, Tensor | None]:
         products = None if torch.compiler.is_compiling() else _products.get()
-        if products is None or not products.constant or rotary is not None or torch.is_grad_enabled():
-            return super().project(x, rotary)
+        if products is None or not products.constant or running.rotary is not None or torch.is_grad_enabled():
+            return super().forward(x, running, neighbours, slot)
         if (fused := products.fused.get(self)) is None:
             fused = products.fused[self] = nn.Module()
             for name in ("weight", "bias"):
                 parts = [getattr(layer, name) for layer in (self.q_proj, self.k_proj, self.v_proj)]
                 fused.register_parameter(name, None if parts[0] is None else nn.Parameter(torch.cat(parts), False))
         heads = products(fused, x).view(x.shape[0], self.heads + 2 * self.key_heads, self.head_size)
-        return heads.split_with_sizes((self.heads, 2 * self.key_heads), dim=1)
+        query, key_values = heads.split_with_sizes((self.heads, 2 * self.key_heads), dim=1)
+        keys, values = neighbours.update(key_values).chunk(2, dim=1)
+        return self.attend(query, keys, values, running.self_mask, running, slot)
 
 
 class _OneRowLinear(nn.Linear):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -21,10 +22,11 @@ from ..model.parts.positions import PositionEmbedding
 from ..model.parts.registry import Part, fill_as_written, is_built_in, is_from_checkpoint, is_same_part
 from ..model.parts.transitions import Transition
 from ..model.recurrence import Recurrence
-from ..model.validation import check_same_config, require_as_built
+from ..model.validation import require_as_built
 from .generation import UniversalTransformerGenerationMixin
 from .model_card import add_credit
 from .remote_code import AUTO_MAP, CODE_FILES, PART_FILES, load_parts, save_code
+from .trainer import is_counting_flops, parameters_at_work
 
 _INTERFACES = {
     "halting": HaltingRule,
@@ -68,8 +70,11 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
                 # Transformers imports a local checkpoint's config file twice, and only this copy knows the parts.
                 config.__class__ = UniversalTransformerConfig
             flags = (len(self.stacks) == 2, self.stacks == ("decoder",)) if self.stacks else given
+            idle_before = config.idle_settings()
             config.is_encoder_decoder, config.is_decoder = flags
             config.check_fields()
+            if config.transformers_version is None:  # A checkpoint's other stack is no one's mistake.
+                config.warn_of_idle(vars(config).keys() - idle_before)
         super().__init__(config)
         self._given_stacks, self._built_tied = given, config.tie_word_embeddings
         self._token_ids = {name: getattr(config, name) for name in _SPECIAL_TOKENS}
@@ -79,6 +84,10 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         """Loads as every model does. With `trust_remote_code=True` it first runs the checkpoint's own parts."""
         load_parts(pretrained_model_name_or_path, kwargs)
         return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+
+    def num_parameters(self, *args: Any, **kwargs: Any) -> int:
+        once = super().num_parameters(*args, **kwargs)
+        return parameters_at_work(self, once) if is_counting_flops(sys._getframe(1)) else once
 
     def initialize_weights(self) -> None:
         users = [module for module in self.modules() if isinstance(module, Part) and not is_built_in(type(module))]
@@ -145,7 +154,6 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
             require_as_built("tie_word_embeddings", config.tie_word_embeddings, tied)
         for module in self.modules():
             if isinstance(module, Recurrence):
-                check_same_config(config, module.config)
                 module.snapshot.check(config)
                 if (table := module.coordinates.steps) is not None:
                     steps = "num_decoder_steps" if module.causal else "num_encoder_steps"

@@ -9,13 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache, StaticCache, StaticLayer
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from ..errors import UsageError
+from .metadata import AttentionMetadata
 from .parts.halting import reads_coda
-from .validation import can_read
+from .validation import CacheRoom, MaskValues, Padding, can_read, inspect_inputs
 
 SHIFTS = -1  # The first layer's channel for how far `position_ids` lie from the tokens' count.
 _MIN_CAPACITY = 32
@@ -268,12 +270,43 @@ def cache_layers(cache: Cache) -> tuple[list[Any], list[Any]]:
     return own_cache(cache).layers, cache.cross_attention_cache.layers if isinstance(cache, EncoderDecoderCache) else []
 
 
-def source_copies(states: Tensor, metadata: Any, cache: Cache | None) -> int:
+def describe_target(name: str, mask: Tensor | None, given: Tensor, first: Any, unread: list[Any]) -> AttentionMetadata:
+    """A decoder's `given` tokens, behind those of the cache's `first` layer. The same wait serves the `unread`."""
+    batch, length = given.shape[:2]
+    if not isinstance(first, StaticStepCacheLayer):
+        past = 0 if first is None else first.length
+        padding = inspect_inputs(MaskValues(name, mask, length, (batch, past + length)), *unread)
+        return AttentionMetadata.counted(padding, past + length, length, past, given.device, causal=True)
+    keys, held = first.max_cache_len, first.length.clone()
+    if mask is not None and (mask.dim() != 2 or mask.shape[0] != batch or mask.shape[1] > keys):
+        raise UsageError(f"`{name}` must have {batch} rows of at most {keys} entries, got {tuple(mask.shape)}.")
+    room = CacheRoom(name, held, length, keys, keys if mask is None else mask.shape[1])
+    padding = inspect_inputs(MaskValues(name, mask, length), *unread, room)
+    if padding.mask is not None:
+        padding = Padding(F.pad(padding.mask, (0, keys - padding.mask.shape[1])), None, True, True)
+    return AttentionMetadata.counted(padding, keys, length, held, given.device, causal=True)
+
+
+def describe_source(
+    states: Tensor, mask: Tensor | None, positions: Tensor | None, segment_ids: Tensor | None, cache: Cache | None
+) -> AttentionMetadata:
+    """The encoder's output as a decoder sees it. A cache remembers that, since `generate` brings the same tensors."""
+    kept = cache.cross_attention_cache.layers[0] if isinstance(cache, EncoderDecoderCache) else None
+    if kept is not None and can_read(states) and kept.known and kept.known[0] is states and kept.known[1] is mask:
+        return kept.known[2]
+    batch, length, _ = states.shape
+    padding = inspect_inputs(MaskValues("attention_mask", mask, length, (batch, length)))
+    seen = AttentionMetadata.counted(padding, length, length, 0, states.device)
+    seen = seen._replace(positions=seen.positions if positions is None else positions, segment_ids=segment_ids)
+    if kept is not None:
+        seen = seen.every(kept.copies if kept.is_initialized else _copies(states, seen))
+        if can_read(states):
+            kept.known = states, mask, seen
+    return seen
+
+
+def _copies(states: Tensor, metadata: AttentionMetadata) -> int:
     """How many consecutive rows have the same source, as they do under beams or several samples."""
-    if not isinstance(cache, EncoderDecoderCache):
-        return 1
-    if (kept := cache.cross_attention_cache.layers[0]).is_initialized:
-        return kept.copies
     if not can_read(states) or torch.is_grad_enabled() or len(states) == 1:
         return 1
     differs = (states[1:] != states[:-1]).flatten(1).any(1)

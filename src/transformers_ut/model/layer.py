@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from .attention import CrossAttention, Neighbours, SelfAttention
-from .cache import cache_layers
-from .masks import AttentionMetadata
+from .masks import Running
 from .modules import Dropout, new_norm
-from .packing import Tokens, lay_out
+from .packing import Tokens
 
 # For each layer, what all tokens of the pass last showed to the others: keys and values, then each convolution's input.
 KeyValues = tuple[tuple[Tensor, ...], ...]
@@ -48,28 +47,38 @@ class Layer(GradientCheckpointingLayer):
                 self.norm_names[sublayer, place] = sublayer + suffix
                 self.add_module(sublayer + suffix, new_norm(config))
 
-    def forward(
+    def forward(self, x: Tensor, *arguments: Any, job: str = "transform") -> Any:
+        """The one way in, since the hooks that gather, move or checkpoint a layer's weights wrap only this."""
+        return attrgetter(job)(self)(x, *arguments)
+
+    def transform(
         self,
         x: Tensor,
-        metadata: AttentionMetadata,
+        running: Running,
         key_values: tuple[Tensor, ...],
         source_key_values: tuple[Tensor, ...],
         update_cache: Callable[[int, Tensor], Tensor] | None,
+        slot: Any,
     ) -> tuple[Tensor, tuple[Tensor, ...], Tensor | None, Tensor | None]:
         """(count, width) -> the same, the new keys and values, and both attentions' weights.
 
         It changes none of its arguments, since activation checkpointing runs it again.
         """
-        neighbours = Neighbours(metadata, key_values, update_cache)
+        neighbours = Neighbours(running, key_values, update_cache)
         weights = cross_weights = None
         if self.self_attn is not None:
-            update, weights = self.self_attn(self.norm("self_attn", "input", x), metadata, neighbours)
+            update, weights = self.self_attn(self.norm("self_attn", "input", x), running, neighbours, slot)
             x = self._residual("self_attn", x, update)
         if self.cross_attn is not None:
-            update, cross_weights = self.cross_attn(self.norm("cross_attn", "input", x), metadata, *source_key_values)
+            update, cross_weights = self.cross_attn(self.norm("cross_attn", "input", x), running, *source_key_values)
             x = self._residual("cross_attn", x, update)
         x = self._residual("transition", x, self.transition(self.norm("transition", "input", x), neighbours))
         return x, tuple(neighbours.key_values), weights, cross_weights
+
+    def halted_key_values(self, x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
+        """What tokens show from now on, unless `halted_keys` is "last". `x` is what their next step would have read."""
+        assert self.self_attn is not None
+        return self.self_attn.key_values(self.norm("self_attn", "input", x), rotary)
 
     def norm(self, sublayer: str, place: str, x: Tensor) -> Tensor:
         name = self.norm_names.get((sublayer, place))
@@ -87,35 +96,27 @@ class Block(NamedTuple):
     layers: Sequence[Any]
     source_key_values: KeyValues
     caches: Sequence[Any]  # empty without a cache
-    recorder: Any
+    first_slot: int  # A slot is a layer at a step. They are numbered in the order in which a token passes them.
+    recorder: Any  # if the caller asked for the layers' states or weights
 
     def __call__(
-        self, x: Tensor, metadata: AttentionMetadata, key_values: KeyValues, step: Any
+        self, x: Tensor, running: Running, key_values: KeyValues = (), step: Any = 1
     ) -> tuple[Tensor, KeyValues]:
-        updated = []
+        updated, slot = [], self.first_slot + (step - 1) * len(self.layers)
         for index, layer in enumerate(self.layers):
             update_cache = partial(self.caches[index].write, step) if self.caches else None
-            earlier = key_values[index] if key_values else ()
-            x, latest, *weights = layer(x, metadata, earlier, self.source_key_values[index], update_cache)
+            earlier, source = key_values[index] if key_values else (), self.source_key_values[index]
+            x, latest, *weights = layer(x, running, earlier, source, update_cache, slot + index)
             updated.append(latest)
             if self.recorder is not None:
-                self.recorder.add_layer(x, metadata.tokens, *weights)
+                self.recorder.add_layer(x, running, *weights)
         return x, tuple(updated)
 
-    def once(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
-        x, key_values = self(x, metadata, (), 1)
-        self.close(1, key_values, metadata.length)
-        return x
-
-    def project_halted(
-        self, x: Tensor, tokens: Tokens, metadata: AttentionMetadata, key_values: KeyValues
-    ) -> KeyValues:
-        """Gives halted tokens the keys and values that every layer makes of `x`."""
-        if self.layers[0].self_attn is None:
-            return key_values
-        rotary = metadata.rotary_of(tokens)
+    def halt(self, x: Tensor, tokens: Tokens, rotary: tuple[Tensor, Tensor] | None, key_values: KeyValues) -> KeyValues:
+        """Replaces the keys and values of tokens that have halted."""
+        rotary = rotary and (tokens.pack(rotary[0]), tokens.pack(rotary[1]))
         return tuple(
-            (tokens.overwrite(held, layer.self_attn.key_values(layer.norm("self_attn", "input", x), rotary)), *others)
+            (tokens.overwrite(held, layer(x, rotary, job="halted_key_values")), *others)
             for layer, (held, *others) in zip(self.layers, key_values, strict=True)
         )
 
@@ -123,27 +124,3 @@ class Block(NamedTuple):
         """Ends the pass after `step`. Later tokens may think longer, and find these keys and values in the cache."""
         for cache, channels in zip(self.caches, key_values, strict=False):
             cache.close(step, [grid.transpose(1, 2) for grid in channels], length)
-
-
-def new_blocks(
-    recurrence: Any, metadata: AttentionMetadata, source: Tensor | None, cache: Cache | None, recorder: Any
-) -> tuple[Block, Block, Block, Block]:
-    """The prelude, the looped block, the coda, and the coda again for reading the head in mid-loop."""
-    layers = [*recurrence.prelude, *recurrence.layers, *recurrence.coda]
-    caches, source_caches = ([], []) if cache is None else cache_layers(cache)
-    sources: list[tuple[Tensor, ...]] = [()] * len(layers)
-    if source is not None and metadata.source is not None:
-        if source_caches and source_caches[0].is_initialized:
-            sources = [(kept.keys, kept.values) for kept in source_caches]
-        else:
-            tokens = lay_out(source, metadata.source.padding.mask, metadata.source.padding.lengths)
-            sources = [layer.cross_attn.key_values(source, tokens) for layer in layers]
-            for index, kept in enumerate(source_caches):
-                sources[index] = kept.keep(*sources[index], metadata.copies)
-    looped, coda, end = len(recurrence.prelude), len(layers) - len(recurrence.coda), len(layers)
-    return (
-        Block(layers[:looped], tuple(sources[:looped]), caches[:looped], recorder),
-        Block(layers[looped:coda], tuple(sources[looped:coda]), caches[looped:coda], recorder),
-        Block(layers[coda:], tuple(sources[coda:]), caches[coda:end], recorder),
-        Block(layers[coda:], tuple(sources[coda:]), caches[end:], None),
-    )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,14 +18,6 @@ _MAX_LOGITS = {False: 2**23, True: 2**26}
 _PIECES = 8
 
 
-def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
-    return (values * weights).sum() / weights.sum().clamp(min=1)
-
-
-def check_labels(labels: Tensor, classes_name: str, classes: int) -> None:
-    inspect_inputs(Ids("labels", labels, classes_name, classes, ignored=True))
-
-
 def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     """The loss of each label, and 0 where it is ignored."""
     logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
@@ -33,20 +26,14 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     return losses.view(labels.shape)
 
 
-def pieces_for(tokens: Tokens, classes: int, training: bool) -> int:
-    large = (
-        isinstance(tokens, Packed) and tokens.index is not None and len(tokens.index) * classes > _MAX_LOGITS[training]
-    )
-    return _PIECES if large else 1
-
-
 def token_logits_and_losses(
     head: Callable[[Tensor, Tokens], Tensor],
     states: Tensor,
     tokens: Tokens,
     labels: Tensor | None,
     smoothing: float,
-    pieces: int,
+    classes: int,
+    training: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """For a head with a large vocabulary. Padding costs nothing, and has zero logits."""
     if not isinstance(tokens, Packed) or tokens.index is None:
@@ -55,9 +42,11 @@ def token_logits_and_losses(
             logits = logits.masked_fill_(~tokens.mask[:, None], 0)
         logits = logits.view(*states.shape[:2], -1)
         return logits, None if labels is None else cross_entropy(logits, labels, smoothing)
+    # Ranks must call a sharded head equally often.
+    large = len(tokens.index) * classes > _MAX_LOGITS[training] and not (dist.is_available() and dist.is_initialized())
     grid: Any = None
     losses = None
-    for index in tokens.index.chunk(pieces):
+    for index in tokens.index.chunk(_PIECES if large else 1):
         piece = Packed(tokens.batch, tokens.length, index=index)
         logits = head(piece.pack(states), piece).to(states.device)
         if labels is not None:
@@ -75,7 +64,7 @@ def row_labels(config: UniversalTransformerConfig, labels: Tensor, batch: int) -
     labels = labels[:, None] if labels.dim() == 1 else labels
     check_shape("labels", labels, batch, 1 if config.problem_type == SINGLE_LABEL else config.num_labels)
     if config.problem_type == SINGLE_LABEL:
-        check_labels(labels, "num_labels", config.num_labels)
+        inspect_inputs(Ids("labels", labels, "num_labels", config.num_labels, ignored=True))
     return labels
 
 

@@ -16,27 +16,29 @@ from transformers import modeling_outputs as stock
 CACHE = "cache" if "cache" in stock.BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
-def new_output(kind: Any, values: dict[str, Any]) -> Any:
-    """`kind(**values)`. The stock constructor lists all fields for each of them, which slows decoding."""
+def new_output(kind: Any, values: dict[str, Any], lists_loss: bool = False) -> Any:
+    """`kind(**values)`, with `metadata` as an attribute only, and `ponder_loss` too unless it `lists_loss`.
+
+    Pipelines split every listed field by row.
+    """
+    unlisted = ("metadata",) if lists_loss else ("metadata", "ponder_loss")
+    listed = {name: value for name, value in values.items() if value is not None and name not in unlisted}
     if torch.compiler.is_compiling():
-        return kind(**values)
-    output = kind.__new__(kind)
-    for name in sorted(values, key=list(kind.__dataclass_fields__).index):
-        if values[name] is not None:
-            OrderedDict.__setitem__(output, name, values[name])
-    vars(output).update(values)
+        output = kind(**listed)
+    else:  # The stock constructor lists all fields for each of them, which slows decoding.
+        output = kind.__new__(kind)
+        for name in sorted(listed, key=list(kind.__dataclass_fields__).index):
+            OrderedDict.__setitem__(output, name, listed[name])
+        vars(output).update(listed)
+    for name in unlisted:
+        if name in values:
+            object.__setattr__(output, name, values[name])
     return output
 
 
 class _HasCache:
     if CACHE != "cache":
         cache = property(lambda self: self.past_key_values)
-
-
-def with_ponder_loss(output: Any, ponder_loss: Tensor, listed: bool) -> Any:
-    """Sets `ponder_loss`, as an attribute only unless `listed`: pipelines split every listed field by row."""
-    (setattr if listed else object.__setattr__)(output, "ponder_loss", ponder_loss)
-    return output
 
 
 @dataclass

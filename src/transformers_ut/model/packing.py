@@ -1,7 +1,7 @@
 """The layouts of the running tokens. All hold them as the rows of a matrix, and give the same results."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -28,14 +28,11 @@ class Tokens:
 
     batch: int
     length: int
+    moves_queries: ClassVar[bool] = False  # Whether attention's grid follows the tokens that run, and so its masks do.
 
     def pack(self, grid: Tensor) -> Tensor:
         """(batch or 1, length, ...) -> (count, ...)"""
         return (grid if grid.shape[0] == self.batch else grid.expand(self.batch, *grid.shape[1:])).flatten(0, 1)
-
-    def pack_heads(self, grid: Tensor) -> Tensor:
-        """(batch, length, heads, size) -> (count, heads * size)"""
-        return grid.reshape(self.batch * self.length, -1)
 
     def unpack(self, matrix: Tensor, onto: Tensor | None = None) -> Tensor:
         """(count, ...) -> (batch, length, ...). The other places keep their value in `onto`, or else are zero."""
@@ -80,24 +77,12 @@ class Packed(Tokens):
     lengths: list[int] | None = None  # The tokens in each row, known on the host so that no shape needs a wait.
     index: Tensor | None = None  # Flat places. None is all of them, which needs no gather.
     origin: Tensor | None = None  # Their rows in the matrix that they were split from.
-
-    @classmethod
-    def of(cls, padding_mask: Tensor, lengths: list[int]) -> "Packed":
-        count = sum(lengths)
-        if count == padding_mask.numel():
-            return cls(*padding_mask.shape)
-        return cls(
-            len(lengths), padding_mask.shape[1], lengths, (~padding_mask).flatten().int().argsort(stable=True)[:count]
-        )
+    moves_queries = True
 
     def pack(self, grid: Tensor) -> Tensor:
         if grid.shape[0] != self.batch:
             return super().pack(grid) if self.index is None else grid[0].index_select(0, self.index % self.length)
         return grid.flatten(0, 1) if self.index is None else grid.flatten(0, 1).index_select(0, self.index)
-
-    def pack_heads(self, grid: Tensor) -> Tensor:
-        matrix = super().pack_heads(grid)
-        return matrix if self.index is None else matrix.index_select(0, self.index)
 
     def unpack(self, matrix: Tensor, onto: Tensor | None = None) -> Tensor:
         if self.index is None:
@@ -132,17 +117,18 @@ class Packed(Tokens):
         lengths = self.lengths or [self.length] * self.batch
         order = halts.argsort(stable=True)
         left = [length - gone for length, gone in zip(lengths, leaving, strict=True)]
-        return self._part(leaving, order[staying:]), self._part(left, order[:staying])
-
-    def _part(self, lengths: list[int], origin: Tensor) -> "Packed":
-        return Packed(self.batch, self.length, lengths, origin if self.index is None else self.index[origin], origin)
+        halting, running = (
+            Packed(self.batch, self.length, counts, origin if self.index is None else self.index[origin], origin)
+            for counts, origin in ((leaving, order[staying:]), (left, order[:staying]))
+        )
+        return halting, running
 
     def narrow(self, part: Any, matrix: Tensor, otherwise: Tensor | None = None) -> Tensor:
         return matrix if part is self else matrix.index_select(0, part.origin)
 
     def compact(self, copies: int = 1, shrink: bool = True) -> tuple[Tokens, Rows]:
         batch, length, index, lengths = self.batch // copies, self.length * copies, self.index, self.lengths or []
-        whole = self if copies == 1 else Packed(batch, length, index=index)
+        whole = self if copies == 1 else type(self)(batch, length, index=index)
         if index is None or not shrink or index.device.type not in _SHRINKS_ON or not any(lengths):
             return whole, None
         if copies > 1:
@@ -167,6 +153,8 @@ class Packed(Tokens):
 @dataclass(eq=False)
 class Gathered(Packed):
     """Packed in an exported graph, which finds the rows by itself. Attention takes the whole batch's grid."""
+
+    moves_queries = False
 
     def pack(self, grid: Tensor) -> Tensor:
         return take(Tokens.pack(self, grid), self.index)
@@ -225,9 +213,9 @@ def lay_out(states: Tensor, padding_mask: Tensor | None, lengths: list[int] | No
     """The tokens of (batch, length, width), in the layout that is faster for the device and the size."""
     batch, length, _ = states.shape
     if packing_pays(states):
-        if padding_mask is None:
+        if padding_mask is None or (lengths is not None and sum(lengths) == batch * length):
             return Packed(batch, length)
         if lengths is not None:
-            return Packed.of(padding_mask, lengths)
+            return Packed(batch, length, lengths, (~padding_mask).flatten().int().argsort(stable=True)[: sum(lengths)])
     # A copy, since a graph's loop cannot read two views of one tensor.
     return Dense(batch, length, None if padding_mask is None else padding_mask.flatten().clone())

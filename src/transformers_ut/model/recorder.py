@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
-from .masks import AttentionMetadata
+from ..errors import UsageError
+from .masks import Running
 from .packing import Tokens
 from .parts.halting import Verdict
 
@@ -15,39 +16,41 @@ from .parts.halting import Verdict
 class Recorder:
     """Records have an entry for every step up to the cap, however early the tokens halt."""
 
-    def __init__(
-        self, config: UniversalTransformerConfig, options: Any, metadata: AttentionMetadata, embeddings: Tensor
-    ) -> None:
-        self.options, self.metadata = options, metadata
-        self.every_step = options.output_steps or (options.has_labels and config.loss_at_every_step)
-        self.is_idle = not (self.every_step or options.output_attentions or options.output_hidden_states)
+    def __init__(self, config: UniversalTransformerConfig, asked: dict[str, Any], has_labels: bool) -> None:
+        """Takes the `output_` keywords out of those that were `asked`."""
+        names = ("output_attentions", "output_hidden_states", "output_steps", "output_final_state")
+        self.attentions, self.hidden_states, self.shares, self.final_state = (
+            bool(getattr(config, name, False) if (value := asked.pop(name, None)) is None else value) for name in names
+        )
+        self.config, self.every_step = config, self.shares or (has_labels and config.loss_at_every_step)
+        self.is_idle = not (self.every_step or self.attentions or self.hidden_states)
         self.layers: dict[str, list[Tensor]] = {"hidden_states": [], "attentions": [], "cross_attentions": []}
         self.steps: dict[str, list[Tensor]] = {"halting_weights": [], "loss_weights": [], "exit_probabilities": []}
         self.outputs: list[Tensor] = []  # For each step, the output had that been the cap.
-        if options.output_hidden_states:
-            self.layers["hidden_states"].append(embeddings)
 
-    def add_layer(self, state: Tensor, tokens: Tokens, weights: Tensor | None, cross_weights: Tensor | None) -> None:
+    def add_layer(self, state: Tensor, running: Running, weights: Tensor | None, cross_weights: Tensor | None) -> None:
+        tokens = running.tokens
         if states := self.layers["hidden_states"]:
             states.append(tokens.unpack(state.to(states[-1].dtype), onto=states[-1]))
-        if self.options.output_attentions:
-            if weights is None:
-                weights = self._identity(state) * tokens.padding_mask(state.device)[:, None, :, None]
-            self.layers["attentions"].append(weights)
-            if cross_weights is not None:
-                by_row = cross_weights.unflatten(2, (self.metadata.copies, -1)).transpose(1, 2).flatten(0, 1)
-                self.layers["cross_attentions"].append(by_row if self.metadata.copies > 1 else cross_weights)
-
-    def _identity(self, state: Tensor) -> Tensor:
-        """The weights of a layer without self-attention: each token looks at itself."""
-        metadata = self.metadata
-        itself = torch.arange(metadata.positions.shape[1], device=state.device) == metadata.columns()[:, None]
-        return itself.to(state.dtype).expand(1, metadata.config.num_attention_heads, -1, -1)
+        if not self.attentions:
+            return
+        if running.self_mask is None:  # Without self-attention, each token looks at itself.
+            keys = torch.arange(running.metadata.positions.shape[1], device=state.device)
+            itself = (keys == running.metadata.columns()[:, None]).to(state.dtype)
+            weights = itself.expand(1, self.config.num_attention_heads, -1, -1)
+        if weights is None:
+            name = self.config._attn_implementation
+            raise UsageError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")
+        runs = tokens.padding_mask(state.device)[:, None, :, None]
+        self.layers["attentions"].append(weights * runs)
+        if cross_weights is not None:  # Rows that share a source lie side by side in its grid.
+            by_row = cross_weights.unflatten(2, (-1, tokens.length)).transpose(1, 2).flatten(0, 1)
+            self.layers["cross_attentions"].append(by_row * runs)
 
     def add_verdict(self, verdict: Verdict, state: Tensor, tokens: Tokens) -> None:
         if verdict.loss_weight is not None:
             self.steps["loss_weights"].append(tokens.unpack(verdict.loss_weight))
-        if not self.options.output_steps:
+        if not self.shares:
             return
         if verdict.exit_probability is not None:
             self.steps["exit_probabilities"].append(tokens.unpack(verdict.exit_probability))

@@ -5,62 +5,27 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from ..errors import UsageError
-from .graph_loop import can_loop_in_graph, loop_in_graph
-from .layer import Block, KeyValues, Layer, new_blocks
-from .masks import AttentionMetadata
+from .forward_pass import Pass, new_pass
+from .layer import Block, KeyValues, Layer
+from .masks import Running, running_tokens
+from .metadata import AttentionMetadata
 from .modules import new_norm
 from .packing import Tokens, lay_out
-from .parts.halting import Memory, Step, Verdict, check_verdict, reads_coda
+from .parts.halting import Memory, Step, Verdict, check_verdict
 from .parts.positions import Coordinates
 from .parts.registry import is_built_in
-from .recorder import Recorder
 from .validation import ConfigSnapshot, check_shape
-
-
-class Options(NamedTuple):
-    """What the caller asks of one pass."""
-
-    num_encoder_steps: int | None = None  # None is the config's.
-    num_decoder_steps: int | None = None
-    halting_threshold: float | Tensor | None = None  # A graph serves every value of a tensor.
-    initial_state: Tensor | None = None
-    output_attentions: bool = False
-    output_hidden_states: bool = False
-    output_steps: bool = False
-    output_final_state: bool = False
-    # Drawn in training:
-    extra_steps: tuple[int, int] = (0, 0)  # of the encoder and the decoder
-    position_offset: Tensor | None = None
-    # What a head adds:
-    head: Callable[[Tensor, Tokens], Tensor] | None = None  # from the running tokens' final states to their logits
-    has_labels: bool = False
-    pools_rows: bool = False  # Whether its labels belong to rows, and not to tokens.
-
-
-class Context(NamedTuple):
-    """What stays the same during a loop."""
-
-    cap: int
-    threshold: float | Tensor
-    inputs: Tensor  # (batch, length, width): the embeddings, after the prelude
-    position_signal: Tensor | None  # (batch or 1, length, width)
-    metadata: AttentionMetadata
-    block: Block
-    coda: Block | None  # if the halting rule reads the head through it
-    options: Options
-    recorder: Recorder
 
 
 class LoopState(NamedTuple):
     """What one step hands to the next. `state`, `output` and the memory have a row for each running token."""
 
     number: Any  # of steps so far: an int, or a tensor in a graph
-    running: Tokens | None  # None once all have halted
-    metadata: AttentionMetadata
+    running: Any  # `Running`, or None once all have halted
+    inputs: Tensor  # (batch, length, width): what the prelude made of the embeddings
     state: Tensor
     memory: Memory  # the halting rule's own
     output: Tensor | None = None  # the weighted sum so far
@@ -69,14 +34,14 @@ class LoopState(NamedTuple):
     halted: dict[str, Tensor] = {}  # What halted tokens ended with, each (batch, length, ...).
 
 
-def draw_extra_steps(config: UniversalTransformerConfig, options: Options) -> list[int]:
-    """How far a training pass's depth lies from the cap, in the encoder and in the decoder."""
+def draw_extra_steps(config: UniversalTransformerConfig, caps: list[int | None]) -> list[int]:
+    """How far a training pass's depth lies from the encoder's and the decoder's cap. None is the config's."""
     if config.depth_distribution == "uniform":
         return [int(torch.randint(config.max_extra_steps + 1, (1,), device="cpu"))] * 2
     # Huginn's: one more than a Poisson count, whose rate is log-normal with the cap as its mean.
-    caps = [getattr(options, name) or getattr(config, name) for name in ("num_encoder_steps", "num_decoder_steps")]
-    rates = torch.tensor(caps, device="cpu") * (torch.randn((), device="cpu") / 2 - 1 / 8).exp()
-    return [1 + int(count) - cap for count, cap in zip(torch.poisson(rates), caps, strict=True)]
+    means = [caps[0] or config.num_encoder_steps, caps[1] or config.num_decoder_steps]
+    rates = torch.tensor(means, device="cpu") * (torch.randn((), device="cpu") / 2 - 1 / 8).exp()
+    return [1 + int(count) - mean for count, mean in zip(torch.poisson(rates), means, strict=True)]
 
 
 def weighted_sum(output: Tensor | None, state: Tensor, verdict: Verdict) -> Tensor:
@@ -117,43 +82,38 @@ class Recurrence(nn.Module):
         normed = config.norm_position != "post" or config.norm_between_steps or config.norm_before_coda
         self.final_norm = new_norm(config) if normed else nn.Identity()
 
-    def step(self, loop: LoopState, context: Context) -> LoopState:
+    def step(self, loop: LoopState, context: Pass) -> LoopState:
         """One step of the paper's algorithm, for the tokens that still run."""
         new, verdict = self.advance(loop, context)
-        tokens = new.metadata.tokens
-        halting, running = tokens.split(verdict.halts, last=new.number == context.cap)
+        tokens = loop.running.tokens
+        halting, staying = tokens.split(verdict.halts, last=new.number == context.cap)
         if halting is None:
             return new
-        new = self.halt(halting, running, verdict, new, context)
-        if running is None:
-            return new
+        new = self.halt(halting, staying is not None, verdict, new, context)
+        if staying is None:
+            return new._replace(running=None)
         # A dense layout goes on computing halted tokens. They keep their earlier values, so that those stay finite.
         return new._replace(
-            state=tokens.narrow(running, new.state, loop.state),
-            output=None if new.output is None else tokens.narrow(running, new.output),
-            memory={name: tokens.narrow(running, x, loop.memory.get(name)) for name, x in new.memory.items()},
+            running=running_tokens(staying, context, loop.running),
+            state=tokens.narrow(staying, new.state, loop.state),
+            output=None if new.output is None else tokens.narrow(staying, new.output),
+            memory={name: tokens.narrow(staying, x, loop.memory.get(name)) for name, x in new.memory.items()},
         )
 
-    def advance(self, loop: LoopState, context: Context) -> tuple[LoopState, Verdict]:
+    def advance(self, loop: LoopState, context: Pass) -> tuple[LoopState, Verdict]:
         """Runs the block, asks the halting rule, and adds to the weighted sum."""
-        assert loop.running is not None
-        tokens, number = loop.running, loop.number + 1
-        metadata = loop.metadata.for_tokens(tokens, self.coordinates.positions, loop.state)
-
-        before = self._step_input(loop.state, tokens, number, context)
-        state, key_values = context.block(before, metadata, loop.key_values, number)
+        before = self._step_input(loop.state, loop.running.tokens, loop, context)
+        state, key_values = context.block(before, loop.running, loop.key_values, loop.number + 1)
         if self.norm_between_steps:
             state = self.final_norm(state)
-        loop = loop._replace(number=number, metadata=metadata, key_values=key_values)
+        loop = loop._replace(number=loop.number + 1, state=state, key_values=key_values)
 
-        verdict, loop = self._ask_halting_rule(before, state, loop, context)
+        verdict, loop = self._ask_halting_rule(before, loop, context)
         output = None if verdict.weight is None else weighted_sum(loop.output, state, verdict)
-        return loop._replace(state=state, output=output, memory=verdict.memory), verdict
+        return loop._replace(output=output, memory=verdict.memory), verdict
 
-    def loop(self, loop: LoopState, context: Context) -> LoopState:
+    def loop(self, loop: LoopState, context: Pass) -> LoopState:
         """Steps until no token runs. Only the last `backprop_steps` of the cap carry gradients."""
-        if self.loops_in_graphs and not self.training and can_loop_in_graph(loop, context):
-            return loop_in_graph(self, loop, context)
         detached = context.cap - (self.config.backprop_steps or context.cap)
         if detached > 0 and torch.is_grad_enabled():
             with torch.no_grad():
@@ -162,9 +122,9 @@ class Recurrence(nn.Module):
             if self.training and self.idle_passes is not None:
                 self._check_that_it_learns(loop, detached)
             # A learned bias in the masks, and weights that autocast has converted, must be made again with gradients.
-            loop = loop._replace(metadata=context.metadata)
             if not torch.compiler.is_compiling():
                 torch.clear_autocast_cache()
+            loop = loop._replace(running=loop.running and running_tokens(loop.running.tokens, context))
         while loop.running is not None:
             loop = self.step(loop, context)
         return loop
@@ -178,64 +138,63 @@ class Recurrence(nn.Module):
                 "cap or `halting_bias`, or set `halting='none'`."
             )
 
-    def _step_input(self, state: Tensor, tokens: Tokens, number: Any, context: Context) -> Tensor:
-        """The injection's result, plus coordinate(position, step)."""
-        x = self.injection(state, tokens.pack(context.inputs), number).to(state.dtype)
+    def _step_input(self, state: Tensor, tokens: Tokens, loop: LoopState, context: Pass) -> Tensor:
+        """What these tokens read at the loop's next step: the injection's result, plus coordinate(position, step)."""
+        number = loop.number + (1 if context.initial_step is None else 1 + tokens.pack(context.initial_step))
+        x = self.injection(state, tokens.pack(loop.inputs), number).to(state.dtype)
         if context.position_signal is not None:
             x = x + tokens.pack(context.position_signal)
         return self.coordinates.add_step_signal(x, number, context.cap)
 
-    def _ask_halting_rule(
-        self, before: Tensor, state: Tensor, loop: LoopState, context: Context
-    ) -> tuple[Verdict, LoopState]:
-        options, tokens, read = context.options, loop.metadata.tokens, state
-        if context.coda is not None:
-            read, key_values = context.coda(self._into_coda(state), loop.metadata, loop.coda_key_values, loop.number)
+    def _ask_halting_rule(self, before: Tensor, loop: LoopState, context: Pass) -> tuple[Verdict, LoopState]:
+        state, tokens, recorder, read = loop.state, loop.running.tokens, context.recorder, None
+        if context.coda_in_loop is not None:
+            read, key_values = self._read_out(
+                state, loop.running, context.coda_in_loop, loop.coda_key_values, loop.number
+            )
             loop = loop._replace(coda_key_values=key_values)
 
         def head() -> Tensor:
-            if self.coda and context.coda is None:
+            if self.coda and read is None:
                 raise UsageError(f"{type(self.halting).__name__} reads the head, but declares `reads_head = False`.")
-            return options.head(self._closing_norm(read), tokens)  # type: ignore[misc]
+            assert context.head is not None
+            return context.head(self._read_out(state, loop.running, context.coda)[0] if read is None else read, tokens)
 
         step = Step(
-            number=loop.number,
-            cap=context.cap,
-            extra=options.extra_steps[self.causal],
+            index=loop.number,
+            limit=context.cap,
+            last=loop.number == context.cap,
+            earlier=None if context.initial_step is None else tokens.pack(context.initial_step),
+            extra=context.extra_steps,
             threshold=context.threshold,
             before=before,
             state=state,
             cached=bool(context.block.caches),
-            has_labels=options.has_labels,
-            head=head if self.is_last and options.head is not None else None,
-            metadata=loop.metadata,
+            has_labels=context.has_labels,
+            head=None if context.head is None else head,
+            running=loop.running,
         )
         verdict = self.halting(step, loop.memory)
         if not self.is_built_in:
             check_verdict(verdict, self.halting, state.shape[0])
 
-        context.recorder.add_verdict(verdict, state, tokens)
-        if self.is_last and (context.recorder.every_step or verdict.loss_weight is not None):
-            at_cap = verdict if step.last else self.halting(step._replace(cap=step.number), loop.memory)
-            context.recorder.add_output(weighted_sum(loop.output, state, at_cap), tokens)
+        if recorder.every_step or verdict.loss_weight is not None:
+            recorder.add_verdict(verdict, state, tokens)
+            if self.is_last:
+                at_cap = verdict if step.last else self.halting(step._replace(limit=step.index, last=True), loop.memory)
+                recorder.add_output(weighted_sum(loop.output, state, at_cap), tokens)
         return verdict, loop
 
-    def halt(
-        self, halting: Tokens, running: Tokens | None, verdict: Verdict, loop: LoopState, context: Context
-    ) -> LoopState:
+    def halt(self, halting: Tokens, others_run: bool, verdict: Verdict, loop: LoopState, context: Pass) -> LoopState:
         """Puts away the results of the tokens that halt, and leaves their keys and values for the others."""
-        tokens, state = loop.metadata.tokens, loop.state
-        count, number = state.shape[0], loop.number
+        tokens, state, number = loop.running.tokens, loop.state, loop.number
         steps = (
-            number.expand(count, 1)
-            if isinstance(number, Tensor)
-            else state.new_full((count, 1), number, dtype=torch.int64)
+            state.new_zeros((state.shape[0], 1), dtype=torch.int64) + number if verdict.steps is None else verdict.steps
         )
-        output = state if loop.output is None else loop.output
-        results = {"output": output, "steps": steps if verdict.steps is None else verdict.steps}
+        results = {"output": state if loop.output is None else loop.output, "steps": steps}
         if verdict.cost is not None:
             results["cost"] = verdict.cost
-        if context.options.output_final_state and self.is_last:
+        if context.recorder.final_state and self.is_last:
             results["state"] = state
         if loop.halted and loop.halted.keys() != results.keys():
             raise UsageError("A halting rule must give a `cost` at every step or at none.")
@@ -245,107 +204,114 @@ class Recurrence(nn.Module):
 
         # Tokens that still run, or that come later through the cache, go on attending to the halted ones.
         key_values = loop.key_values
-        attended = running is not None or (context.block.caches and (number == context.cap) is not True)
-        if attended and self.config.halted_keys == "projected":
-            following = self._step_input(tokens.narrow(halting, state), halting, loop.number + 1, context)
-            key_values = context.block.project_halted(following, halting, loop.metadata, key_values)
-        return loop._replace(running=running, halted=halted, key_values=key_values)
+        attended = others_run or (context.block.caches and (number == context.cap) is not True)
+        if attended and self.config.self_attention and self.config.halted_keys != "last":
+            following = self._step_input(tokens.narrow(halting, state), halting, loop, context)
+            key_values = context.block.halt(following, halting, context.rotary, key_values)
+        return loop._replace(halted=halted, key_values=key_values)
 
-    def _into_coda(self, state: Tensor) -> Tensor:
-        return self.final_norm(state) if self.config.norm_before_coda else state
-
-    def _closing_norm(self, state: Tensor) -> Tensor:
-        """With a norm between steps and no coda, the state has just had it."""
-        return state if self.norm_between_steps and not self.coda else self.final_norm(state)
+    def _read_out(
+        self, state: Tensor, running: Running, coda: Block, key_values: KeyValues = (), step: Any = 1
+    ) -> tuple[Tensor, KeyValues]:
+        """What a head reads of the loop's output: the coda and the closing norm."""
+        if not self.coda:  # With a norm between steps, the state has just had it.
+            return state if self.norm_between_steps else self.final_norm(state), ()
+        state, key_values = coda(
+            self.final_norm(state) if self.config.norm_before_coda else state, running, key_values, step
+        )
+        return self.final_norm(state), key_values
 
     def forward(
         self,
         embeddings: Tensor,
         metadata: AttentionMetadata,
-        cap: int,
-        options: Options,
-        source: Tensor | None = None,
-        cache: Cache | None = None,
+        run_loop: Callable[["Recurrence", LoopState, Pass], LoopState] | None = None,
+        initial_state: Tensor | None = None,
+        **settings: Any,
     ) -> dict[str, Any]:
-        """The prelude, the loop and the coda. `source` is the encoder's output."""
-        config, position = self.config, self.coordinates.positions
-        positions = metadata.new(metadata.positions)
-        position.check_positions(positions)
-        if hasattr(position, "start"):
-            embeddings = embeddings + position.start(positions).to(embeddings.dtype)
-        if self.entry is not None:
-            embeddings = self.entry(embeddings).to(embeddings.dtype)
-        tokens = lay_out(embeddings, metadata.new_padding_mask, metadata.padding.lengths)
-        if options.output_hidden_states:  # Zero at padding, and on the way to the output, so that it has a gradient.
-            embeddings = tokens.unpack(tokens.pack(embeddings))
-        metadata = metadata.for_pass(config, position, options.output_attentions, embeddings.dtype)
-        metadata = metadata.for_tokens(tokens, position, embeddings)
-        signal = self.coordinates.position_signal(positions, options.position_offset, embeddings.dtype)
-        recorder = Recorder(config, options, metadata, embeddings)
-        prelude, block, coda, coda_at_each_step = new_blocks(self, metadata, source, cache, recorder)
+        """The prelude, the loop and the coda. `settings` are those of `new_pass`; `run_loop` stands in for `loop`."""
+        context = new_pass(self, embeddings, metadata, **settings)
+        first, prelude_key_values = self._start(embeddings, initial_state, context)
+        loop = (run_loop or Recurrence.loop)(self, first, context)
 
-        inputs = embeddings
-        if self.prelude:
-            inputs = tokens.unpack(prelude.once(tokens.pack(inputs if signal is None else inputs + signal), metadata))
-        if self.is_last and options.initial_state is not None:
-            check_shape("initial_state", options.initial_state, *inputs.shape)
-            state = tokens.pack(options.initial_state.to(inputs))
-        else:
-            state = self.injection.start(tokens.pack(inputs))
+        tokens, recorder, skipped = first.running.tokens, context.recorder, context.cap - loop.number
+        if not recorder.is_idle:
+            recorder.skip(skipped * len(self.layers))
+        output = self._with_unused_weights(loop, initial_state is not None, settings.get("source"))
+        output, coda_key_values = self._read_out(tokens.pack(output).to(context.dtype), first.running, context.coda)
+        if context.block.caches:
+            context.prelude.close(1, prelude_key_values, metadata.length)
+            context.block.close(loop.number, loop.key_values, metadata.length)
+            context.coda.close(1, coda_key_values, metadata.length)
+            if context.coda_in_loop is not None:
+                context.coda_in_loop.close(loop.number, loop.coda_key_values, metadata.length)
 
-        decides = cache is not None or not self.training or self.halting.decides_in_training
-        read_coda = coda_at_each_step if self.is_last and decides and reads_coda(config) else None
-        context = Context(
-            cap,
-            config.halting_threshold if options.halting_threshold is None else options.halting_threshold,
-            inputs,
-            signal,
-            metadata,
-            block,
-            read_coda,
-            options,
-            recorder,
-        )
-        loop = self.loop(LoopState(0, tokens, metadata, state, self.halting.start(tokens.pack(inputs))), context)
-        block.close(loop.number, loop.key_values, metadata.length)
-        if read_coda is not None:
-            read_coda.close(loop.number, loop.coda_key_values, metadata.length)
-        recorder.skip((cap - loop.number) * len(self.layers))
-
-        def finish(output: Tensor, coda: Block) -> Tensor:
-            state = coda.once(self._into_coda(tokens.pack(output).to(embeddings.dtype)), metadata)
-            return tokens.unpack(self._closing_norm(state))
-
-        output = finish(self._with_unused_weights(loop.halted, context, source), coda)
-        fields = {"last_hidden_state": output, "final_state": loop.halted.get("state"), **recorder.fields(cap)}
+        fields = {"last_hidden_state": tokens.unpack(output), "final_state": loop.halted.get("state")}
+        if not recorder.is_idle or recorder.outputs:
+            fields |= recorder.fields(context.cap)
         if recorder.outputs:
-            if self.coda and cache is not None and (isinstance(metadata.past, Tensor) or metadata.past):
-                raise UsageError("With a coda, each step's output needs a pass without a filled or static cache.")
-            early = [finish(each, coda_at_each_step._replace(caches=())) for each in recorder.outputs[:-1]]
-            fields["step_states"] = (*early, *[output] * (cap - loop.number + 1))
-        return fields | self._costs(loop.halted, metadata, options)
+            early = self._step_states(first.running, context)
+            fields["step_states"] = (*early, *[fields["last_hidden_state"]] * (skipped + 1))
+        return fields | self._costs(loop.halted, context)
 
-    def _with_unused_weights(self, halted: dict[str, Tensor], context: Context, source: Tensor | None) -> Tensor:
+    def _start(self, embeddings: Tensor, initial_state: Tensor | None, context: Pass) -> tuple[LoopState, KeyValues]:
+        """The loop's first state, and the keys and values of the prelude."""
+        metadata, position, key_values = context.metadata, context.position, ()
+        positions, mask = metadata.new(metadata.positions), metadata.padding.mask
+        if hasattr(position, "check_positions"):
+            position.check_positions(positions)
+        if hasattr(position, "start"):
+            embeddings = embeddings + position.start(positions).to(context.dtype)
+        if self.entry is not None:
+            embeddings = self.entry(embeddings).to(context.dtype)
+        tokens = lay_out(embeddings, None if mask is None else metadata.new(mask), metadata.padding.lengths)
+        if context.recorder.hidden_states:  # Zero at padding, and on the way to the output, so that it has a gradient.
+            context.recorder.layers["hidden_states"].append(embeddings := tokens.unpack(tokens.pack(embeddings)))
+
+        running, inputs = running_tokens(tokens, context), embeddings
+        if self.prelude:
+            signal = context.position_signal
+            inputs, key_values = context.prelude(tokens.pack(inputs if signal is None else inputs + signal), running)
+            inputs = tokens.unpack(inputs)
+        rows = tokens.pack(inputs)
+        if initial_state is not None:
+            check_shape("initial_state", initial_state, *inputs.shape)
+            state = tokens.pack(initial_state.to(inputs))
+        elif self.config.state_init == "random" and not self.training:
+            state = self.injection.start_at(tokens.pack(positions), rows)
+        else:
+            state = self.injection.start(rows)
+        return LoopState(0, running, inputs, state, self.halting.start(rows)), key_values
+
+    def _step_states(self, running: Running, context: Pass) -> list[Tensor]:
+        """For each step before the last that ran, the output had that been the cap."""
+        past, tokens, coda = context.metadata.past, running.tokens, context.coda._replace(caches=(), recorder=None)
+        if context.coda.caches and (isinstance(past, Tensor) or past):
+            raise UsageError("With a coda, each step's output needs a pass without a filled or static cache.")
+        outputs = (tokens.pack(output).to(context.dtype) for output in context.recorder.outputs[:-1])
+        return [tokens.unpack(self._read_out(output, running, coda)[0]) for output in outputs]
+
+    def _with_unused_weights(self, loop: LoopState, has_initial_state: bool, source: Any) -> Tensor:
         """The output, tied by a factor of zero to what it may not depend on. DDP waits for every weight's gradient."""
         idle: list[Tensor] = []
         if self.training and torch.is_grad_enabled():
-            if self.config.backprop_steps or context.options.initial_state is not None:
-                idle = [*self.parameters(), context.inputs, *([] if source is None else [source])]
-            elif "cost" not in halted:
+            if self.config.backprop_steps or has_initial_state:
+                idle = [*self.parameters(), loop.inputs, *([] if source is None else source[:1])]
+            elif "cost" not in loop.halted:
                 idle = list(self.halting.parameters())
         if not idle:
-            return halted["output"]
-        return halted["output"] + 0 * torch.stack([x.flatten()[0].float() for x in idle]).sum()
+            return loop.halted["output"]
+        return loop.halted["output"] + 0 * torch.stack([x.flatten()[0].float() for x in idle]).sum()
 
-    def _costs(self, halted: dict[str, Tensor], metadata: AttentionMetadata, options: Options) -> dict[str, Tensor]:
+    def _costs(self, halted: dict[str, Tensor], context: Pass) -> dict[str, Tensor]:
         """The steps of each token, and the mean cost of each row and of each document that is packed into one."""
-        steps = halted["steps"][..., 0]
+        steps, metadata = halted["steps"][..., 0], context.metadata
         if "cost" not in halted:
             return {"ponder_steps": steps, "ponder_cost": torch.zeros(steps.shape[0], device=steps.device)}
         costs = halted["cost"][..., 0]
         fields = {"ponder_steps": steps, "ponder_cost": costs.sum(1) / (steps > 0).sum(1).clamp(min=1)}
-        if options.has_labels and self.halting.cost_by_token and not options.pools_rows:
+        if context.has_labels and self.halting.cost_by_token:
             fields["label_cost"] = costs
-        elif metadata.segment_ids is not None and options.has_labels and not self.config.is_encoder_decoder:
-            fields["label_cost"] = metadata.segment_means(costs)
+        elif context.has_labels and metadata.segment_ids is not None and not self.config.is_encoder_decoder:
+            fields["label_cost"] = metadata.segment_sums(costs) / metadata.segment_lengths().clamp(min=1)
         return fields

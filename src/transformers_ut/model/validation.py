@@ -1,14 +1,18 @@
 """Turns bad input into an error that names the cause, before any work is done."""
 
+import warnings
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..configuration_universal_transformer import UniversalTransformerConfig
+from ..configuration_universal_transformer import UniversalTransformerConfig, check_field
 from ..errors import UsageError
 
 IGNORED = -100  # The label that Transformers leaves out of a loss.
+_FOR_EACH_STACK = ("output_attentions", "output_hidden_states", "output_steps", "output_final_state", "has_labels")
+_FOR_LAST_STACK = ("head", "initial_step")
 # Trainer, tokenizers, pipelines and decoding loops send these to every model.
 _WITHOUT_EFFECT = ("num_items_in_batch", "special_tokens_mask", "offset_mapping", "length", "cache_position")
 # Collators that pack documents send these beside `position_ids`, which say the same.
@@ -19,7 +23,7 @@ _ARCHITECTURE = """
     hidden_size intermediate_size num_attention_heads num_key_value_heads head_size hidden_act transition self_attention
     qk_norm qk_bias norm_position norm_type norm_eps use_bias scale_embedding embedding_size type_vocab_size pooling
     keep_pooler layers_per_step num_prelude_layers num_coda_layers input_injection norm_between_steps norm_before_coda
-    halting halting_bias position_embedding step_embedding sinusoid_base is_encoder_decoder is_decoder
+    halting position_embedding step_embedding sinusoid_base is_encoder_decoder is_decoder
 """
 
 is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)  # Old torch lacks it.
@@ -44,10 +48,15 @@ class ConfigSnapshot:
     """Keeps a config true to the model that was built from it."""
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
+        self.config = config
         self.built = {name: getattr(config, name) for name in _ARCHITECTURE.split()} | config.part_settings()
+        for name in config.part("halting").live_settings:
+            del self.built[name]
         self.checked = dict(config.__dict__)
 
     def check(self, config: UniversalTransformerConfig) -> None:
+        if config is not self.config:
+            check_same_config(config, self.config)
         compiling = torch.compiler.is_compiling()
         if not compiling and config.__dict__ == self.checked:
             return
@@ -73,11 +82,11 @@ class Ids(NamedTuple):
     limit: int
     ignored: bool = False  # Whether they may also be `IGNORED`.
 
-    def measure(self) -> list[Tensor]:
+    def measure(self) -> Tensor:
         if self.values.dtype not in (torch.int64, torch.int32):
             raise UsageError(f"`{self.name}` must hold integer ids, got {self.values.dtype}.")
         ids = self.values.masked_fill(self.values == IGNORED, 0) if self.ignored else self.values
-        return [ids.flatten()] if ids.numel() <= 64 else [torch.stack(torch.aminmax(ids))]
+        return ids.flatten() if ids.numel() <= 64 else torch.stack(torch.aminmax(ids))
 
     def judge(self, values: list[int]) -> None:
         low, high = min(values), max(values)
@@ -99,14 +108,20 @@ class MaskValues(NamedTuple):
     """An attention mask whose last `new` places are this call's."""
 
     name: str
-    values: Tensor
+    values: Any  # None if there is no mask
     new: int
+    shape: tuple[int, int] | None = None  # that it must have
 
-    def measure(self) -> list[Tensor]:
+    def measure(self) -> Tensor:
+        if self.shape is not None and self.values.shape != self.shape:
+            raise UsageError(
+                f"`{self.name}` must have the shape {self.shape}, an entry for each token, cached ones included; "
+                f"got {tuple(self.values.shape)}."
+            )
         mask = self.values.bool()
         resumes = (mask[:, 1:] > mask[:, :-1]).sum(1)
         flags = ((self.values != mask).any(), resumes.any(), (resumes + mask[:, 0] > 1).any(), mask.all())
-        return [torch.stack(flags), mask[:, -self.new :].sum(1)]
+        return torch.cat((torch.stack(flags), mask[:, -self.new :].sum(1)))
 
     def judge(self, values: list[int]) -> Padding:
         invalid, gaps, holes, full, *lengths = values
@@ -125,8 +140,8 @@ class CacheRoom(NamedTuple):
     capacity: int
     mask_width: int
 
-    def measure(self) -> list[Tensor]:
-        return [self.values.view(1)]
+    def measure(self) -> Tensor:
+        return self.values.view(1)
 
     def judge(self, values: list[int]) -> None:
         total = values[0] + self.new
@@ -136,21 +151,18 @@ class CacheRoom(NamedTuple):
             raise UsageError(f"`{self.mask_name}` has {self.mask_width} entries for {total} tokens, cached included.")
 
 
-def inspect_inputs(*inputs: Ids | MaskValues | CacheRoom | None) -> list[Padding]:
-    """Checks the values of all the inputs with one wait for the device, and returns what each mask says."""
-    given = [item for item in inputs if item is not None]
-    if given and not can_read(given[0].values):
-        unread = [item if isinstance(item, MaskValues) else None for item in inputs]
-        return [Padding() if mask is None else Padding(mask.values.bool(), None, True, True) for mask in unread]
-    measures = [[] if item is None else item.measure() for item in inputs]
-    flat = [measure.to(given[0].values.device) for group in measures for measure in group]
-    values = (flat[0] if len(flat) == 1 else torch.cat(flat)).tolist() if flat else []
-    results, start = [], 0
-    for item, group in zip(inputs, measures, strict=True):
-        end = start + sum(measure.shape[0] for measure in group)
-        results.append((None if item is None else item.judge(values[start:end])) or Padding())
-        start = end
-    return results
+def inspect_inputs(*inputs: Ids | MaskValues | CacheRoom) -> Padding:
+    """Checks the values of all the inputs with one wait for the device. If the first is a mask, says what it does."""
+    given: list[Any] = [item for item in inputs if item.values is not None]
+    if not given:
+        return Padding()
+    if not can_read(given[0].values):
+        return Padding(given[0].values.bool(), None, True, True) if isinstance(given[0], MaskValues) else Padding()
+    measures = [item.measure() for item in given]
+    flat = [measure.to(given[0].values.device) for measure in measures]
+    values = iter((flat[0] if len(flat) == 1 else torch.cat(flat)).tolist())
+    said = [item.judge(list(islice(values, len(measure)))) for item, measure in zip(given, measures, strict=True)]
+    return said[0] or Padding()
 
 
 def check_grid(name: str, tensor: Tensor, *features: int) -> None:
@@ -173,21 +185,18 @@ def check_positions(name: str, positions: Tensor, batch: int, length: int) -> Te
     return positions
 
 
-def mask_of(name: str, mask: Tensor | None, batch: int, past: int, length: int) -> MaskValues | None:
-    if mask is None:
-        return None
-    if mask.shape != (batch, past + length):
-        raise UsageError(
-            f"`{name}` must have the shape {(batch, past + length)}, an entry for each token, cached ones included; "
-            f"got {tuple(mask.shape)}."
-        )
-    return MaskValues(name, mask, length)
+def check_call_threshold(config: UniversalTransformerConfig, threshold: float | Tensor) -> None:
+    if not isinstance(threshold, Tensor) or can_read(threshold):
+        check_field("halting_threshold", threshold.tolist() if isinstance(threshold, Tensor) else threshold)
+    if not (config.learns_to_halt or torch.compiler.is_compiling()):
+        warnings.warn(f"`halting_threshold` has no effect with `halting={config.halting!r}`.", stacklevel=2)
 
 
-def refuse_unknown(kwargs: dict[str, Any], position_ids: Tensor | None) -> None:
-    """Refuses a further keyword that would be dropped to any effect."""
+def check_keywords(kwargs: dict[str, Any], position_ids: Tensor | None) -> dict[str, Any]:
+    """Those that go to every stack. Refuses one that would be dropped to any effect."""
     for name, value in kwargs.items():
-        if value is None or name in _WITHOUT_EFFECT or (name in _BOUNDARIES and position_ids is not None):
-            continue
-        advice = " It tells documents apart by `position_ids`." if name in _BOUNDARIES else ""
-        raise TypeError(f"The Universal Transformer takes no argument `{name}`.{advice}")
+        known = name in (*_FOR_EACH_STACK, *_FOR_LAST_STACK, *_WITHOUT_EFFECT)
+        if not (value is None or known or (name in _BOUNDARIES and position_ids is not None)):
+            advice = " It tells documents apart by `position_ids`." if name in _BOUNDARIES else ""
+            raise TypeError(f"The Universal Transformer takes no argument `{name}`.{advice}")
+    return {name: kwargs[name] for name in _FOR_EACH_STACK if name in kwargs}

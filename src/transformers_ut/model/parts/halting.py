@@ -1,5 +1,6 @@
 """The rules that say when a token is done, what it puts out, and what that costs."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,19 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...configuration_universal_transformer import UniversalTransformerConfig
+from ...configuration_universal_transformer import UniversalTransformerConfig, check_count
 from ...errors import UsageError
-from ..masks import AttentionMetadata
+from ..masks import Running
 from .registry import Part, register_part
 
 Memory = dict[str, Tensor]  # A rule's own state. Each tensor has a row for each running token.
+_WIDE = torch.float32  # at least, since half floats cannot add up many small probabilities
 
 
 class Step(NamedTuple):
     """What a rule sees after the block has run. Tensors have a row for each running token."""
 
-    number: Any  # from 1: an int, or a tensor inside a graph's loop
-    cap: int
+    index: Any  # of the step in this pass, from 1: an int, or a tensor inside a graph's loop
+    limit: int  # of that index
+    last: Any  # Whether it has got there.
+    earlier: Tensor | None  # (count, 1): the steps of earlier passes, if the caller gave an `initial_step`
     extra: int  # How many of the cap's steps were drawn by `max_extra_steps`.
     threshold: Any  # a float, or a tensor in a graph
     before: Tensor  # (count, width): the block's input, coordinates included
@@ -27,16 +31,20 @@ class Step(NamedTuple):
     cached: bool  # Whether the tokens of a later call will attend to these.
     has_labels: bool  # Whether the model computes the loss.
     head: Callable[[], Tensor] | None  # None in a stack with no head of its own
-    metadata: AttentionMetadata
+    running: Running
 
     @property
-    def last(self) -> Any:
-        return self.number == self.cap
+    def number(self) -> Any:
+        return self.index if self.earlier is None else self.index + self.earlier
+
+    @property
+    def cap(self) -> Any:
+        return self.limit if self.earlier is None else self.limit + self.earlier
 
     @property
     def causal(self) -> bool:
         """Whether this is the decoder."""
-        return self.metadata.causal
+        return self.running.metadata.causal
 
     def logits(self) -> Tensor | None:
         """(count, classes): what the coda and the head make of the state, or None if this stack has no head."""
@@ -44,13 +52,13 @@ class Step(NamedTuple):
 
     def lengths(self) -> Tensor:
         """(count, 1): how many tokens each one's document has."""
-        return self.metadata.tokens.pack(self.metadata.segment_lengths())[:, None]
+        return self.running.tokens.pack(self.running.metadata.segment_lengths())[:, None]
 
     def whole_rows(self, holds: Tensor) -> Tensor:
-        """(count, 1): whether `holds` is true for all running tokens of the batch's row."""
-        tokens = self.metadata.tokens
-        missing = tokens.unpack((~holds).int()).sum(1, keepdim=True)
-        return tokens.pack(missing.expand(-1, tokens.length, -1)) == 0
+        """(count, 1): whether `holds` is true for all running tokens of each one's document."""
+        tokens = self.running.tokens
+        missing = self.running.metadata.segment_sums(tokens.unpack((~holds).int())[..., 0])
+        return tokens.pack(missing)[:, None] == 0
 
 
 class Verdict(NamedTuple):
@@ -90,12 +98,34 @@ class HaltingRule(Part):
     adaptive = True  # Whether the state decides, and so `halting_threshold` matters.
     sets_depth = False  # Whether the encoder's cap is its input's length, in place of `num_encoder_steps`.
     reads_head: bool | None = None  # Whether it needs `Step.logits`, which some heads cannot give. None is perhaps.
+    has_cost = True  # Whether it can give a `cost`, and so `ponder_weight` matters.
     cost_by_token = False  # Whether a label brings its own token's cost, and not the mean of its row.
     decides_in_training = True  # If not, training can spare the coda at each step.
     fills_cache = False  # Whether cached tokens always run to the cap.
+    live_settings: tuple[str, ...] = ()  # Those of its settings that it reads at each call, so that they may change.
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
+
+    @classmethod
+    def halts_rows(cls, config: UniversalTransformerConfig) -> bool:
+        """Whether a document's tokens all stop together, so that none ever attends to a halted one."""
+        return False
+
+    @classmethod
+    def earliest_step(cls, config: UniversalTransformerConfig) -> int:
+        return 1
+
+    @classmethod
+    def idle_settings(cls, config: UniversalTransformerConfig) -> dict[str, str]:
+        read = {"halting_threshold": cls.adaptive, "ponder_weight": cls.has_cost}
+        read["halted_keys"] = not cls.halts_rows(config)
+        idle = {name: f"where `halting` is {config.halting!r}" for name, is_read in read.items() if not is_read}
+        encoder_only = not (config.is_encoder_decoder or config.is_decoder)
+        cap = config.num_encoder_steps if encoder_only else config.num_decoder_steps
+        if cls.earliest_step(config) >= cap + config.max_extra_steps and cls.adaptive:
+            idle["halting"] = f"with a cap of {cap}: no token can halt before step {cls.earliest_step(config)}"
+        return idle
 
     def start(self, state: Tensor) -> Memory:
         """The memory before the first step, from the tokens' embeddings, (count, width)."""
@@ -113,17 +143,25 @@ def reads_coda(config: UniversalTransformerConfig) -> bool:
 class FixedSteps(HaltingRule):
     """Every token runs to the cap."""
 
-    adaptive = reads_head = False
+    adaptive = reads_head = has_cost = False
+
+    @classmethod
+    def halts_rows(cls, config: UniversalTransformerConfig) -> bool:
+        return True
 
     def forward(self, step: Step, memory: Memory) -> Verdict:
         return Verdict(halts=False)
 
 
-class InputLength(HaltingRule):
+class InputLength(FixedSteps):
     """Each of the encoder's rows runs as many steps as it has tokens, as in the Neural GPU."""
 
-    adaptive = reads_head = False
     sets_depth = True
+
+    @classmethod
+    def idle_settings(cls, config: UniversalTransformerConfig) -> dict[str, str]:
+        sizes_table = config.step_embedding == "learned"
+        return super().idle_settings(config) | ({} if sizes_table else {"num_encoder_steps": "where the input decides"})
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
@@ -131,18 +169,19 @@ class InputLength(HaltingRule):
             raise UsageError("`backprop_steps` and `depth_distribution` need one cap, unlike `halting='input_length'`.")
 
     def forward(self, step: Step, memory: Memory) -> Verdict:
-        return Verdict(halts=False if step.causal else step.lengths() + step.extra <= step.number)
-
-
-def _wide(x: Tensor) -> torch.dtype:
-    """Half floats cannot add up many small probabilities."""
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
+        return Verdict(halts=False if step.causal else step.lengths() + step.extra <= step.index)
 
 
 class AdaptiveComputationTime(HaltingRule):
     """A token halts once its halting probabilities add up to more than the threshold (Graves 2016)."""
 
     reads_head = False
+    settings = {"halting_bias": -2.0}
+
+    @classmethod
+    def check(cls, config: UniversalTransformerConfig) -> None:
+        if type(config.halting_bias) not in (int, float) or not math.isfinite(config.halting_bias):
+            raise UsageError(f"`halting_bias` must be a finite number, got {config.halting_bias!r}.")
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
@@ -151,17 +190,17 @@ class AdaptiveComputationTime(HaltingRule):
         self.unit.__dict__.update(init_gain=0.1, init_bias=config.halting_bias)
 
     def probability(self, x: Tensor) -> Tensor:
-        return self.unit(x).to(_wide(x)).sigmoid()
+        return self.unit(x).to(torch.promote_types(x.dtype, _WIDE)).sigmoid()
 
     def start(self, state: Tensor) -> Memory:
-        return {"total": state.new_zeros(state.shape[0], 1, dtype=_wide(state))}
+        return {"total": state.new_zeros(state.shape[0], 1, dtype=torch.promote_types(state.dtype, _WIDE))}
 
     def forward(self, step: Step, memory: Memory) -> Verdict:
         p = self.probability(F.layer_norm(step.state, step.state.shape[-1:]))
         total, remainder = memory["total"] + p, 1 - memory["total"]
         halts = total > step.threshold if step.last is False else (total > step.threshold) | step.last
         # `where` even when all halt: it keeps the unit in the graph, so every rank reduces the same gradients.
-        return Verdict(halts, {"total": total}, torch.where(halts, remainder, p), cost=remainder + step.number)
+        return Verdict(halts, {"total": total}, torch.where(halts, remainder, p), cost=remainder + step.index)
 
 
 class Accumulated(AdaptiveComputationTime):
@@ -172,6 +211,10 @@ class Accumulated(AdaptiveComputationTime):
     """
 
     fills_cache = True
+
+    @classmethod
+    def halts_rows(cls, config: UniversalTransformerConfig) -> bool:
+        return True
 
     def start(self, state: Tensor) -> Memory:
         zeros = super().start(state)["total"]
@@ -210,13 +253,15 @@ class Confidence(HaltingRule):
     Step t's share of the loss goes with t ** `step_loss_exponent`.
     """
 
-    reads_head = True
+    reads_head, has_cost = True, False
     settings = {
+        "halting_patience": 2,
         "halting_in_training": False,
         "halting_whole_rows": False,
-        "halting_dropout": 0.0,
+        "halting_dropout": None,
         "step_loss_exponent": 0.0,
     }
+    live_settings = ("halting_patience", "halting_dropout", "step_loss_exponent")
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
@@ -224,15 +269,29 @@ class Confidence(HaltingRule):
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
-        given = Confidence.settings | config.part_settings()
         for name in ("halting_in_training", "halting_whole_rows"):
-            if not isinstance(given[name], bool):
-                raise UsageError(f"`{name}` must be True or False, got {given[name]!r}.")
+            if not isinstance(value := getattr(config, name), bool):
+                raise UsageError(f"`{name}` must be True or False, got {value!r}.")
+        if config.halting_dropout is None and config.halting_in_training:
+            config.halting_dropout = 0.25  # With none, a higher threshold than in training can give far worse answers.
         for name, most in (("halting_dropout", 1), ("step_loss_exponent", 16)):
-            if type(given[name]) not in (int, float) or not 0 <= given[name] <= most:
-                raise UsageError(f"`{name}` must be a number from 0 to {most}, got {given[name]!r}.")
-        if given["halting_dropout"] and not given["halting_in_training"]:
-            raise UsageError("`halting_dropout` needs `halting_in_training`. Set it to 0, or switch that on.")
+            if type(value := getattr(config, name) or 0) not in (int, float) or not 0 <= value <= most:
+                raise UsageError(f"`{name}` must be a number from 0 to {most}, got {value!r}.")
+        check_count("halting_patience", config.halting_patience)
+
+    @classmethod
+    def halts_rows(cls, config: UniversalTransformerConfig) -> bool:
+        return config.halting_whole_rows
+
+    @classmethod
+    def earliest_step(cls, config: UniversalTransformerConfig) -> int:
+        return config.halting_patience
+
+    @classmethod
+    def idle_settings(cls, config: UniversalTransformerConfig) -> dict[str, str]:
+        read = config.halting_in_training or config.halting_dropout == 0
+        idle = {} if read else {"halting_dropout": "without `halting_in_training`"}
+        return super().idle_settings(config) | idle
 
     def start(self, state: Tensor) -> Memory:
         return {"streak": state.new_zeros(state.shape[0], 1, dtype=torch.int64)}
@@ -241,15 +300,17 @@ class Confidence(HaltingRule):
         if not self.training:
             return self._decide(step, memory)
         verdict = self._decide_in_training(step, memory) if self.config.halting_in_training else Verdict(False, memory)
-        steps = torch.arange(1, step.cap + 1, dtype=_wide(step.state), device=step.state.device)
-        shares = F.normalize((steps / step.cap) ** getattr(self.config, "step_loss_exponent", 0), p=1, dim=0)
+        steps = torch.arange(
+            1, step.limit + 1, dtype=torch.promote_types(step.state.dtype, _WIDE), device=step.state.device
+        )
+        shares = F.normalize((steps / step.limit) ** self.config.step_loss_exponent, p=1, dim=0)
         # A token that halts gives this answer at all later steps too.
-        later = torch.ones_like(memory["streak"]) * verdict.halts * shares[step.number :].sum()
-        return verdict._replace(loss_weight=shares[step.number - 1] + later)
+        later = torch.ones_like(memory["streak"]) * verdict.halts * shares[step.index :].sum()
+        return verdict._replace(loss_weight=shares[step.index - 1] + later)
 
     def _decide_in_training(self, step: Step, memory: Memory) -> Verdict:
-        verdict, tokens = self._decide(step, memory), step.metadata.tokens
-        if not (share := getattr(self.config, "halting_dropout", 0)):
+        verdict, tokens = self._decide(step, memory), step.running.tokens
+        if not (share := self.config.halting_dropout):
             return verdict
         if (may_halt := memory.get("may_halt")) is None:
             rows = torch.rand(tokens.batch, 1, 1, device=step.state.device) >= share
@@ -259,10 +320,12 @@ class Confidence(HaltingRule):
     def _decide(self, step: Step, memory: Memory) -> Verdict:
         if step.last is True or (logits := step.logits()) is None:
             return Verdict(False, memory)
-        sure = logits.softmax(-1, dtype=_wide(logits)).amax(-1, keepdim=True) > step.threshold
+        sure = (
+            logits.softmax(-1, dtype=torch.promote_types(logits.dtype, _WIDE)).amax(-1, keepdim=True) > step.threshold
+        )
         streak = (memory["streak"] + 1) * sure
         halts = streak >= self.config.halting_patience
-        if getattr(self.config, "halting_whole_rows", False):
+        if self.config.halting_whole_rows:
             if step.causal:
                 raise UsageError(
                     "`halting_whole_rows` is for an encoder. A decoder's token cannot wait for later ones."
@@ -286,6 +349,7 @@ class ExitGate(AdaptiveComputationTime):
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
+        super().check(config)
         if config.loss_at_every_step:
             raise UsageError("`halting='gate'` weighs each step's loss itself, so `loss_at_every_step` must be False.")
 
@@ -305,8 +369,18 @@ class ExitGate(AdaptiveComputationTime):
         return verdict._replace(halts=(1 - left >= step.threshold) & (step.threshold < 1))
 
 
-class Converged(HaltingRule):
-    """A token halts once a step moves its state by less than 1 - threshold of its length. Training runs every step."""
+class _ComparesSteps(HaltingRule):
+    """Has no weights, and so suits any trained model. Training runs every step."""
+
+    has_cost = decides_in_training = False
+
+    @classmethod
+    def earliest_step(cls, config: UniversalTransformerConfig) -> int:
+        return 2
+
+
+class Converged(_ComparesSteps):
+    """A token halts once a step moves its state by less than 1 - threshold of its length."""
 
     reads_head = False
 
@@ -316,24 +390,23 @@ class Converged(HaltingRule):
     def forward(self, step: Step, memory: Memory) -> Verdict:
         if self.training:
             return Verdict(False, memory)
-        state = step.state.to(_wide(step.state))
+        state = step.state.to(torch.promote_types(step.state.dtype, _WIDE))
         moved, length = (state - memory["previous"]).norm(dim=-1, keepdim=True), state.norm(dim=-1, keepdim=True)
-        return Verdict((moved < (1 - step.threshold) * length) & (step.number > 1), {"previous": step.state})
+        return Verdict((moved < (1 - step.threshold) * length) & (step.index > 1), {"previous": step.state})
 
 
-class KLDivergence(HaltingRule):
-    """A token halts once a step moves the head's distribution by less than 1 - threshold. Training runs every step."""
+class KLDivergence(_ComparesSteps):
+    """A token halts once a step moves the head's distribution by less than 1 - threshold."""
 
     reads_head = True
-    decides_in_training = False
 
     def forward(self, step: Step, memory: Memory) -> Verdict:
         if self.training or step.last is True or (logits := step.logits()) is None:
             return Verdict(False, memory)
-        current = logits.log_softmax(-1, dtype=_wide(logits))
+        current = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, _WIDE))
         previous = memory.get("previous", current)
         divergence = (previous.exp() * (previous - current)).sum(-1, keepdim=True).clamp(min=0)
-        return Verdict((divergence < 1 - step.threshold) & (step.number > 1), {"previous": current})
+        return Verdict((divergence < 1 - step.threshold) & (step.index > 1), {"previous": current})
 
 
 def register_halting_rule(name: str, cls: type[HaltingRule]) -> None:

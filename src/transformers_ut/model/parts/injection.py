@@ -1,6 +1,6 @@
 """The ways to start the loop, and to show it the token's input again at each step."""
 
-import math
+from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -10,9 +10,15 @@ from ...configuration_universal_transformer import UniversalTransformerConfig
 from ...errors import UsageError
 from .registry import Part, register_part
 
+# Evenly spaced quantiles of normal noise within three deviations.
+_NOISE = tuple(NormalDist().inv_cdf(0.00135 + 0.9973 * (index + 0.5) / 1024) for index in range(1024))
+_PRIME = 2**31 - 1
+
 
 class Injection(Part):
     """Makes the first state and each step's input. Tensors are (count, width), with a row for each running token."""
+
+    adds_inputs = False
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
@@ -21,11 +27,22 @@ class Injection(Part):
     def start(self, inputs: Tensor) -> Tensor:
         """The first state, as `state_init` says, unless the caller gives an `initial_state`."""
         if self.config.state_init == "random":
-            # Normal noise within three deviations. `trunc_normal_` would branch on its values, which no graph can.
-            uniform = 2 * torch.rand_like(inputs, dtype=torch.float32) - 1
-            noise = (uniform * math.erf(3 / math.sqrt(2))).erfinv() * math.sqrt(2)
-            return (noise * self.config.state_init_std).to(inputs.dtype)
-        return torch.zeros_like(inputs) if self.config.state_init == "zeros" else inputs
+            return self._noise(torch.randint(len(_NOISE), inputs.shape, device=inputs.device), inputs.dtype)
+        # If the first step adds the input, starting from it too would count it twice.
+        return torch.zeros_like(inputs) if self.config.state_init == "zeros" or self.adds_inputs else inputs
+
+    def start_at(self, positions: Tensor, inputs: Tensor) -> Tensor:
+        """Outside training, noise that follows from each token's position, so that a text has one answer."""
+        if type(self).start is not Injection.start:
+            return self.start(inputs)
+        mixed = positions[:, None] * inputs.shape[1] + torch.arange(inputs.shape[1], device=inputs.device)
+        for _ in range(3):
+            mixed = (mixed + 123_456_789) % _PRIME
+            mixed = mixed * mixed % _PRIME
+        return self._noise(mixed % len(_NOISE), inputs.dtype)
+
+    def _noise(self, quantiles: Tensor, dtype: torch.dtype) -> Tensor:
+        return (torch.tensor(_NOISE, device=quantiles.device)[quantiles] * self.config.state_init_std).to(dtype)
 
     def forward(self, state: Tensor, inputs: Tensor, number: Any) -> Tensor:
         """What the block reads at step `number`, from 1, before the coordinates are added."""
@@ -47,9 +64,7 @@ class NoInjection(Injection):
 class AddInjection(Injection):
     """The state plus the input."""
 
-    def start(self, inputs: Tensor) -> Tensor:
-        # The first step adds the input, so starting from it too would count it twice.
-        return torch.zeros_like(inputs) if self.config.state_init == "input" else super().start(inputs)
+    adds_inputs = True
 
     def forward(self, state: Tensor, inputs: Tensor, number: Any) -> Tensor:
         return state + inputs

@@ -55,6 +55,7 @@ class PositionEmbedding(Part):
     angles: Callable[[Tensor], Tensor]
     bias: Callable[[Tensor, Tensor], Tensor]
     source_bias: Callable[[Tensor, Tensor, Tensor], Tensor]
+    check_positions: Callable[[Tensor], None]  # raises for a position that it cannot serve
 
     attention_sink = False  # Whether attention has one more key, with a score and a value of zero.
     rotary_scale = 1.0  # on the cosines and sines of `angles`
@@ -75,8 +76,13 @@ class PositionEmbedding(Part):
             name = "hidden_size / num_attention_heads" if config.head_size is None else "head_size"
             raise UsageError(f"`{name}` must be even for rotary positions, got {size}.")
 
-    def check_positions(self, positions: Tensor) -> None:
-        """Raises `ValueError` for a position that it cannot serve."""
+    @classmethod
+    def idle_settings(cls, config: UniversalTransformerConfig) -> dict[str, str]:
+        reason = f"where `position_embedding` is {config.position_embedding!r}"
+        idle = {} if hasattr(cls, "signal") else {"max_position_offset": reason}
+        if not (hasattr(cls, "signal") or hasattr(cls, "angles") or config.step_embedding == "sinusoidal"):
+            idle["sinusoid_base"] = f"{reason} and `step_embedding` is {config.step_embedding!r}"
+        return idle
 
 
 class Sinusoidal(PositionEmbedding):
@@ -279,17 +285,14 @@ class Coordinates(nn.Module):
     def positions(self) -> Any:
         return self._modules[self.stored_as]
 
-    def position_signal(self, positions: Tensor, offset: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-        if not hasattr(self.positions, "signal"):
-            return None
-        return self.positions.signal(positions if offset is None else positions + offset).to(dtype)
-
     def add_step_signal(self, x: Tensor, number: Any, cap: int) -> Tensor:
         if self.steps is None and self.base is None:
             return x
         if self.base is not None and isinstance(number, int) and can_read(x) and type(x) is Tensor:
             return x + _step_sinusoid(number, x.shape[-1], self.base, x.dtype, x.device)
-        number = number.view(1) if isinstance(number, Tensor) else x.new_full((1,), number, dtype=torch.int64)
+        if isinstance(number, Tensor) and number.dim() and self.base is not None:  # Rows go on from different steps.
+            return x + sinusoid(_angles(number[:, 0], _frequencies(x.shape[-1], self.base)), x.shape[-1]).to(x.dtype)
+        number = number.view(-1) if isinstance(number, Tensor) else x.new_full((1,), number, dtype=torch.int64)
         if self.steps is not None:  # A graph's loop also projects keys for a step past the cap, which no token reads.
             return x + self.steps(number.clamp(max=self.steps.num_embeddings) - 1)
         assert self.base is not None

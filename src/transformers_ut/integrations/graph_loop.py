@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map
 
-from .packing import Dense, Gathered
-from .parts.halting import Verdict
-from .validation import is_exporting
+from ..model.masks import running_tokens
+from ..model.packing import Dense, Gathered
+from ..model.parts.halting import Verdict
+from ..model.validation import is_exporting
 
 HAS_LOOPS = torch.__version__ >= "2.13"  # Before that, a loop's body could not write to the cache.
 
@@ -21,9 +22,10 @@ _PER_TOKEN = ("state", "memory", "output")
 _FIELDS = ("number", "key_values", "coda_key_values", *_PER_TOKEN)
 
 
-def can_loop_in_graph(loop: Any, context: Any) -> bool:
+def _can_loop(recurrence: Any, loop: Any, context: Any) -> bool:
     """Else the graph holds every step up to the cap, as a backward pass and a CUDA graph need."""
-    if not (torch.compiler.is_compiling() and HAS_LOOPS and context.cap > 1 and context.recorder.is_idle):
+    plain = recurrence.loops_in_graphs and context.recorder.is_idle and context.initial_step is None
+    if recurrence.training or not (HAS_LOOPS and plain and context.cap > 1):
         return False
     fits = is_exporting() or (loop.state.is_cpu and not torch.is_grad_enabled())
     return fits and all(hasattr(cache, "carried") for cache in context.block.caches)
@@ -33,15 +35,14 @@ def _given(record: Any, *names: str) -> Carried:
     return {name: getattr(record, name) for name in names if getattr(record, name) is not None}
 
 
-def _with_sizes_of(inputs: Tensor, loop: Any) -> Any:
+def _with_sizes_of_inputs(loop: Any) -> Any:
     """Export cannot relate a size that it kept as a number outside the loop to the tensors inside."""
-    metadata, tokens = loop.metadata, Dense(inputs.shape[0], inputs.shape[1], loop.running.mask)
+    running, metadata = loop.running, loop.running.metadata
+    tokens = Dense(loop.inputs.shape[0], loop.inputs.shape[1], running.tokens.mask)
     past = metadata.past if isinstance(metadata.past, Tensor) else metadata.positions.shape[1] - tokens.length
-    grid, _ = tokens.compact()
-    own = metadata.self_mask and metadata.self_mask._replace(grid=grid)
-    cross = metadata.cross_mask and metadata.cross_mask._replace(grid=grid)
-    metadata = metadata._replace(length=tokens.length, past=past, tokens=tokens, self_mask=own, cross_mask=cross)
-    return loop._replace(running=tokens, metadata=metadata)
+    own, cross = (mask and mask._replace(grid=tokens.compact()[0]) for mask in (running.self_mask, running.cross_mask))
+    metadata = metadata._replace(length=tokens.length, past=past)
+    return loop._replace(running=running._replace(tokens=tokens, metadata=metadata, self_mask=own, cross_mask=cross))
 
 
 class Masked:
@@ -52,16 +53,16 @@ class Masked:
 
     def resume(self, carried: Carried, context: Any) -> Any:
         loop = self.first._replace(**carried["loop"])
-        return _with_sizes_of(context.inputs, loop) if is_exporting() else loop
+        return _with_sizes_of_inputs(loop) if is_exporting() else loop
 
     def start(self) -> Carried:
-        return {"runs": self.first.running.padding_mask(self.first.state.device).flatten(), "loop": {}}
+        return {"runs": self.first.running.tokens.padding_mask(self.first.state.device).flatten(), "loop": {}}
 
     def step(self, carried: Carried, context: Any) -> Carried:
         loop = self.resume(carried, context)
-        running = Dense(loop.running.batch, loop.running.length, carried["runs"])
-        loop = self.recurrence.step(loop._replace(running=running), context)
-        return {"runs": loop.running.mask, "loop": _given(loop, *_FIELDS, "halted")}
+        tokens = Dense(loop.running.tokens.batch, loop.running.tokens.length, carried["runs"])
+        loop = self.recurrence.step(loop._replace(running=loop.running._replace(tokens=tokens)), context)
+        return {"runs": loop.running.tokens.mask, "loop": _given(loop, *_FIELDS, "halted")}
 
     def finish(self, carried: Carried, context: Any) -> Any:
         return self.first._replace(running=None, **carried["loop"])
@@ -74,14 +75,16 @@ class Skipping(Masked):
         index, loop = carried["runs"].nonzero().flatten(), self.resume(carried, context)
         torch._check(index.shape[0] > 0)
         rows = tree_map(lambda x: x.index_select(0, index), _given(loop, *_PER_TOKEN))
-        running = Gathered(loop.running.batch, loop.running.length, index=index)
+        tokens = Gathered(loop.running.tokens.batch, loop.running.tokens.length, index=index)
+        context = context._replace(metadata=loop.running.metadata)
+        running = running_tokens(tokens, context, loop.running)
         loop = self.recurrence.step(loop._replace(running=running, **rows), context)
 
         def spread(x: Tensor) -> Tensor:
-            return x.new_zeros(carried["runs"].shape[0], *x.shape[1:]).index_put((loop.running.index,), x)
+            return x.new_zeros(carried["runs"].shape[0], *x.shape[1:]).index_put((loop.running.tokens.index,), x)
 
         fields = _given(loop, *_FIELDS, "halted") | tree_map(spread, _given(loop, *_PER_TOKEN))
-        return {"runs": spread(torch.ones_like(loop.running.index, dtype=torch.bool)), "loop": fields}
+        return {"runs": spread(torch.ones_like(loop.running.tokens.index, dtype=torch.bool)), "loop": fields}
 
 
 class Together(Masked):
@@ -101,19 +104,19 @@ class Together(Masked):
         loop = self.first._replace(**carried["loop"])
         if self.recurrence.is_built_in and not self.recurrence.halting.adaptive:  # No later step needs keys.
             loop = loop._replace(number=context.cap)
-        return self.recurrence.halt(loop.running, None, Verdict(True, **carried["verdict"]), loop, context)
+        return self.recurrence.halt(loop.running.tokens, False, Verdict(True, **carried["verdict"]), loop, context)
 
 
 def _caches(context: Any) -> list[Any]:
-    return [*context.block.caches, *(context.coda.caches if context.coda else ())]
+    return [*context.block.caches, *(context.coda_in_loop.caches if context.coda_in_loop else ())]
 
 
 def _with_caches(context: Any, carried: list[Any]) -> Any:
     def block(given: Any, carried: list[Any]) -> Any:
         return given._replace(caches=[cache.carrying(x) for cache, x in zip(given.caches, carried, strict=False)])
 
-    coda = context.coda and block(context.coda, carried[len(context.block.caches) :])
-    return context._replace(block=block(context.block, carried), coda=coda)
+    coda = context.coda_in_loop and block(context.coda_in_loop, carried[len(context.block.caches) :])
+    return context._replace(block=block(context.block, carried), coda_in_loop=coda)
 
 
 def _copied(carried: Carried) -> Carried:
@@ -122,6 +125,8 @@ def _copied(carried: Carried) -> Carried:
 
 
 def loop_in_graph(recurrence: Any, loop: Any, context: Any) -> Any:
+    if not _can_loop(recurrence, loop, context):
+        return recurrence.loop(loop, context)
     first, rule = loop._replace(number=loop.state.new_zeros((), dtype=torch.int64)), recurrence.halting
     is_fixed = recurrence.is_built_in and not (rule.adaptive or rule.sets_depth)
     kind = Skipping if is_exporting() else Masked
