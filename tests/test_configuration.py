@@ -83,21 +83,6 @@ def test_an_override_at_loading_is_checked(tmp_path):
         AutoModel.from_pretrained(tmp_path, halting_threshold=7)
 
 
-@pytest.mark.parametrize(
-    ("name", "meant"),
-    [
-        ("num_decoder_step", "num_decoder_steps"),
-        ("d_model", "hidden_size"),
-        ("n_embd", "hidden_size"),
-        ("n_head", "num_attention_heads"),
-        ("n_layer", "num_decoder_steps"),
-    ],
-)
-def test_a_misspelt_field_warns(name, meant):
-    with pytest.warns(UserWarning, match=f"`{name}` is not a config field.*`{meant}`"):
-        tiny.config(**{name: 3})
-
-
 def test_a_keyword_that_no_part_knows_warns(tmp_path):
     with pytest.warns(UserWarning, match="`share_kv_cache` is not a config field and has no effect"):
         tiny.model(share_kv_cache=True).save_pretrained(tmp_path)
@@ -128,10 +113,10 @@ def test_settings_that_cannot_work_together_are_refused(settings, message):
         tiny.config(**settings)
 
 
-def test_another_models_name_warns_as_an_override_too(tmp_path):
+def test_a_misspelt_field_warns_as_an_override_too(tmp_path):
     tiny.config().save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="`n_inner` is not a config field.*`intermediate_size`"):
-        AutoConfig.from_pretrained(tmp_path, n_inner=3)
+    with pytest.warns(UserWarning, match="`num_decoder_step` is not a config field"):
+        AutoConfig.from_pretrained(tmp_path, num_decoder_step=3)
 
 
 def test_a_saved_config_opens_equal_and_without_a_warning(tmp_path):

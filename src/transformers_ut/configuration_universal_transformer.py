@@ -134,6 +134,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
     type_vocab_size: int = _integer(0, least=0)
     pooling: str = _choice("mean", "first")
     keep_pooler: bool = _switch(False)
+    join_pairs: bool = _switch(False)  # Whether a classifier gets a pair of texts as one, `a | b`.
 
     num_encoder_steps: int = _steps(6)
     num_decoder_steps: int = _steps(6)
@@ -210,14 +211,10 @@ class UniversalTransformerConfig(PreTrainedConfig):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Takes overrides of our fields before any check, with the settings of a part that they swap in."""
-        chosen = [parts.get(part_name(kwargs.get(name, config_dict.get(name)))) for name, parts in PARTS.items()]
         ours = {*_FIELDS, *_settings_of_parts()}
         given = {name: kwargs.pop(name) for name in ours & kwargs.keys()}
-        if config_dict.get("transformers_version") and all(chosen):
-            config_dict = _without_idle_keys(config_dict, chosen)
-            if "halting_bias" in chosen[0].settings and config_dict.get("halting") == "none":  # type: ignore[union-attr]
-                steps = max((config_dict | given).get(name, 1) for name in CALL_SETTINGS[:2])
-                config_dict = {"halting_bias": bias_for_all_steps(steps), **config_dict}
+        if config_dict.get("transformers_version"):
+            config_dict = _as_loaded(config_dict, given)
         result = super().from_dict({**config_dict, **given}, **kwargs)
         config = result[0] if isinstance(result, tuple) else result
         if config.transformers_version:
@@ -225,6 +222,12 @@ class UniversalTransformerConfig(PreTrainedConfig):
         if config is result:  # Else a model refuses the rest. Tokenizers send theirs here too, which are unlike ours.
             config._warn_of_unknown(name for name in kwargs if get_close_matches(name, ours, 1, 0.8))
         return result
+
+    @classmethod
+    def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
+        """Transformers would save the installed sources as they are, in place of the joined code."""
+        if not cls.__module__.startswith("transformers_ut."):
+            super().register_for_auto_class(*args, **kwargs)
 
     def to_diff_dict(self) -> dict[str, Any]:
         """What is saved. A user's part may read any setting, so a model with one keeps them all."""
@@ -243,7 +246,11 @@ class UniversalTransformerConfig(PreTrainedConfig):
             idle.update(dict.fromkeys(names.split() if holds else (), reason))
 
         if not self.is_encoder_decoder:
-            add(self.is_decoder, "without an encoder", "num_encoder_steps pooling keep_pooler classifier_dropout")
+            add(
+                self.is_decoder,
+                "without an encoder",
+                "num_encoder_steps pooling keep_pooler join_pairs classifier_dropout",
+            )
             add(not self.is_decoder, "without a decoder", "num_decoder_steps cache_steps use_cache")
         attention = "num_key_value_heads head_size qk_norm qk_bias attention_dropout"
         add(not self._has_attention, "without attention", attention)
@@ -371,20 +378,28 @@ def _settings_of_parts() -> dict[str, tuple[str, str]]:
 
 
 def _is_ours(part: Any) -> bool:
+    """Whether a class is one of our parts, which all lie in one package."""
     return (
         part is not None and part.__module__.rpartition(".")[0] == PARTS["halting"]["act"].__module__.rpartition(".")[0]
     )
 
 
-def _without_idle_keys(saved: dict[str, Any], chosen: list[Any]) -> dict[str, Any]:
-    """So that a setting which a caller brings into play starts from its default."""
+def _as_loaded(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A saved config without its idle keys, so that one which `given` brings into play starts from its default."""
     if saved.get("format_version", 1) == 1:
         saved = {"halted_keys": "projected", **saved}
+    if saved.get("architectures") == ["UniversalTransformerForSequenceClassification"]:
+        saved = {"join_pairs": True, **saved}  # A classifier that does not say was trained on the joined form.
+    chosen: list[Any] = [PARTS[at].get(part_name((saved | given).get(at, _FIELDS[at].default))) for at in PARTS]
     if not all(map(_is_ours, chosen)):
         return saved
     idle = _settings_of_parts().keys() - {name for part in chosen for name in part.settings}
-    idle |= {"halted_keys"} if saved.get("halting") == "none" else set()
-    idle |= set() if saved.get("halting_in_training") else {"halting_dropout"}
+    if not saved.get("halting_in_training"):
+        idle.add("halting_dropout")
+    if saved.get("halting") == "none":
+        idle.add("halted_keys")
+        steps = max((saved | given).get(name, 1) for name in ("num_encoder_steps", "num_decoder_steps"))
+        saved = {"halting_bias": bias_for_all_steps(steps), **saved}
     return {name: value for name, value in saved.items() if name not in idle}
 
 

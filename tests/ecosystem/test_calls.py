@@ -12,11 +12,9 @@ from tests.tiny import close
 CAUSAL = ut.UniversalTransformerForCausalLM
 
 
-@pytest.mark.parametrize(
-    ("name", "ours"), [("n_embd", "hidden_size"), ("n_head", "num_attention_heads"), ("n_layer", "num_decoder_steps")]
-)
-def test_gpt2s_names_do_not_pass_in_silence(name, ours, tmp_path):
-    with pytest.warns(UserWarning, match=f"`{name}` .* has no effect. Did you mean `{ours}`"):
+@pytest.mark.parametrize("name", ["n_embd", "n_head", "n_layer"])
+def test_gpt2s_names_do_not_pass_in_silence(name, tmp_path):
+    with pytest.warns(UserWarning, match=f"`{name}` .* has no effect"):
         tiny.config(**{name: 4})
     tiny.model(CAUSAL).save_pretrained(tmp_path)
     with pytest.raises(TypeError, match=name):

@@ -82,7 +82,7 @@ def test_the_callback_logs_and_warms_up_under_sft(layout, tmp_path):
     assert trainer.state.log_history[0]["ponder_loss"] == pytest.approx(sum(costs) / len(costs))
 
 
-@pytest.mark.parametrize("config", [{"loss_at_every_step": True}, {"halting": "confidence"}])
+@pytest.mark.parametrize("config", [{"loss_at_every_step": True}, {"halting": "confidence"}, {"halting": "gate"}])
 def test_sft_cannot_drop_a_loss_at_every_step(config, tmp_path):
     with pytest.raises(ValueError, match="trains on every step's logits"):
         sft_trainer(tmp_path, config).train()
@@ -164,3 +164,11 @@ def test_the_routers_balancing_loss_is_the_cost(value, masked):
     )
     assert loss.item() == pytest.approx(max(value, 1.01), rel=1e-5)
     assert torch.autograd.grad(loss, cost)[0].item() == pytest.approx(1, rel=1e-5)
+
+
+@pytest.mark.parametrize("rule", ["gate", "kl"])
+def test_a_rule_without_a_cost_adds_nothing_to_the_logged_loss(rule, tmp_path):
+    trainers = [sft_trainer(tmp_path, {"halting": rule, "ponder_weight": weight}) for weight in (0.1, 0)]
+    for trainer in trainers:
+        trainer.model.model.decoder.recurrence.halting.requires_grad_(False)
+    assert trainers[0].train().training_loss == trainers[1].train().training_loss

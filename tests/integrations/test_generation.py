@@ -77,6 +77,15 @@ def test_finished_rows_get_no_work_and_change_no_token(head):
     assert counts == (ends.cumsum(1) - ends.long() == 0).sum(0).tolist() and counts[-1] < 3
 
 
+def test_the_returned_cache_holds_every_token_of_a_finished_row():
+    model = ending_unevenly(UniversalTransformerForCausalLM)
+    output = model.generate(**prompts(), max_new_tokens=12, no_repeat_ngram_size=2, return_dict_in_generate=True)
+    ids, mask = output.sequences, prompts()["attention_mask"]
+    mask = torch.cat((mask, torch.ones_like(ids[:, mask.shape[1] :])), dim=1)
+    assert (ids[:, :-2] == model.generation_config.eos_token_id)[:, 7:].any()
+    tiny.close(model(ids[:, -1:], mask, cache=output[CACHE]).logits[:, -1], model(ids, mask).logits[:, -1])
+
+
 @HEADS
 @pytest.mark.parametrize("stop", ["{} {}", "{}"])
 def test_stop_strings_with_a_small_vocabulary(head, stop):

@@ -310,3 +310,37 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     resumed = trainers.long_run(tmp_path / "broken")
     resumed.train(resume_from_checkpoint=True)
     close(resumed.model.state_dict(), updated(trainers.long_run(tmp_path / "whole")), 0)
+
+
+def test_a_module_around_the_model_is_trained_on_its_own_logits(tmp_path):
+    class Scaled(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.config, self.scale = inner, inner.config, torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, input_ids, attention_mask, labels=None, **kwargs):
+            output = self.inner(input_ids, attention_mask, labels=labels, **kwargs)
+            output.logits = output.logits * self.scale
+            return output
+
+    plain = head_trainer("tokens", tmp_path, {"ponder_weight": 0}, label_smoothing_factor=0.1)
+    assert (
+        abs(updated(Trainer(Scaled(plain.model), plain.args, plain.data_collator, trainers.pairs()))["scale"] - 1)
+        > 0.01
+    )
+
+
+def test_a_loop_logs_the_arithmetic_of_its_untied_twin(tmp_path):
+    def flops(**config):
+        trainer = head_trainer("tokens", tmp_path, config)
+        trainer.train()
+        return trainer.state.total_flos
+
+    untied = flops(halting="none", num_encoder_steps=1, layers_per_step=4)
+    assert flops(halting="none", num_encoder_steps=4) == untied
+    assert untied / 4 < flops(num_encoder_steps=4, halting_threshold=0.5) < untied
+
+
+def test_a_gate_that_the_loss_cannot_train_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"`halting='gate'` trains on every step's logits.*freeze"):
+        head_trainer("tokens", tmp_path, {"halting": "gate"}, summed_loss).train()

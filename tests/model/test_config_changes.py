@@ -63,7 +63,7 @@ LIVE = {
     "label_smoothing": 0.2,
     "decoder_start_token_id": 3,
 }
-ELSEWHERE = {"halting_patience", "pad_token_id", "bos_token_id", "eos_token_id", "use_cache"}
+ELSEWHERE = {"join_pairs", "pad_token_id", "bos_token_id", "eos_token_id", "use_cache"}
 ELSEWHERE |= {"format_version", "state_init", "state_init_std", "backprop_steps", "cache_steps", "classifier_dropout"}
 
 
@@ -74,7 +74,7 @@ def loss(model):
 
 def test_every_field_is_accounted_for():
     own = {field.name for field in fields(ut.UniversalTransformerConfig)} - {f.name for f in fields(PreTrainedConfig)}
-    assert own | {"is_encoder_decoder"} == REFUSED.keys() | LIVE.keys() | ELSEWHERE
+    assert own | {"is_encoder_decoder", "halting_bias"} == REFUSED.keys() | LIVE.keys() | ELSEWHERE
 
 
 @pytest.mark.parametrize("name", LIVE)

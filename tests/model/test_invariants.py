@@ -4,11 +4,15 @@ import itertools
 import random
 
 import pytest
+import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests import tiny
-from tests.model.invariants import FURTHER, INVARIANTS, Case
+from tests.model.invariants import FURTHER, INVARIANTS, Case, dense_layout, packed
+from transformers_ut import UniversalTransformerForTokenClassification
+from transformers_ut.configuration_universal_transformer import PARTS
+from transformers_ut.model.parts.registry import is_built_in
 
 GRID = {
     "halting": ["act", "none", "input_length"],
@@ -165,6 +169,50 @@ def test_restarted_positions(halting, positions):
     assert case.usable and separator in case.sources[0][:-1]
     for invariant in FURTHER + INVARIANTS:
         invariant(case)
+
+
+# For each setting of a part: a model in which it counts.
+OF_PARTS = [
+    {"halting": "act", "halting_bias": 0.5},
+    {"halting": "confidence", "halting_patience": 1, "step_loss_exponent": 2},
+    {"halting": "confidence", "halting_patience": 3, "halting_in_training": True, "halting_dropout": 0.5},
+    {"position_embedding": "rotary", "rotary_scaling": LLAMA3},
+    {"position_embedding": "learned", "max_position_embeddings": 6},
+    {"position_embedding": "grid", "grid_shape": [3, 2]},
+]
+
+
+def test_every_setting_of_every_part_has_its_case():
+    ours = [part for parts in PARTS.values() for part in parts.values() if is_built_in(part)]
+    named = {name for options in (*OF_PARTS, WHOLE_ROWS) for name in options}
+    assert {name for part in ours for name in part.settings} <= named
+
+
+@pytest.mark.parametrize("options", cases_of(OF_PARTS))
+def test_the_settings_of_a_part(options):
+    case = Case(options, (5, 2, 4), (6, 3, 5), seed=0)
+    assert case.usable
+    for invariant in FURTHER + INVARIANTS:
+        invariant(case)
+
+
+WHOLE_ROWS = {"halting": "confidence", "halting_whole_rows": True, "halting_threshold": 0.45, "num_encoder_steps": 9}
+
+
+@pytest.mark.parametrize("layout", [torch.enable_grad, dense_layout])
+def test_whole_rows_which_only_an_encoder_has(layout, tmp_path):
+    model = tiny.model(UniversalTransformerForTokenClassification, num_labels=3, **WHOLE_ROWS)
+    rows, plain = tiny.rows(7, 2, 5, 3, 1, 4), tiny.model(type(model), num_labels=3, halting="none")
+    steps = [model(row[None]).ponder_steps[0] for row in rows]
+    expected = torch.cat(
+        [plain(row[None], num_encoder_steps=int(n[0])).logits[0] for row, n in zip(rows, steps, strict=True)]
+    )
+    assert len(torch.cat(steps).unique()) > 1
+    model.save_pretrained(tmp_path)
+    (ids, mask), (joined, positions) = tiny.pad(rows, side="left"), packed(rows)
+    with layout():
+        tiny.close(type(model).from_pretrained(tmp_path)(ids, mask).logits[mask == 1], expected)
+        tiny.close(model(joined, position_ids=positions).logits[0], expected)
 
 
 @st.composite

@@ -158,7 +158,7 @@ def test_a_registration_that_would_change_other_models_is_refused(example):
     with pytest.raises(ValueError, match="The config has a `dropout` already"):
         ut.register_transition("other", type("Other", (Pooling,), {"settings": {"dropout": 0}}))
     with pytest.warns(UserWarning, match="`window` has no effect unless `transition` is 'pooling'"):
-        tiny.config(window=4)
+        ut.UniversalTransformerConfig(window=4)
 
 
 def test_no_built_in_is_shadowed_and_no_setting_of_generate(example):
@@ -198,7 +198,7 @@ def test_a_part_keeps_what_its_init_makes_unless_a_checkpoint_has_it(example, tm
     tiny.model(ut.UniversalTransformerForCausalLM).save_pretrained(tmp_path / "stock")
     swapped = AutoModelForCausalLM.from_pretrained(tmp_path / "stock", position_embedding="kinds", steepness=4.0)
     assert part(swapped).values() == [0.25, 4, 0.5, -3]
-    with pytest.warns(UserWarning, match="Did you mean `steepness`"):
+    with pytest.warns(UserWarning, match="`stepness` is not a config field"):
         tiny.config(position_embedding="kinds", stepness=2)
 
 

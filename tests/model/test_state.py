@@ -15,6 +15,7 @@ from tests import reference, tiny
 from tests.model.invariants import Case, cache_is_exact
 from tests.model.test_cache import HEADS, VARIED, prompts
 from tests.tiny import close
+from transformers_ut.configuration_universal_transformer import PARTS
 
 CAUSAL = ut.UniversalTransformerForCausalLM
 RANDOM = {"input_injection": "concat", "state_init": "random"}
@@ -47,19 +48,57 @@ def test_three_steps_and_three_more_equal_six(head, options):
         run(3, initial_state=half.final_state[:, :2])
 
 
-def test_a_random_first_state_follows_the_seed_and_its_deviation():
-    model, inputs = tiny.model(CAUSAL, **RANDOM, state_init_std=0.2), tiny.inputs([300])
-    states = []
-    model.model.decoder.recurrence.injection.register_forward_hook(
-        lambda _, args, x: states.append(args[0]) if args[2] == 1 else None
+def first_states(model, inputs, seed):
+    states, injection = [], model.model.decoder.recurrence.injection
+    torch.manual_seed(seed)
+    with injection.register_forward_hook(lambda _, args, x: states.append(args[0])):
+        model(**inputs)
+    return states[0]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_random_first_state_has_its_deviation_and_follows_the_seed_in_training_alone(training):
+    model, inputs = tiny.model(CAUSAL, **RANDOM, state_init_std=0.2).train(training), tiny.inputs([3000])
+    noise, again, other = (first_states(model, inputs, seed) for seed in (1, 1, 2))
+    assert torch.equal(noise, again) and torch.equal(noise, other) != training
+    assert noise.std().item() == pytest.approx(0.2 * 0.987, rel=0.02) and noise.abs().max() <= 0.6
+    assert noise.mean().abs() < 0.004
+    for one, following in ((noise[1:], noise[:-1]), (noise[:, 1:], noise[:, :-1])):
+        assert torch.corrcoef(torch.stack((one.flatten(), following.flatten())))[0, 1].abs() < 0.02
+
+
+@HEADS
+def test_a_random_first_state_gives_a_row_one_answer_in_any_batch(head):
+    model, rows = tiny.model(head, **RANDOM, seed=3), tiny.rows(7, 3, 5)
+    together = model.generate(**prompts(), **VARIED)[:, -12:]
+    assert torch.equal(together, torch.cat([model.generate(row[None], **VARIED)[:, -12:] for row in rows]))
+
+
+class Counting(ut.HaltingRule):
+    def forward(self, step, memory):
+        return ut.Verdict(False, cost=torch.zeros_like(step.state[:, :1]) + step.number + step.cap)
+
+
+class Fading(ut.Injection):
+    def forward(self, state, inputs, number):
+        return state + inputs / number
+
+
+@pytest.mark.parametrize("step_embedding", ["sinusoidal", "learned"])
+def test_each_row_goes_on_from_its_initial_step(step_embedding, monkeypatch):
+    monkeypatch.setitem(PARTS["halting"], "counting", Counting)
+    monkeypatch.setitem(PARTS["input_injection"], "fading", Fading)
+    parts = {"halting": "counting", "input_injection": "fading", "step_embedding": step_embedding}
+    model, taken = tiny.model(ut.UniversalTransformerEncoderModel, **parts), torch.tensor([3, 1, 2])
+    after = {n: model(**tiny.inputs(), num_encoder_steps=n, output_final_state=True).final_state for n in range(1, 6)}
+    state, expected = (torch.stack([after[n + more][row] for row, n in enumerate(taken.tolist())]) for more in (0, 2))
+    output = model(
+        **tiny.inputs(), num_encoder_steps=2, initial_state=state, initial_step=taken, output_final_state=True
     )
-
-    def logits(seed):
-        torch.manual_seed(seed)
-        return model(**inputs).logits
-
-    assert torch.equal(logits(1), logits(1)) and not torch.allclose(logits(1), logits(2))
-    assert states[0].std().item() == pytest.approx(0.2 * 0.987, rel=0.03) and states[0].abs().max() <= 0.6
+    close(output.final_state, expected)
+    close(output.ponder_cost, 2 * (taken + 2.0))
+    with pytest.raises(ValueError, match=r"`initial_step` must have the shape \(3,\)"):
+        model(**tiny.inputs(), initial_step=taken[:2])
 
 
 @HEADS
@@ -129,7 +168,7 @@ def test_truncation_that_no_token_reaches_is_refused():
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot trace this")
 def test_a_random_first_state_is_drawn_inside_a_graph():
-    model = tiny.model(CAUSAL, halting="none", num_decoder_steps=1, **RANDOM)
+    model = tiny.model(CAUSAL, halting="none", num_decoder_steps=1, **RANDOM).train()
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert not torch.equal(*(compiled(**tiny.inputs(), use_cache=False).logits for _ in range(2)))
 
@@ -189,11 +228,12 @@ def test_as_many_slots_as_steps_change_nothing():
     cache_is_exact(Case({"cache_steps": 5}, None, (6, 3, 5), seed=0))
 
 
-def test_a_training_pass_goes_through_few_files():
-    model, files = tiny.model().train(), set()
-    sys.setprofile(lambda frame, event, _: files.add(frame.f_code.co_filename))
+def test_a_training_pass_enters_few_functions():
+    model, entered = tiny.model(dropout=0.1).train(), set()
+    sys.setprofile(lambda frame, event, _: entered.add(frame.f_code))
     try:
         model(**tiny.batch()).loss.backward()
     finally:
         sys.setprofile(None)
-    assert 5 < len([file for file in files if file.startswith(ut.__path__[0])]) <= 18
+    ours = [code for code in entered if code.co_filename.startswith(ut.__path__[0]) and code.co_name.isidentifier()]
+    assert 50 < len(ours) <= 100

@@ -94,7 +94,7 @@ def test_halting_in_training_has_the_loss_of_the_halting_model_at_every_step(hea
     tops = torch.stack(tiny.model(head, halting="none")(**tiny.inputs(), **LABELS[head], output_steps=True).step_logits)
     rule = {"halting": "confidence", "halting_patience": 1}
     rule["halting_threshold"] = tops.softmax(-1).amax(-1).quantile(0.6).item()
-    model = tiny.model(head, **rule, halting_in_training=True, step_loss_exponent=exponent).train()
+    model = tiny.model(head, **rule, halting_in_training=True, halting_dropout=0, step_loss_exponent=exponent).train()
     plain, weights = tiny.model(head, **rule), {cap: cap**exponent for cap in range(1, 6)}
     expected = sum(weight * capped(plain, cap).loss for cap, weight in weights.items()) / sum(weights.values())
     output = capped(model, 5)
@@ -139,7 +139,7 @@ def test_a_confident_classifier_halts_whole_rows(pooling):
         (ut.UniversalTransformerForSequenceClassification, {"num_labels": 1}, "unlike regression"),
         (ut.UniversalTransformerForCausalLM, {"halting_in_training": "yes"}, "must be True or False"),
         (ut.UniversalTransformerForCausalLM, {"halting_dropout": 1.5}, "must be a number from 0 to 1,"),
-        (ut.UniversalTransformerForCausalLM, {"halting_dropout": 0.5}, "needs `halting_in_training`"),
+        (ut.UniversalTransformerForCausalLM, {"halting_patience": 0}, "`halting_patience` must be an integer"),
         (ut.UniversalTransformerForCausalLM, {"step_loss_exponent": -1}, "must be a number from 0 to 16"),
         (ut.UniversalTransformerForCausalLM, {"step_loss_exponent": True}, "must be a number from 0 to 16"),
     ],
@@ -167,3 +167,11 @@ def test_the_loss_at_every_step_does_not_keep_each_steps_logits():
     ids = tiny.rows(5)[0][None]
     model(ids, labels=ids, num_decoder_steps=12)
     assert len(alive) == 12 and max(alive) <= 2
+
+
+def test_a_loss_at_every_step_keeps_the_rules_exponent():
+    def loss(**settings):
+        return tiny.model(halting="confidence", **settings).train()(**tiny.batch()).loss
+
+    close(loss(step_loss_exponent=2, loss_at_every_step=True), loss(step_loss_exponent=2))
+    assert abs(loss(step_loss_exponent=2) - loss()) > 1e-3

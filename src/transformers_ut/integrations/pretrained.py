@@ -85,6 +85,12 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         load_parts(pretrained_model_name_or_path, kwargs)
         return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
 
+    @classmethod
+    def register_for_auto_class(cls, *args: Any, **kwargs: Any) -> None:
+        """Transformers would save the installed sources as they are, in place of the joined code."""
+        if not cls.__module__.startswith("transformers_ut."):
+            super().register_for_auto_class(*args, **kwargs)
+
     def num_parameters(self, *args: Any, **kwargs: Any) -> int:
         once = super().num_parameters(*args, **kwargs)
         return parameters_at_work(self, once) if is_counting_flops(sys._getframe(1)) else once

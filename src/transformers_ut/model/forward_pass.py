@@ -107,7 +107,7 @@ def _blocks(
     elif source is not None:
         states, seen = source
         tokens = lay_out(states, seen.padding.mask, seen.padding.lengths)
-        sources = [layer(states, tokens, job="cross_attn.key_values") for layer in layers]
+        sources = [layer.cross_attn.key_values(states, tokens) for layer in layers]
         for index, kept in enumerate(source_caches):
             sources[index] = kept.keep(*sources[index], seen.copies)
     looped, coda, end = len(recurrence.prelude), len(layers) - len(recurrence.coda), len(layers)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -47,11 +46,7 @@ class Layer(GradientCheckpointingLayer):
                 self.norm_names[sublayer, place] = sublayer + suffix
                 self.add_module(sublayer + suffix, new_norm(config))
 
-    def forward(self, x: Tensor, *arguments: Any, job: str = "transform") -> Any:
-        """The one way in, since the hooks that gather, move or checkpoint a layer's weights wrap only this."""
-        return attrgetter(job)(self)(x, *arguments)
-
-    def transform(
+    def forward(
         self,
         x: Tensor,
         running: Running,
@@ -116,7 +111,7 @@ class Block(NamedTuple):
         """Replaces the keys and values of tokens that have halted."""
         rotary = rotary and (tokens.pack(rotary[0]), tokens.pack(rotary[1]))
         return tuple(
-            (tokens.overwrite(held, layer(x, rotary, job="halted_key_values")), *others)
+            (tokens.overwrite(held, layer.halted_key_values(x, rotary)), *others)
             for layer, (held, *others) in zip(self.layers, key_values, strict=True)
         )
 
