@@ -45,7 +45,7 @@ def test_a_model_of_pairs_gives_one_answer_by_every_route(path, tmp_path):
     assert bars(plot_thinking(model, tokenizer, "a | c"))[0] == ["a", "</s>", "c", "</s>"]
 
     config = json.loads((tmp_path / "config.json").read_text())  # as a release saved it
-    config |= {"join_pairs": True, "finetuning_task": None}
+    config = {name: value for name, value in config.items() if name not in ("join_pairs", "finetuning_task")}
     (tmp_path / "config.json").write_text(json.dumps(config))
     joined = [each["score"] for each in pipe(rows["source"][:])]
     for texts in (PAIRS, rows["source"]):

@@ -42,7 +42,7 @@ def tokenize_pairs(
     tokenizer = copy.deepcopy(tokenizer)  # truncating is a setting that sticks, and would be saved with the model
 
     def encode(batch: _Batch) -> _Batch:
-        rows = {}
+        rows: _Batch = {}
         rows["input_ids"], rows["cut"] = _ids_of(tokenizer, batch["source"], max_source_length, "text")
         if "target" in batch:
             rows["labels"], cut = _ids_of(tokenizer, batch["target"], max_target_length, "text_target")
