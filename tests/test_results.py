@@ -15,13 +15,13 @@ from huggingface_hub import ModelCard
 
 from tests.data.conftest import cache  # noqa: F401  (keeps these tests out of the user's cache too)
 from tests.processes import ROOT
-from transformers_ut import UniversalTransformerConfig
 from transformers_ut.card import task_card
 from transformers_ut.cli.parser import parse
 from transformers_ut.data import read_symbols
 from transformers_ut.tasks.presets import TASKS, plan
 from transformers_ut.tasks.strings import accuracies
 from transformers_ut.training import evaluate, load_model
+from transformers_ut.training.settings import trial_config
 
 TRAINED = sorted(path.parent for path in ROOT.glob("model_cards/*/model.safetensors"))
 REPRODUCED = [folder for folder in TRAINED if folder.name != "sudoku"]  # which `train` made
@@ -86,7 +86,7 @@ def test_a_results_command_still_gives_its_settings(path):
     (run,) = plan(args.task, args.preset or "cpu", args.parts, args.models, args.seeds, args.settings)
     planned = json.loads(json.dumps(asdict(run)))
     for each in (planned, result):  # A default counts the same whether it is named or not.
-        each["config"] = UniversalTransformerConfig(**each["config"]).to_dict()
+        each["config"] = trial_config(TASKS[run.task].head, each["config"]).to_dict()
     assert planned == {name: result[name] for name in planned}
 
 

@@ -12,11 +12,13 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 from tests.tasks.conftest import TINY
+from transformers_ut import UniversalTransformerConfig
 from transformers_ut.cli.parser import parse
 from transformers_ut.tasks import reproduce
 from transformers_ut.tasks.algorithmic import Algorithmic
 from transformers_ut.tasks.presets import TASKS, plan
 from transformers_ut.tasks.record import Clock
+from transformers_ut.training.settings import applicable
 
 pytestmark = pytest.mark.slow
 
@@ -71,6 +73,17 @@ def test_the_options_for_thinking_longer_are_flags():
     (run,) = plan(args.task, "cpu", None, ["fixed"], None, args.settings)
     wanted = {"input_injection": True, "max_extra_steps": 3, "loss_at_every_step": True, "halting": "confidence"}
     assert run.config.items() >= {**wanted, "halting_patience": 5, "position_embedding": "aligned"}.items()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("task", TASKS)
+def test_a_model_gets_only_the_settings_that_apply_to_it(task):
+    head = TASKS[task].head
+    for run in plan(task, "cpu", None, None, [0], {"ponder_weight": 0.5} if task not in DEEP else {}):
+        config = applicable(head, run.config)
+        assert ("ponder_weight" in config) == (config.get("halting", "act") == "act")
+        with torch.device("meta"):
+            head.kind(UniversalTransformerConfig(**config))
 
 
 def test_a_part_that_the_preset_leaves_out_runs_with_its_general_settings():
@@ -230,6 +243,7 @@ def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_pa
         ("copy", {"length": "long"}, "`length` must be an integer"),
         ("copy", {"hiden_size": 8}, "`hiden_size` is neither"),
         ("copy", {"halting": "soon"}, "`halting` must be one of"),
+        ("copy", {"models": ["fixed"], "ponder_weight": 0.5}, "`ponder_weight` has no effect"),
         ("copy", {"data": "."}, "leave out `data`"),
         ("babi", {}, "set `data`"),
         ("babi", {"parts": ["qa21"]}, "no part 'qa21'"),

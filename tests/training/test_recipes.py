@@ -9,7 +9,7 @@ from transformers import BertTokenizer, TrainerCallback
 from transformers_ut import UniversalTransformerConfig
 from transformers_ut.inference.heads import HEADS
 from transformers_ut.training import settings, train
-from transformers_ut.training.models import trained_model
+from transformers_ut.training.models import new_model, trained_model
 from transformers_ut.training.settings import default_config
 
 from .conftest import pairs
@@ -91,3 +91,20 @@ def test_a_wide_model_is_fine_tuned_gently(trained, tmp_path, monkeypatch, wide_
     with pytest.raises(InterruptedError) as stop:
         train(pairs(), tmp_path, validation=pairs(), start_from=trained[0], callbacks=[Watcher()], **given)
     assert stop.value.args == (expected,)
+
+
+@pytest.mark.filterwarnings("error:.*has no effect")
+@pytest.mark.parametrize("given", [{}, {"halting": "none"}, {"halting": "confidence"}])
+@pytest.mark.parametrize("untied", [False, True])
+@pytest.mark.parametrize("head", ["classifier", "causal", "symbols"])
+def test_the_defaults_give_a_model_only_what_applies_to_it(head, untied, given):
+    rows = Dataset.from_dict({"source": ["a.", "b."], "label": ["x", "y"], "solution": ["ab", "ba"]})
+    config = new_model(HEADS[head], [rows], None, {"hidden_size": 8, **given}, untied)[0].config
+    assert not config.without_effect(vars(config))
+
+
+def test_a_given_setting_is_judged_by_the_model_that_is_trained(trained):
+    with pytest.raises(ValueError, match="`ponder_weight` has no effect"):
+        new_model(HEADS["seq2seq"], [pairs()], None, {"halting": "none", "ponder_weight": 0.5})
+    with pytest.raises(ValueError, match="`cache_steps` has no effect"):
+        trained_model(HEADS["classifier"], [ROWS["classifier"]], trained[0], {"cache_steps": 1})

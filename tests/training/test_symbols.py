@@ -107,6 +107,15 @@ def test_a_row_keeps_its_state_until_it_has_had_its_turns(tmp_path, passes):
     assert not passes[3]["initial_state"].any()
 
 
+def test_a_rows_turns_add_up_to_one_pass_with_steps_that_count_on(tmp_path, passes):
+    settings = {"max_steps": 3, "learning_rate": 0, "halting": "none", "step_embedding": "sinusoidal"}
+    train(strings(), tmp_path, **SMALL | settings)
+    assert [each["initial_step"].unique().tolist() for each in passes] == [[0], [2], [4]]
+    inputs = {name: passes[0][name] for name in ("input_ids", "attention_mask")}
+    real = inputs["attention_mask"].bool()
+    torch.testing.assert_close(load_model(tmp_path)[0](**inputs).logits[real], passes[2]["logits"][real])
+
+
 def test_a_row_waits_in_the_pool_between_its_turns(tmp_path, passes):
     train(strings(), tmp_path, **SMALL | {"carry_pool": 16})
     assert [bool(each["initial_state"].any()) for each in passes] == [False] * 3 + [True] * 3
@@ -222,7 +231,6 @@ def test_a_solver_can_become_a_tagger(tmp_path):
     [
         (squares, {"grid_shape": [2, 2]}, "Row 1: .* a grid of 2,2 has 4 cells"),
         (lambda: rows(["ab", "b"], ["ab", "ab"]), {}, "Row 2: the source has 1 character and its solution 2"),
-        (squares, {"step_embedding": "sinusoidal"}, "To go on from a carried state"),
         (squares, {"input_injection": False}, "To go on from a carried state"),
         (squares, {"carry_updates": 0}, "`carry_updates` must be an integer of at least 1"),
         (squares, {"carry_pool": -1}, "`carry_pool` must be an integer of at least 0"),

@@ -7,10 +7,9 @@ from typing import Any
 
 import yaml
 
-from .. import UniversalTransformerConfig
 from ..errors import UsageError
 from ..inference.settings import check_parts, convert
-from ..training.settings import sort_settings
+from ..training.settings import sort_settings, trial_config
 from .agreement import Agreement
 from .algorithmic import Algorithmic
 from .babi import Babi
@@ -72,20 +71,21 @@ def plan(
     if "seed" in given:
         raise UsageError("A task can run with several seeds. Set `seeds`.")
     found = _read(task, preset)
-    each_part = found.get("parts") or {task: None}
+    each_part = {name: own or {} for name, own in (found.get("parts") or {task: None}).items()}
+    each_model = {name: own or {} for name, own in found["models"].items()}
     _chosen("part", each_part, TASKS[task].parts)
-    return [
-        _run(
-            task,
-            part,
-            model,
-            seed,
-            found["settings"] | (each_part.get(part) or {}) | (found["models"][model] or {}) | given,
-        )
+    runs = [
+        _run(task, part, model, seed, found["settings"] | each_part.get(part, {}) | each_model[model] | given)
         for seed in dict.fromkeys(found.get("seeds", [0]) if seeds is None else seeds)
         for part in _chosen("part", each_part if parts is None else parts, TASKS[task].parts)
-        for model in _chosen("model", models, found["models"])
+        for model in _chosen("model", models, each_model)
     ]
+    if not runs:
+        raise UsageError("Nothing to run: `parts`, `models` or `seeds` is empty.")
+    # A setting may apply to some of the models only.
+    configs = [trial_config(TASKS[task].head, run.config) for run in runs]
+    check_parts(configs[0], {name: given[name] for name in given if all(c.without_effect([name]) for c in configs)})
+    return runs
 
 
 def own_fields(task: str) -> tuple[Field[Any], ...]:
@@ -139,5 +139,4 @@ def _run(task: str, part: str, model: str, seed: int, settings: dict[str, Any]) 
         raise UsageError("`vocab_size` cannot be set: this task's data decides it.")
     if arguments.get("max_steps", 0) < 1:
         raise UsageError("A task's budget is a number of updates. Set `max_steps`.")
-    check_parts(UniversalTransformerConfig(**config), config)
     return Run(task, part, str(model), seed, options, config, arguments, warmup)

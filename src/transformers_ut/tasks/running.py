@@ -18,7 +18,7 @@ from ..errors import UsageError
 from ..publishing import CHECKPOINTS, Files, publish
 from ..training import checkpoints, runner
 from ..training.callbacks import KeepBest
-from ..training.settings import training_arguments
+from ..training.settings import applicable, training_arguments, trial_config
 from ..training.trainer import CheckedTrainer
 from . import record
 from .presets import TASKS, Run, plan
@@ -57,8 +57,6 @@ def reproduce(
         Each run's result. Among several processes, all but the main one get none.
     """
     runs = plan(task, os.fspath(preset), parts, models, seeds, settings)
-    if not runs:
-        raise UsageError("Nothing to run: `parts`, `models` or `seeds` is empty.")
     kind, output = TASKS[runs[0].task], Path(output).expanduser()
     if kind.needs_data != (data is not None):
         need = "needs its files: set `data`" if kind.needs_data else "generates its data: leave out `data`"
@@ -87,7 +85,7 @@ class TaskJob:
         fixed["ponder_warmup_steps"] = run.ponder_warmup_steps
         self.args = args = training_arguments(1, defaults | run.arguments | fixed)
         self.rows = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        self.config = UniversalTransformerConfig(**run.config, **task.load(self.rows, run.seed))
+        self.config = UniversalTransformerConfig(**applicable(task.head, run.config), **task.load(self.rows, run.seed))
         self.wanted = checkpoints.describe(**asdict(run), processes=args.world_size, data=task.fingerprint())
         self.identity = record.identity(self.wanted)
 
@@ -107,6 +105,8 @@ class TaskJob:
         self.task.initialise(model := self.task.head.kind(self.config))
         self.about |= {**record.hardware(self.args.device), "parameters": model.num_parameters()}
         logger.info(f"{self.run.folder}: {model.num_parameters():,} parameters, {self.args.max_steps:,} updates.")
+        for message in trial_config(self.task.head, self.run.config).without_effect(self.run.config):
+            logger.info(message)
         return model
 
     def trainer(self, model: PreTrainedModel, checkpoint: Path | None) -> CheckedTrainer:

@@ -63,10 +63,10 @@ class Recipe:
         if config.part("halting").sets_depth:
             raise UsageError(f"A model of symbols needs one cap for all rows, unlike `halting` {config.halting!r}.")
         starts_blank = config.state_init != "input" or part_name(config.input_injection) == "add"
-        if self.steps(config) < config.num_encoder_steps and not (starts_blank and config.step_embedding == "none"):
+        if self.steps(config) < config.num_encoder_steps and not starts_blank:
             raise UsageError(
-                "To go on from a carried state, a model needs `input_injection` true or a `state_init` of zeros, and "
-                "`step_embedding` none. To do without one, give `steps_per_update` and `num_encoder_steps` one value."
+                "To go on from a carried state, a model needs `input_injection` true or a `state_init` of zeros. "
+                "To do without one, give `steps_per_update` and `num_encoder_steps` one value."
             )
 
 
@@ -147,6 +147,7 @@ class CarryingTrainer(CheckedTrainer):
                 state = part["initial_state"]
                 first = self.model.model.encoder.recurrence.injection.start(torch.zeros_like(state).flatten(0, 1))
                 part["initial_state"] = torch.where(turns[:, None, None] > 0, state, first.view_as(state))
+                part["initial_step"] = turns.to(state.device) * self.steps
             options = {"num_encoder_steps": self.steps, "output_final_state": carries}
             loss, output = super(CheckedTrainer, self).compute_loss(model, part | options, True, **kwargs)
             total = total + loss

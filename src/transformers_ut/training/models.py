@@ -19,18 +19,21 @@ from ..inference.heads.base import within_positions
 from ..inference.loading import LABELS, open_model, saved_config, saved_labels
 from ..inference.settings import check_parts
 from .rows import default_tokenizer
-from .settings import default_config, early_exit, untie
+from .settings import applicable, default_config, trial_config, untie
+
+# The confidence rule's settings for a pretrained block, whose late steps know the most and so count the most.
+_EARLY_EXIT = {"halting_in_training": True, "halting_patience": 1, "step_loss_exponent": 2.0}
 
 logger = logging.getLogger(__name__)
 
 
 def new_model(
-    head: type[Head], data: list[Dataset], tokenizer: Any, config: dict[str, Any], untied: bool = False
+    head: type[Head], data: list[Dataset], tokenizer: Any, given: dict[str, Any], untied: bool = False
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """An untrained model. `vocab_size` is the most tokens to learn, and the model takes as many as there are."""
-    config = default_config(len(data[0]), head.defaults(config, untied) | config, untied)
-    check_parts(UniversalTransformerConfig(**config), config)  # a wrong value should not wait for the tokenizer
-    config = untie(config, head.depths()) if untied else config
+    config = default_config(len(data[0]), head.defaults(given, untied) | given, untied) | head.configure(data, None)
+    check_parts(trial_config(head, config), given)  # a wrong value should not wait for the tokenizer
+    config = untie(head, applicable(head, config)) if untied else applicable(head, config)
     size = config.pop("vocab_size", None)
     if tokenizer is None:
         tokenizer = head.new_tokenizer(data[0]) or train_tokenizer(data[0], default_tokenizer(data[0]), size)
@@ -41,7 +44,7 @@ def new_model(
         grow(tokenizer, data[0], size)
     ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = {"vocab_size": len(tokenizer), "decoder_start_token_id": tokenizer.pad_token_id, **ids, **config}
-    model = head.kind(UniversalTransformerConfig(**config, **head.configure(data, None)))
+    model = head.kind(UniversalTransformerConfig(**config))
     head.initialize(model, data[0])
     return model, tokenizer
 
@@ -52,9 +55,9 @@ def trained_model(
     """The model to fine-tune. It keeps its output layer if it has this head and these labels."""
     saved = saved_config(name)
     trained = saved.get("calibrated_from", {})  # training goes on with the settings that it had
-    if head.exits_early and given.get("halting") == "confidence" != (saved | trained).get("halting"):
-        given = early_exit(given)
-    given = trained | given
+    asked, given = given, trained | given
+    if head.exits_early and asked.get("halting") == "confidence" != (saved | trained).get("halting"):
+        given = trained | _EARLY_EXIT | asked
     size = given.pop("vocab_size", None)
     earlier = saved_labels(saved)
     fields = head.configure(data, earlier if (same := saved_head(saved) is head) else None)
@@ -63,8 +66,8 @@ def trained_model(
     changes = given | (fields if keeps else dict.fromkeys(LABELS))
     model, tokenizer = open_model(name, changes, trust_remote_code, will_generate=head.kind.can_generate())
     vars(model.config).pop("calibrated_from", None)
-    check_parts(model.config, given)
     model = own_weights(model) if keeps else _with_head(head, model, tokenizer, given, fields)
+    check_parts(model.config, asked)
     if not keeps:
         head.initialize(model, data[0])
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from transformers import Seq2SeqTrainingArguments, get_scheduler
 
 from .. import UniversalTransformerConfig
-from ..configuration_universal_transformer import check_count
+from ..configuration_universal_transformer import PARTS, check_count
 from ..errors import UsageError, gist
+from ..inference.heads import Head
 from ..inference.metrics import LOWER_IS_BETTER
 from ..inference.settings import convert, split_config
 from ..integrations.compat import cpu_capabilities
@@ -30,7 +32,7 @@ _POSITIVE = (
     "generation_num_beams",
 )
 # What has no meaning for layers that run once.
-_OF_A_LOOP = ("halting", "ponder_", "max_extra_steps", "depth_distribution", "backprop_steps", "cache_steps")
+_OF_A_LOOP = ("halting", "max_extra_steps", "depth_distribution", "backprop_steps", "cache_steps")
 
 _MANY_ROWS, _WIDE = 10_000, 768
 _BFLOAT16_WORK = 2**24  # multiplications in one projection; with fewer, the casts cost more than they save
@@ -86,23 +88,30 @@ def default_config(rows: int, given: dict[str, Any], untied: bool) -> dict[str, 
     return shape | caps | halting | given
 
 
-def early_exit(given: dict[str, Any]) -> dict[str, Any]:
-    """The confidence rule's settings for a pretrained block, whose late steps know the most and so count the most."""
-    recipe = {"halting_in_training": True, "halting_patience": 1, "step_loss_exponent": 2.0} | given
-    return {"halting_dropout": 0.25 * recipe["halting_in_training"]} | recipe
+def trial_config(head: type[Head], settings: dict[str, Any]) -> UniversalTransformerConfig:
+    """For asking which settings apply to this head's model. It does not warn of those that do not."""
+    encodes, decodes = (name in head.depths() for name in ("num_encoder_steps", "num_decoder_steps"))
+    with warnings.catch_warnings(action="ignore"):
+        return UniversalTransformerConfig(**settings, is_encoder_decoder=encodes and decodes, is_decoder=not encodes)
 
 
-def untie(config: dict[str, Any], depths: list[str]) -> dict[str, Any]:
+def applicable(head: type[Head], settings: dict[str, Any]) -> dict[str, Any]:
+    idle = trial_config(head, settings).idle_settings().keys() - PARTS.keys()
+    return {name: value for name, value in settings.items() if name not in idle}
+
+
+def untie(head: type[Head], config: dict[str, Any]) -> dict[str, Any]:
     """The same model with a layer of its own for each step: one long block that runs once."""
-    looped = UniversalTransformerConfig(**config)
-    steps, *others = {getattr(looped, name) for name in depths}
+    looped = trial_config(head, config)
+    steps, *others = {getattr(looped, name) for name in head.depths()}
     if others:
         raise UsageError("With `untied`, `num_encoder_steps` and `num_decoder_steps` must be equal.")
-    dropped = [name for name in config if name.startswith(_OF_A_LOOP) or name in looped.part("halting").settings]
-    layers, without = steps * looped.layers_per_step, ", ".join(f"`{name}`" for name in dropped)
+    layers = steps * looped.layers_per_step
+    once = {"layers_per_step": layers, "halting": "none", **dict.fromkeys(head.depths(), 1)}
+    untied = applicable(head, {name: value for name, value in config.items() if name not in _OF_A_LOOP} | once)
+    without = ", ".join(f"`{name}`" for name in config if name in _OF_A_LOOP or name not in untied)
     logger.info(f"Untied: {layers} layers run once in place of the loop{without and f', without {without}'}.")
-    once = {"layers_per_step": layers, "num_encoder_steps": 1, "num_decoder_steps": 1, "halting": "none"}
-    return {name: value for name, value in config.items() if name not in dropped} | once
+    return untied
 
 
 def fine_tuning_rate(width: int) -> float:

@@ -17,7 +17,7 @@ settings:
 parts:
   # Most tasks share their skills, and are learnt far sooner together than one by one.
   joint: &joint {matching: 0.7, sinusoid_base: 100, max_steps: 8000, eval_steps: 2000}
-  joint-renamed: {<<: *joint, layers_per_step: 2, num_encoder_steps: 3}
+  joint-renamed: {<<: *joint, layers_per_step: 2, num_encoder_steps: 3, halted_keys: projected}
   # These three do not, and need more passes than the joint run gives them. Induction also needs one wide head that
   # starts out matching names, with no positions to blur it.
   qa16:

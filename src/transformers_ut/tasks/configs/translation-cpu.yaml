@@ -24,7 +24,7 @@ models:
   # Each word stops when the model is sure of it.
   early-exit:
     {halting: confidence, halting_in_training: true, halting_threshold: 0.6, halting_patience: 1, step_loss_exponent: 1.0,
-     num_decoder_steps: 4, max_steps: 3000, eval_steps: 1000}
+     halting_dropout: 0, num_decoder_steps: 4, max_steps: 3000, eval_steps: 1000}
   act:
   fixed: {halting: none}
   # As deep, and narrower, for as many parameters.
