@@ -63,7 +63,8 @@ def reproduce(
         raise UsageError(f"The task {task} {need}.")
     source = None if data is None else os.path.expanduser(data)
 
-    results, code = [], {"preset": Path(preset).stem, **record.software()}  # training may outlast a commit
+    results: list[Result] = []
+    code = {"preset": Path(preset).stem, **record.software()}  # training may outlast a commit
     for run in runs:
         about = {"command": record.command(run, os.fspath(preset), source, settings), **code}
         job = TaskJob(kind(run.part, source, **run.options), run, output / run.folder, about, not validation_only)

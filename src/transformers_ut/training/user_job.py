@@ -182,8 +182,8 @@ class UserJob:
         return results, {CARD: trained_card(args.hub_model_id, model, head, results, trained), **pictures}
 
     def _arguments(self, rows: int, **chosen: Any) -> Arguments:
-        defaults = {"output_dir": str(self.output / CHECKPOINTS), "hub_model_id": self.output.resolve().name}
-        defaults |= {"ponder_warmup_steps": self.warmup, **self.head.arguments, **chosen}
+        defaults: dict[str, Any] = {"ponder_warmup_steps": self.warmup, **self.head.arguments, **chosen}
+        defaults |= {"output_dir": str(self.output / CHECKPOINTS), "hub_model_id": self.output.resolve().name}
         if "num_train_epochs" in self.given:
             defaults.pop("max_steps", None)
         return training_arguments(rows, defaults | self.given)
