@@ -15,6 +15,7 @@ from transformers_ut.training import evaluate, generate
 
 CAUSAL = ut.UniversalTransformerForCausalLM
 LEARNED = {"position_embedding": "learned", "max_position_embeddings": 12}
+RANDOM = {"state_init": "random", "input_injection": True}
 LABELS = {"id2label": dict(enumerate("wxyz"))}
 SHORT = {"max_new_tokens": 6}
 CASES = {  # the head, its config, its saved generation settings, and the call's
@@ -33,6 +34,7 @@ CASES = {  # the head, its config, its saved generation settings, and the call's
     "tagger": ("tagger", LABELS, {}, {}),
     "symbols": ("symbols", LABELS | {"finetuning_task": "symbols"}, {}, {}),
 }
+CASES |= {f"{name}, random state": (name, CASES[name][1] | RANDOM, *CASES[name][2:]) for name in HEADS}
 
 
 def build(name, config, saved):

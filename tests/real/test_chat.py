@@ -13,7 +13,7 @@ from transformers_ut.cli import main
 
 QUESTION = "What is the capital of France?"
 OURS, ANSWER = "Who keeps the lighthouse?", "Marta keeps it."
-CHATS = [(OURS, ANSWER), ("Who keeps the mill?", "Jonas keeps it.")]
+CHATS = [(OURS, ANSWER), ("What colour is grass?", "Grass is green.")]
 
 
 def messages(*texts):
@@ -39,7 +39,8 @@ def tuned(converted):
     with FileLock(f"{folder}.lock"):
         if not (folder / "config.json").exists():
             chats = write(start.with_name("chats.jsonl"), CHATS)
-            short = ["--max-steps", 4, "--learning-rate", 1e-4, "--save-strategy", "no", "--eval-strategy", "no"]
+            short = ["--max-steps", 4, "--learning-rate", 1e-4, "--warmup-steps", 0, "--lr-scheduler-type", "constant"]
+            short += ["--save-strategy", "no", "--eval-strategy", "no"]
             arguments = ["train", "--from", start, "--train", chats, "--validation", chats, "--output", folder, *short]
             assert main(list(map(str, arguments))) == 0
     return folder
