@@ -1,14 +1,13 @@
 """The ways to make one block of a few layers from a stack of many."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .. import UniversalTransformerConfig
-from ..configuration_universal_transformer import check_count
+from ..configuration_universal_transformer import bias_for_all_steps, check_count
 from ..errors import UsageError
 from .weights import State, in_turn
 
@@ -20,8 +19,6 @@ FOLDS: dict[str, Callable[[int, int, int], list[int]]] = {
     "average": lambda depth, size, place: list(range(place, depth, size)),
 }
 DEFAULT_FOLD = "spread"
-# The share of the output that new halting units give to all steps before the last, at most.
-_EARLY_SHARE = 0.04
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +61,7 @@ def _mean(layers: list[State]) -> State:
 def halting_fields(halting: str, steps: int, rules: Sequence[str] = ("none", "act", "confidence")) -> dict[str, Any]:
     if halting not in rules:
         raise UsageError(f"`halting` must be one of {', '.join(map(repr, rules))}, got {halting!r}.")
-    return {"halting": halting, "halting_bias": round(math.log(_EARLY_SHARE / steps), 1)}
+    return {"halting": halting} | ({"halting_bias": bias_for_all_steps(steps)} if halting == "act" else {})
 
 
 def halting_unit(config: UniversalTransformerConfig) -> State:

@@ -98,7 +98,7 @@ class HParams:
             num_encoder_steps=steps,
             num_decoder_steps=steps,
             halting=chosen["act_type"] if act else "none",
-            halting_threshold=1 - (self.fraction("act_epsilon", 0.01) if act else 0.01),
+            **({"halting_threshold": 1 - self.fraction("act_epsilon", 0.01)} if act else {}),
             step_embedding="learned",
             # Its slowest wave has the frequency 1/10000 exactly, where the paper's stops one channel short of that.
             sinusoid_base=10000 ** (width / (width - 2)),

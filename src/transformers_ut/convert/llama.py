@@ -99,7 +99,6 @@ def decoder_config(source: Source, **fields: Any) -> UniversalTransformerConfig:
         "position_embedding": "rotary",
         "sinusoid_base": llama.rope_parameters["rope_theta"],
         "rotary_scaling": _rotary_scaling(source),
-        "max_position_embeddings": llama.max_position_embeddings,  # for tools, such as lm-evaluation-harness
         "step_embedding": "none",
         "halting": "none",
         "dropout": 0.0,
@@ -107,9 +106,10 @@ def decoder_config(source: Source, **fields: Any) -> UniversalTransformerConfig:
         "is_encoder_decoder": False,
         "is_decoder": True,
     }
-    if fields["layers_per_step"] > 1:  # A later layer has never read the state that the block ends with.
-        common["halted_keys"] = "last"
-    return UniversalTransformerConfig(**common | source.token_ids() | source.prompt() | fields)
+    longest = fields.pop("max_position_embeddings", llama.max_position_embeddings)
+    config = UniversalTransformerConfig(**common | source.token_ids() | source.prompt() | fields)
+    config.max_position_embeddings = longest  # Only tools read it, such as lm-evaluation-harness.
+    return config
 
 
 def _rotary_scaling(source: Source) -> dict[str, Any] | None:
