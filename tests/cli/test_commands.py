@@ -2,15 +2,27 @@ import inspect
 import json
 import re
 import shutil
+from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from datasets import Dataset
 from transformers import pipeline
 
-from transformers_ut import UniversalTransformerConfig
+from tests import tiny
+from transformers_ut import (
+    UniversalTransformerConfig,
+    UniversalTransformerForCausalLM,
+    UniversalTransformerForSequenceClassification,
+    UniversalTransformerForTokenClassification,
+)
 from transformers_ut.cli.parser import parse
 from transformers_ut.configuration_universal_transformer import PARTS
+from transformers_ut.data.symbols import symbol_tokenizer
+from transformers_ut.inference.settings import part_settings
+from transformers_ut.training.carry import Recipe
 
 from .conftest import TINY
 
@@ -288,11 +300,47 @@ def test_huginns_recipe_trains_and_exits_early_at_loading(command, tmp_path):
 
     assert scores() == scores() and scores()["mean_steps"] == 6
     assert scores("--halting", "kl", "--halting-threshold", 0.01, "--halted-keys", "last")["mean_steps"] < 6
-    assert command("generate", tmp_path / "loop", "one", "--cache-steps", 2, "--seed", 1).out.startswith("one")
+    assert command("generate", tmp_path / "loop", "one", "--cache-steps", 2).out.startswith("one")
     assert command("train", "--train", text, "--output", tmp_path / "untied", *recipe, "--untied").status == 0
 
 
-def test_the_help_names_only_real_settings(command):
-    group = command("train", "--help").out.partition("the loop:")[2].partition("--ponder-warmup-steps")[0]
-    flags = re.findall(r"^  --([\w-]+)", group, re.M)
-    assert len(flags) > 10 and all(hasattr(UniversalTransformerConfig, flag.replace("-", "_")) for flag in flags)
+def test_the_help_names_only_real_settings_and_all_of_the_puzzles(command):
+    loop, _, puzzles = command("train", "--help").out.partition("the loop:")[2].partition("puzzles, with")
+    loop, puzzles = (
+        {flag.replace("-", "_") for flag in re.findall(r"^  --([\w-]+)", group, re.M)}
+        for group in (loop.partition("--ponder-warmup-steps")[0], puzzles.partition("\nreading")[0])
+    )
+    assert len(loop) > 10 and loop <= {*dir(UniversalTransformerConfig), *part_settings()}
+    assert puzzles == {"grid_shape", *(field.name for field in fields(Recipe))}
+
+
+def test_a_chats_answer_streams_on_a_terminal(command, tmp_path, monkeypatch):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for message in messages %}a {{ message.content }} b {% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    tiny.model(UniversalTransformerForCausalLM, eos_token_id=None).save_pretrained(tmp_path)
+    words = ["generate", tmp_path, "c d", "e", "--chat", "--max-new-tokens", 4]
+    piped, pieces = command(*words), []
+    with monkeypatch.context() as terminal:
+        terminal.setattr("sys.stdout", SimpleNamespace(isatty=lambda: True, write=pieces.append, flush=lambda: None))
+        assert command(*words).status == piped.status == 0
+    assert "".join(pieces) == piped.out and piped.out.count("\n") == 2 and len(list(filter(None, pieces))) > 4
+
+
+def test_typed_texts_reach_a_head_as_its_reader_would_give_them(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers_ut.inference.evaluation.generate", lambda _, __, texts: map(repr, texts))
+    rows = Dataset.from_dict({"source": [" -"], "solution": [" -"]})
+    labels = {"id2label": {0: " ", 1: "-"}, "finetuning_task": "symbols"}
+    for part in (tiny.model(UniversalTransformerForTokenClassification, **labels), symbol_tokenizer(rows)):
+        part.save_pretrained(tmp_path / "maze")
+    for part in (tiny.model(UniversalTransformerForSequenceClassification), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "pairs")
+    assert command("generate", tmp_path / "maze", "--", " -", "- ").out == "' -'\n'- '\n"
+    assert command("generate", tmp_path / "pairs", "--pairs", stdin=b" a b | c\n").out == "('a b', 'c')\n"
+
+
+def test_export_judges_8_bits_on_the_inputs_of_a_file(command, model, data, tmp_path, monkeypatch):
+    given = {}
+    monkeypatch.setattr("transformers_ut.export.export", lambda *_, **options: given.update(options))
+    assert command("export", model, "--output", tmp_path, "--int8", "--data", data, "--source-column", 2).status == 0
+    assert given["int8"] and list(given["texts"]) == ["1", "2", "007", "1\n0"]

@@ -2,11 +2,18 @@ import ast
 import json
 import re
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from transformers import PreTrainedConfig, Seq2SeqTrainingArguments
 
 import transformers_ut.data
+from transformers_ut.cli.early import setting_names
+from transformers_ut.configuration_universal_transformer import PARTS, UniversalTransformerConfig
+from transformers_ut.model.parts.registry import is_built_in
+from transformers_ut.tasks.presets import TASKS
+from transformers_ut.training.carry import Recipe
 
 from .conftest import TINY
 
@@ -25,7 +32,7 @@ def cause(result):
         ("train --train none.csv --output out", "none.csv: no such file"),
         ("train --train empty.csv --output out", "empty.csv is empty"),
         ("train --train DATA --output out --source-column x", "no column 'x'. Choose from 'input', 'output'"),
-        ("train --train DATA --output out --lerning-rate 1", "Did you mean --learning-rate?"),
+        ("train --train DATA --output out --lerning-rate 1", "unrecognized arguments: --lerning-rate"),
         (
             "train --train DATA --output out --hidden-size 30",
             "--num-attention-heads must be a divisor of --hidden-size",
@@ -70,6 +77,10 @@ def cause(result):
         ("calibrate MODEL --data DATA", "required: --max-drop"),
         ("calibrate MODEL --data DATA --max-drop -1", "--max-drop must be a number above 0"),
         ("calibrate MODEL --data DATA --max-drop 0.01", "rows would do, or a larger --max-drop"),
+        ("evaluate MODEL --data none.csv", "none.csv: no such file"),
+        ("generate MODEL one --pairs", "--pairs does not apply to a text-to-text model"),
+        ("generate MODEL one --chat", "--chat"),
+        ("export MODEL --output out --data DATA", "--data serves only to judge --int8"),
         ("dance", "invalid choice: 'dance'"),
     ],
 )
@@ -118,6 +129,25 @@ def test_standard_input_in_another_encoding(command, model):
     assert "Line 2 of standard input" in cause(command("generate", model, stdin="one\ncafé\n".encode("cp1252")))
 
 
+def test_a_huge_line_on_standard_input(command, model):
+    assert "standard input, line 1" in cause(command("generate", model, stdin=b"a" * 10**7))
+
+
+def test_a_name_that_is_no_folder_and_not_on_the_hub(command, hub):
+    assert "me/none is not a folder, nor a model on the Hub" in cause(command("generate", "me/none", "one"))
+
+
+def test_the_early_check_knows_every_setting():
+    owners = (UniversalTransformerConfig, Seq2SeqTrainingArguments, Recipe)
+    names = {field.name for owner in owners for field in fields(owner)} - {
+        each.name for each in fields(PreTrainedConfig)
+    }
+    built_in = [part for parts in PARTS.values() for part in parts.values() if is_built_in(part)]
+    assert names.union(*(part.settings for part in built_in)) <= setting_names(of_tasks=False)
+    assert {field.name for task in TASKS.values() for field in fields(task)} <= setting_names(of_tasks=True)
+    assert not {"epochs", "lr", "batch_size", "length"} & setting_names(of_tasks=False)
+
+
 def test_the_users_own_words_are_not_turned_into_flags(command, data):
     assert "'`a b` or ` vocab_size'" in cause(command("preview", data, "--source-column", "`a b` or ` vocab_size"))
 
@@ -143,8 +173,13 @@ def test_a_diverged_run_ends_with_its_cause_on_a_line_below_the_bar(command, dat
     assert status == 1 and "%|" in err and err.splitlines()[-1].startswith("error: Training has diverged")
 
 
-@pytest.mark.parametrize("bug", [lambda *_: int("x"), lambda *_: json.loads("{"), lambda *_: [][0]])
+def on_purpose(*_):
+    raise ValueError("This cannot happen.")
+
+
+@pytest.mark.parametrize("bug", [on_purpose, lambda *_: int("x"), lambda *_: json.loads("{"), lambda *_: [][0]])
 def test_a_bug_of_ours_keeps_its_traceback(command, data, monkeypatch, bug):
+    monkeypatch.setitem(globals(), "__name__", "transformers_ut.somewhere")
     monkeypatch.setattr("transformers_ut.cli.commands._read", bug)
     with pytest.raises((ValueError, IndexError)):
         command("preview", data)

@@ -26,10 +26,12 @@ def run(*words):
 
 data, model = sys.argv[1:]
 assert (run("--help"), run("train", "--help"), run("generate")) == (0, 0, 2)
+assert run("train", "--train", data, "--output", "out", "--hidden-size", "8", "--lerning-rate", "1") == 2
+assert run("generate", "./none", "one") == run("evaluate", model, "--data", "none.csv") == 1
 assert not {"torch", "transformers", "datasets"} & set(sys.modules)
 assert run("preview", data) == 0
 assert not {"torch", "transformers"} & set(sys.modules)
-assert run("generate", model, "two") == 0
+assert run("generate", model, "two") == 0 and "transformers_ut.training" not in sys.modules
 from transformers import AutoConfig
 assert type(AutoConfig.for_model("universal_transformer")).__module__.startswith("transformers_ut")
 """

@@ -214,6 +214,13 @@ def test_a_model_that_gets_nothing_right_stays_as_it_is(tmp_path):
     assert files(tmp_path) == before
 
 
+def test_outputs_that_never_end_are_stopped_soon_after_the_longest_target():
+    model, tokenizer, rows = tiny.model(), tiny.tokenizer(), Dataset.from_dict(HEADS["seq2seq"][2])
+    longest = len(tokenizer("j k l m n").input_ids)
+    assert longest < calibration._length_limit(model, tokenizer, rows, {})["max_new_tokens"] <= 3 * longest
+    assert calibration._length_limit(model, tokenizer, rows, {"max_new_tokens": 99}) == {}
+
+
 def test_warming_up_and_a_slow_spell_do_not_count(monkeypatch):
     """On a made-up clock, where a batch takes a second for each step, and the first 14 take up to three more."""
     model, clock, calls = tiny.model(CLASSIFIER, **LABELS), [0.0], count()

@@ -4,9 +4,10 @@ import io
 import json
 import re
 import sys
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,35 +55,64 @@ def train(args: Namespace) -> None:
 def generate(args: Namespace) -> None:
     if args.texts and args.input:
         raise UsageError("Give texts or --input, not both.")
-    reading, sampling = _given(args, *_READING), _given(args, *_SAMPLING)
-    groups: Iterable[Iterable[str]]
-    if args.input not in (None, "-"):
-        from ..data import read_inputs
-
-        like: Any = KINDS_OF_DATA[head := _head_in(args.model).name]
-        inputs, report = read_inputs(args.input, like=like, **reading, **_grid(head, args.settings, args.model))
-        logger.info(report)
-        groups = [inputs[inputs.column_names[0]]]
-    elif reading:
-        raise UsageError(f"`{next(iter(reading))}` applies to a file. Give one with --input.")
-    elif args.texts:
-        groups = [args.texts]
-    else:  # someone who types wants each answer at once
-        groups = ([line] for line in _standard_input()) if sys.stdin.isatty() else [_standard_input()]
-
+    if args.pairs and args.input not in (None, "-"):
+        raise UsageError("--pairs applies to typed texts. For a file, give two columns to --source-column.")
+    groups: Iterable[Iterable[Any]] | None = None
+    if (inputs := _inputs(args, "--input")) is not None:
+        groups = [inputs]
     model, tokenizer = _load(args)
+    if groups is None:
+        from ..data.text import lines_of
+
+        typed = _typed(args, tokenizer, args.texts or map(text, lines_of(sys.stdin.buffer, "standard input")))
+        # Someone who types wants each answer at once.
+        groups = ([each] for each in typed) if not args.texts and sys.stdin.isatty() else [typed]
+    sampling = _given(args, *_SAMPLING)
     samples = sampling or (model.can_generate() and model.generation_config.do_sample)
-    if args.seed is not None and not samples and model.config.state_init != "random":
+    if args.seed is not None and not samples:
         raise UsageError("--seed applies to sampling. Set --temperature, --top-k or --top-p.")
     import torch
 
-    from ..training import generate
+    from ..inference.evaluation import generate, stream
 
     options = _given(args, "batch_size", *_GENERATING) | sampling | ({"do_sample": True} if sampling else {})
-    if args.seed is not None or samples:
+    options |= {"chat": True} if args.chat else {}
+    if samples:
         torch.seed() if args.seed is None else torch.manual_seed(args.seed)
     for texts in groups:
-        _write(_LINE_BREAK.sub(r"\\n", output) for output in generate(model, tokenizer, texts, **options))
+        if args.chat and sys.stdout.isatty():
+            for message in texts:
+                stream(model, tokenizer, message, partial(print, end="", flush=True), **options)
+                print()
+        else:
+            _write(_LINE_BREAK.sub(r"\\n", output) for output in generate(model, tokenizer, texts, **options))
+
+
+def _inputs(args: Namespace, flag: str) -> Any:
+    """The inputs in the file that this flag gives, if it gives one."""
+    reading = _given(args, *_READING)
+    if args.input in (None, "-"):
+        if reading:
+            raise UsageError(f"`{next(iter(reading))}` applies to a file. Give one with {flag}.")
+        return None
+    from ..data import read_inputs
+
+    like: Any = KINDS_OF_DATA[head := _head_in(args.model).name]
+    inputs, report = read_inputs(args.input, like=like, **reading, **_grid(head, args.settings, args.model))
+    logger.info(report)
+    return inputs[inputs.column_names[0]]
+
+
+def _typed(args: Namespace, tokenizer: Any, texts: Iterable[str]) -> Iterable[Any]:
+    """Texts as a reader would give them: trimmed, unless a space is a puzzle's cell."""
+    from ..data.pairs import split_pair
+
+    head = _head_in(args.model)
+    if args.pairs and head.name != "classifier":
+        raise UsageError(f"--pairs does not apply to a {head.title}.")
+    if head.name == "symbols" and " " in tokenizer.get_vocab():
+        return texts
+    return map(split_pair if args.pairs else str.strip, texts)
 
 
 def evaluate(args: Namespace) -> None:
@@ -98,7 +128,8 @@ def evaluate(args: Namespace) -> None:
         raise UsageError(f"--plot-metric must be one of {', '.join(head.scores)}, got {args.plot_metric!r}.")
     rows = _rows_to_score(args, head, "test")
     model, tokenizer = _load(args)
-    from ..training import compare_settings, evaluate, sweep_steps, sweep_threshold
+    from ..inference.calibration import compare_settings
+    from ..inference.evaluation import evaluate, sweep_steps, sweep_threshold
 
     options = _given(args, "batch_size", *_GENERATING)
     if args.sweep_steps:
@@ -117,7 +148,7 @@ def evaluate(args: Namespace) -> None:
 def calibrate(args: Namespace) -> None:
     rows = _rows_to_score(args, head := _head_in(args.model), "validation")
     _hide_loading_bars()
-    from ..training import calibrate
+    from ..inference.calibration import calibrate
 
     options = _given(args, "metric", "batch_size", "device", "trust_remote_code", *_GENERATING)
     sweep = calibrate(args.model, rows, args.max_drop, **options, **args.settings)
@@ -147,12 +178,13 @@ def preview(args: Namespace) -> None:
 
 
 def plot(args: Namespace) -> None:
-    if not args.text:
+    if not args.text.strip():
         raise UsageError("The text is empty.")
     model, tokenizer = _load(args)
     from ..plots import plot_thinking
 
-    plot_thinking(model, tokenizer, args.text, kind=args.kind, **_given(args, *_GENERATING)).save(args.output)
+    (shown,) = _typed(args, tokenizer, [args.text])
+    plot_thinking(model, tokenizer, shown, kind=args.kind, **_given(args, *_GENERATING)).save(args.output)
     logger.info(f"Saved {args.output}.")
 
 
@@ -175,12 +207,17 @@ def convert(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
+    if args.input and not args.int8:
+        raise UsageError("--data serves only to judge --int8.")
+    if args.input == "-":
+        raise UsageError("--data takes a file.")
+    texts = _inputs(args, "--data")
     _hide_loading_bars()
     from ..export import export
     from ..inference.settings import split_config
 
     config = split_config(args.settings)[0] | _given(args, *_GENERATING)
-    export(args.model, args.output, int8=args.int8, trust_remote_code=args.trust_remote_code, **config)
+    export(args.model, args.output, int8=args.int8, texts=texts, trust_remote_code=args.trust_remote_code, **config)
 
 
 def _settings(args: Namespace, *taken: str) -> dict[str, Any]:
@@ -236,20 +273,10 @@ def _head_in(model: str) -> Any:
     return head_in(model)
 
 
-def _standard_input() -> Iterator[str]:
-    for number, line in enumerate(sys.stdin.buffer, 1):
-        try:
-            yield text(line.decode("utf-8-sig"))
-        except (UnicodeDecodeError, ArgumentTypeError) as error:
-            raise UsageError(f"Line {number} of standard input is not UTF-8. Give the file with --input.") from error
-
-
 def _load(args: Namespace) -> tuple[Any, Any]:
     _hide_loading_bars()
-    import torch
-
+    from ..inference.loading import load_model
     from ..inference.settings import check_parts, split_config
-    from ..training import load_model
 
     config = split_config(args.settings)[0]
     options = _given(args, "device", "trust_remote_code")
@@ -261,7 +288,6 @@ def _load(args: Namespace) -> tuple[Any, Any]:
         if not (head := _head_in(args.model)).lengths:
             raise UsageError(f"--max-source-length does not apply to a {head.title}, whose rows are never cut.")
         tokenizer.model_max_length = cut
-    torch.manual_seed(0)  # a random first state should not change the answer from one call to the next
     return model, tokenizer
 
 

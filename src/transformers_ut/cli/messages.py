@@ -1,13 +1,13 @@
 """Shows the library's messages on standard error, with flags in place of the names of Python arguments."""
 
-import linecache
 import logging
 import os
 import re
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from ..errors import UsageError
 
 logger = logging.getLogger("transformers_ut")
 
@@ -16,17 +16,10 @@ def mistake(error: BaseException) -> str | None:
     """The line to show for a user's mistake or a machine's limit. None for a bug, which keeps its traceback."""
     from huggingface_hub.errors import StrictDataclassError
 
-    frame, number = list(traceback.walk_tb(error.__traceback__))[-1]
-    # A refusal is raised on purpose, by us or by a user's part. The same type from a library or a built-in is a bug.
-    on_purpose = linecache.getline(frame.f_code.co_filename, number).lstrip().startswith("raise ")
-    ours = frame.f_globals.get("__name__", "").startswith(
-        ("transformers_ut", "transformers_modules", "checkpoint_parts")
-    )
-    if isinstance(error, StrictDataclassError):
+    if isinstance(error, StrictDataclassError):  # how Transformers refuses a config's value
         error = error.__cause__ or error
     elif not (
-        (isinstance(error, ValueError) and on_purpose and ours)
-        or isinstance(error, OSError | MemoryError)
+        isinstance(error, UsageError | OSError | MemoryError)
         or (isinstance(error, ImportError) and not (error.name or "").startswith("transformers_ut"))
         or (isinstance(error, RuntimeError) and re.search("(out of|allocate|not enough) memory", str(error)))  # torch's
     ):

@@ -6,8 +6,20 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from . import commands
-from .values import boolean, flags_in_file, import_file, natural, picture, positive, temperature, text, threshold
+from . import commands, early
+from .values import (
+    AS_TEXT,
+    boolean,
+    flags_in_file,
+    folder,
+    import_file,
+    natural,
+    picture,
+    positive,
+    temperature,
+    text,
+    threshold,
+)
 
 _FURTHER = """The other fields of UniversalTransformerConfig, the settings of its parts and the fields of
 Seq2SeqTrainingArguments are flags too, such as --hidden-size 256, --vocab-size 4000, --max-steps 5000, --learning-rate
@@ -19,6 +31,7 @@ lambada, translation or learning-to-execute"""
 _DATA = "CSV, TSV, JSON Lines, JSON, Parquet, CoNLL or text, two aligned text files, or a data set's folder or Hub name"
 _HEAD = "text to text, a label for each text, a tag for each word, a symbol for each character, or a language model"
 
+_PAIRS = "for a classifier: a text is two texts, typed as 'a | b'"
 _TRUST = "run the file of parts that the model carries"
 _SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}  # YAML gives it a value
 _LOOP = {
@@ -38,6 +51,14 @@ _LOOP = {
     "--depth-distribution NAME": "how the depth is drawn: uniform or lognormal_poisson (default: uniform)",
     "--backprop-steps K": "only the last K steps carry gradients (default: all)",
     "--loss-at-every-step [BOOL]": "train every step to give the answer (default: false)",
+}
+_PUZZLES = {
+    "--grid-shape N...": "the board that each row fills, such as 9 9 (default: a plain string)",
+    "--steps-per-update N": "the steps that a row takes in one update (default: 4)",
+    "--carry-updates N": "the most updates in which a row goes on from its last state (default: 12)",
+    "--carry-pool N": "how many rows wait between their turns (default: 512)",
+    "--reveal SHARE": "the most of a row's empty cells that is given away in training (default: 0.25)",
+    "--permute-symbols [BOOL]": "rename the symbols at random, if they are interchangeable (default: false)",
 }
 _SETTING = "settings."  # before the names of the flags that the library reads, and whose types it knows
 
@@ -84,16 +105,24 @@ def parse(argv: list[str]) -> Namespace:
         name: value if isinstance(value, str) or value[1:] else value[0] if value else "true"
         for name, value in given.items()
     }
+    for name in ("model", "start_from", "source"):
+        if model := getattr(args, name, None):
+            early.check_model(model)
+    # `train` and `preview` read their data before anything else.
+    if chosen.get_default("opens_model"):
+        for file in [*(getattr(args, "data", None) or ()), getattr(args, "input", None)]:
+            if file not in (None, "-"):
+                early.check_data(file)
     return args
 
 
 def _with_texts(parser: ArgumentParser, words: list[str]) -> Namespace:
-    # Intermixed parsing lets texts follow a flag, but mishandles "--". A leading space also makes a word a text.
+    # Intermixed parsing lets texts follow a flag, but mishandles "--".
     if "--" in words:
         cut = words.index("--")
-        words[cut:] = [f" {word}" if word.startswith("-") else word for word in words[cut + 1 :]]
+        words[cut:] = [AS_TEXT + word if word.startswith("-") else word for word in words[cut + 1 :]]
     if _import_files(words) and parser.get_default("opens_model"):
-        from ..training.settings import part_settings
+        from ..inference.settings import part_settings
 
         for flag in {"--" + name.replace("_", "-") for name in part_settings()} - parser._option_string_actions.keys():
             _setting(parser.add_argument, flag, metavar="VALUE", help="a setting of a part")
@@ -101,15 +130,19 @@ def _with_texts(parser: ArgumentParser, words: list[str]) -> Namespace:
 
 
 def _with_any_setting(parser: ArgumentParser, words: list[str]) -> Namespace:
-    """Any further flag is a setting. The library knows their names and types, from fields that need torch to list."""
+    """Any further flag is a setting. The library knows their types."""
     # Transformers spells its arguments with underscores, and people will spell ours so too.
     parted = (word.partition("=") if word.startswith("--") else ("", "", word) for word in words)
     words = [flag.replace("_", "-") + equals + value for flag, equals, value in parted]
     if path := getattr(parser.parse_known_args(words)[0], "config", None):
         words = flags_in_file(path) + words
     own, rest = parser.parse_known_args(words)
-    for flag in dict.fromkeys(word.partition("=")[0] for word in rest if word.startswith("--") and word[2:3].isalpha()):
-        if flag[2:].replace("-", "_") in own:
+    further = dict.fromkeys(word.partition("=")[0] for word in rest if word.startswith("--") and word[2:3].isalpha())
+    # A user's code may bring settings of its own.
+    checked = further and not (own.imports or getattr(own, "trust_remote_code", None))
+    known = early.setting_names(of_tasks="task" in own) if checked else None
+    for flag in further:
+        if (name := flag[2:].replace("-", "_")) in own or (known and name not in known):
             parser.error(f"unrecognized arguments: {flag}")
         _setting(parser.add_argument, flag, nargs="*")
     args = parser.parse_args(words)
@@ -131,10 +164,18 @@ def _setting(add: Callable[..., Any], flag: str, **options: Any) -> None:
     add(flag, dest=_SETTING + flag[2:].replace("-", "_"), default=SUPPRESS, **options)
 
 
+def _settings(add: Callable[..., Any], table: dict[str, str]) -> None:
+    for usage, about in table.items():
+        flag, value = usage.split()
+        several = {"nargs": "+"} if value.endswith("...") else {}
+        optional = {"nargs": "?", "const": "true"} if value.startswith("[") else {}
+        _setting(add, flag, metavar=value.strip("[]."), help=about, **optional, **several)
+
+
 def _train(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--train", nargs="+", metavar="FILE", help=f"required: {_DATA}")
-    add("--output", metavar="DIR", help="required: a new or empty folder for the model")
+    add("--output", type=folder, metavar="DIR", help="required: a new or empty folder for the model")
     add("--head", choices=commands.KINDS_OF_DATA, help=f"{_HEAD} (default: that of --from, or seq2seq)")
     add("--validation", nargs="+", metavar="FILE", help="data to score on (default: 5%% of the rows, up to 1,000)")
     add("--validation-split", metavar="NAME", help="the split of a data set to score on")
@@ -146,12 +187,10 @@ def _train(parser: ArgumentParser) -> None:
     add("--overwrite", **_SWITCH, help="replace the folder's model")
     add("--config", metavar="FILE", help="a YAML file of any of these flags; those given here win")
     add = parser.add_argument_group("the loop").add_argument
-    for usage, about in _LOOP.items():
-        flag, value = usage.split()
-        optional = {"nargs": "?", "const": "true"} if value.startswith("[") else {}
-        _setting(add, flag, metavar=value.strip("[]"), help=about, **optional)
+    _settings(add, _LOOP)
     add("--ponder-warmup-steps", type=natural, metavar="N", help="raise the ponder weight from 0 over N updates")
     add("--untied", **_SWITCH, help="give each step layers of its own, as a baseline")
+    _settings(parser.add_argument_group("puzzles, with --head symbols").add_argument, _PUZZLES)
     _reading(parser)
 
 
@@ -159,6 +198,8 @@ def _generate(parser: ArgumentParser) -> None:
     _model(parser)
     parser.add_argument("texts", nargs="*", type=text, metavar="TEXT", help="inputs (default: standard input's lines)")
     parser.add_argument("--input", metavar="FILE", help="a file of one input a line, or a table with a source column")
+    parser.add_argument("--chat", action="store_true", help="each input is a user's message, and the output its answer")
+    parser.add_argument("--pairs", action="store_true", help=_PAIRS)
     add = parser.add_argument_group("sampling (default: none, so the likeliest tokens)").add_argument
     add("--temperature", type=temperature, metavar="T", help="below 1 for safer choices, above 1 for bolder ones")
     add("--top-k", type=positive, metavar="N", help="draw from the N likeliest tokens (default: 50)")
@@ -202,6 +243,7 @@ def _plot(parser: ArgumentParser) -> None:
     _model(parser, without=("--max-source-length", "--batch-size"))
     add = parser.add_argument
     add("text", type=text, metavar="TEXT", help="the input")
+    add("--pairs", action="store_true", help=_PAIRS)
     add("--output", required=True, type=picture, metavar="FILE", help="the picture: .png, .svg or .html")
     add("--kind", choices=("ponder", "attention"), help="what to draw (default: the steps, or a grid model's board)")
 
@@ -209,7 +251,9 @@ def _plot(parser: ArgumentParser) -> None:
 def _reproduce(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("task", metavar="TASK", help=_TASKS)
-    add("--output", required=True, metavar="DIR", help="the folder for the runs' models, cards and results")
+    add(
+        "--output", required=True, type=folder, metavar="DIR", help="the folder for the runs' models, cards and results"
+    )
     add("--data", metavar="DIR", help="the publisher's archive or its folder, or a data set's name on the Hub")
     add("--preset", metavar="NAME", help="cpu, paper, or a YAML file like theirs (default: cpu)")
     add("--parts", nargs="+", metavar="NAME", help="parts of the task, such as qa1 qa2 (default: the preset's)")
@@ -221,7 +265,9 @@ def _reproduce(parser: ArgumentParser) -> None:
 
 def _convert(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a model's folder or Hub name, or a folder with hparams.json")
-    parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder for the model")
+    parser.add_argument(
+        "--output", required=True, type=folder, metavar="DIR", help="a new or empty folder for the model"
+    )
     parser.add_argument(
         "--halting", choices=("none", "act", "confidence"), help="for ALBERT or a fold, to fine-tune (default: none)"
     )
@@ -236,10 +282,13 @@ def _convert(parser: ArgumentParser) -> None:
 
 def _export(parser: ArgumentParser) -> None:
     _model(parser, without=("--num-beams", "--max-new-tokens", "--device", "--max-source-length", "--batch-size"))
-    parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder for the export")
     parser.add_argument(
-        "--int8", action="store_true", help="quantize the dense layers: quicker, and a little less exact"
+        "--output", required=True, type=folder, metavar="DIR", help="a new or empty folder for the export"
     )
+    parser.add_argument("--int8", action="store_true", help="put in 8 bits the dense layers that keep their answers so")
+    about = "inputs to judge --int8 on, as for generate --input (default: English sentences)"
+    parser.add_argument("--data", dest="input", metavar="FILE", help=about)
+    _reading(parser, pairs=False)
 
 
 def _model(parser: ArgumentParser, without: tuple[str, ...] = ()) -> None:

@@ -11,6 +11,8 @@ from types import ModuleType
 
 from ..errors import UsageError
 
+AS_TEXT = "\0"  # which no argument can hold; before a dash, it keeps a text from being taken for a flag
+
 
 def _number(kind: type, accepted: str, holds: Callable[[float], bool]) -> Callable[[str], float]:
     def number(value: str) -> float:
@@ -43,11 +45,17 @@ def picture(value: str) -> Path:
     return path
 
 
+def folder(value: str) -> str:
+    if Path(value).expanduser().is_file():
+        raise ArgumentTypeError(f"{value} is a file, and must be a folder")
+    return value
+
+
 def text(value: str) -> str:
-    """Trimmed and composed, as the texts that the model was trained on."""
+    """Composed, as the texts that the model was trained on."""
     if any(unicodedata.category(character) == "Cs" for character in value):  # how Python keeps undecodable bytes
         raise ArgumentTypeError("is not UTF-8 text")
-    return unicodedata.normalize("NFC", value.strip())
+    return unicodedata.normalize("NFC", value.removeprefix(AS_TEXT))
 
 
 def flags_in_file(path: str) -> list[str]:
@@ -75,7 +83,7 @@ def flags_in_file(path: str) -> list[str]:
 
 
 def import_file(file: str) -> None:
-    """Runs a file as a module. By its name it hides no other, and its refusals are shown as ours are."""
+    """Runs a file as a module. By its name it hides no other."""
     if not (path := Path(file).expanduser().resolve()).is_file():
         raise UsageError(f"{file}: no such file to import. Check the path.")
     module = ModuleType(f"transformers_ut_import_{len(sys.modules)}")

@@ -134,11 +134,10 @@ class _Sweep:
         start = {name: call_setting(model, name, options) for name in ("halting_threshold", *head_of(model).depths())}
         self.tokenizer, self.rows = tokenizer, rows
         self.options = {name: value for name, value in options.items() if name not in start}
+        self.options |= _length_limit(model, tokenizer, rows, options)
         self.models = {rule: _with_rule(model, rule) for rule in (own, halting, "none")}
         self.settings: list[Settings] = []
-        cuts, brief = _depths(model.config, start), {}
-        if model.config.is_encoder_decoder:  # an output's start shows its steps, and at low thresholds it never ends
-            brief["max_new_tokens"] = min(model.generation_config.max_new_tokens or _TIMED_TOKENS, _TIMED_TOKENS)
+        cuts = _depths(model.config, start)
         for rule, each in self.models.items():
             threshold = start["halting_threshold"] if each.config.learns_to_halt else None
             setting = {"halting": rule} | start | {"halting_threshold": threshold}
@@ -149,7 +148,7 @@ class _Sweep:
             if rule == "none":
                 self.settings += [setting | caps for caps in cuts]
             elif rule == halting and threshold:
-                thresholds = distinct_thresholds(each, tokenizer, rows, **brief | self.options, **_keywords(setting))
+                thresholds = distinct_thresholds(each, tokenizer, rows, **self.options, **_keywords(setting))
                 self.settings += [setting | {"halting_threshold": threshold} for threshold in thresholds]
                 # A lower cap also stops the last few tokens of a batch. And under ACT it keeps the weighted mean of
                 # the steps, which the model was trained on, and so may score well above the same fixed depth.
@@ -180,6 +179,15 @@ class _Sweep:
         own, *others = self.heads([settings[at] for at in (chosen, *rivals)])
         budget.check(results[best], own, others, self.rows)
         return [result | {"chosen": at == chosen} for at, result in enumerate(results)]
+
+
+def _length_limit(model: PreTrainedModel, tokenizer: Any, rows: Dataset, options: dict[str, Any]) -> Settings:
+    """With too few steps a model never ends its outputs. If nothing else stops those, the targets' length does."""
+    if not model.config.is_encoder_decoder or any(
+        options.get(name) or getattr(model.generation_config, name) for name in ("max_new_tokens", "max_length")
+    ):
+        return {}
+    return {"max_new_tokens": 3 * max(map(len, tokenizer(rows["target"][:], verbose=False).input_ids)) // 2 + 8}
 
 
 def _keywords(setting: Settings) -> Settings:
