@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import inspect
 import runpy
 import sys
 
@@ -193,6 +194,7 @@ def test_a_checkpoint_carries_a_part_but_not_the_script_around_it(with_own_rule,
     with_own_rule.save_pretrained(tmp_path / "saved")
     code = (tmp_path / "saved" / "custom_halting.py").read_text()
     assert "LIMITS = {'alike': 0.9}" in code and "secret" not in code and "tiny" not in code
+    inspect.getmodule(inspect.currentframe(), "unknown.py")  # It reads every module's file, as torch.compile does.
 
     del PARTS["halting"]["settled"]
     plain = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved", halting="none")

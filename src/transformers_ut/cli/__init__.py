@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from .early import check_paths
 from .messages import logger, messages_on_stderr, mistake
 from .parser import parse
 
@@ -15,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with messages_on_stderr():
         try:
             args = parse(sys.argv[1:] if argv is None else list(argv))
+            check_paths(args)
             args.run(args)
             sys.stdout.flush()
         except BrokenPipeError:  # as after `| head`; Python would complain again on flushing at exit

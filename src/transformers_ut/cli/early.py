@@ -1,6 +1,7 @@
 """Finds a mistyped flag or path before torch is imported, which takes seconds. The library checks all the rest."""
 
 import ast
+from argparse import Namespace
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,7 +30,17 @@ def _declared(file: Path) -> Iterator[str]:
                 yield from (str(key.value) for key in node.value.keys if isinstance(key, ast.Constant))
 
 
-def check_model(name: str) -> None:
+def check_paths(args: Namespace) -> None:
+    given = vars(args)
+    for model in filter(None, map(given.get, ("model", "start_from", "source"))):
+        _check_model(model)
+    if given.get("opens_model"):  # `train` and `preview` read their data before anything else
+        for file in (*given.get("data", ()), given.get("input")):
+            if file not in (None, "-"):
+                _check_data(file)
+
+
+def _check_model(name: str) -> None:
     """That there is such a folder, or such a name on the Hub."""
     if (path := Path(name).expanduser()).is_file():
         raise UsageError(f"{name} is a file. Give the model's folder.")
@@ -46,7 +57,7 @@ def check_model(name: str) -> None:
         raise UsageError(f"{name} is not a folder, nor a model on the Hub that loads: {gist(error)}.") from error
 
 
-def check_data(name: str) -> None:
+def _check_data(name: str) -> None:
     """That there is such a file or folder, unless it may be the name of a data set on the Hub."""
     path = Path(name).expanduser()
     if not path.exists() and (len(path.parts) != 2 or path.is_absolute() or path.suffix[1:].isalpha()):

@@ -105,14 +105,6 @@ def parse(argv: list[str]) -> Namespace:
         name: value if isinstance(value, str) or value[1:] else value[0] if value else "true"
         for name, value in given.items()
     }
-    for name in ("model", "start_from", "source"):
-        if model := getattr(args, name, None):
-            early.check_model(model)
-    # `train` and `preview` read their data before anything else.
-    if chosen.get_default("opens_model"):
-        for file in [*(getattr(args, "data", None) or ()), getattr(args, "input", None)]:
-            if file not in (None, "-"):
-                early.check_data(file)
     return args
 
 

@@ -151,7 +151,7 @@ def _extract(name: str, source: str, running: dict[str, Any]) -> str:
     future = [text for _, text in statements.values() if text.startswith("from __future__")]
     code = "\n".join([*future, *(text for _, text in sorted(statements[each] for each in needed))])
     try:
-        copied = _run(code, "")
+        copied = _run(code, "<the copy of a part>")
     except (ImportError, NameError) as error:
         raise LookupError(f"it does not run without the rest of its file ({error})") from error
     for each in needed:
