@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,13 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import publishing
 from ..configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig
-from ..data.token_ids import MAX_ROW_TOKENS
+from ..data.pairs import PAIRS_TASK, takes_pairs
+from ..data.token_ids import MAX_ROW_TOKENS, leaves_open
 from ..errors import UsageError
-from ..inference.heads import Seq2Seq, head_of
+from ..inference.heads import Classifier, Seq2Seq, head_of
 from ..inference.heads.base import within_positions
 from ..inference.heads.labels import names_of
 from ..inference.heads.symbols import grid_of
@@ -32,18 +35,10 @@ from .int8 import sample, to_8_bits
 from .passes import tidy
 
 # The generation settings that `run.py` follows, or that cannot change a greedy result.
-_SERVED = (
-    "max_",
-    "output_",
-    "return_",
-    "_",
-    "transformers_version",
-    "use_cache",
-    "cache_",
-    "num_assistant",
-    "assistant",
+_SERVED = re.compile(
+    "(max|output|return|cache|num_assistant|assistant)?_.*|(bos|eos|pad|decoder_start)_token_id|transformers_version|use_cache"
 )
-_SERVED_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_SEARCH = ("num_beams", "length_penalty", "early_stopping")
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +139,7 @@ def _model_settings(model: Any) -> dict[str, Any]:
 
 def _head_settings(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     head: Any = None
-    with suppress(ValueError):
+    with suppress(UsageError):
         head = head_of(model)(model, tokenizer, batch_size=1)
     if head is None:
         logger.info("The model has no head that gives texts, labels or tags, so call its graph from your own code.")
@@ -152,17 +147,38 @@ def _head_settings(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[str, 
     if not tokenizer.is_fast:
         raise UsageError("The script of an export needs a fast tokenizer, which this model does not have.")
     limit = head.tokenizer.model_max_length if head.lengths else within_positions(model.config, MAX_ROW_TOKENS)
-    settings = {"head": head.name, "max_input_tokens": limit, "prefix": ""}
+    settings = {"head": head.name, "max_input_tokens": limit}
     settings |= {name: getattr(tokenizer, name) for name in ("truncation_side", "split_special_tokens", "unk_token_id")}
+    if isinstance(head, Classifier):
+        settings |= {
+            "problem_type": head.problem_type,
+            "pairs": getattr(model.config, "finetuning_task", None) == PAIRS_TASK,
+            "has_pair_form": takes_pairs(model.config, tokenizer),
+            "token_types": "token_type_ids" in tokenizer.model_input_names,
+        }
     if not model.can_generate():
-        return settings | {"labels": names_of(model.config), "problem_type": getattr(head, "problem_type", None)}
+        return settings | {"labels": names_of(model.config)}
 
-    generation = model.generation_config.to_diff_dict()
     if isinstance(head, Seq2Seq):
         generation, settings["prefix"] = generation_arguments(head.generator, {})[1], head.generator.prefix or ""
+    else:
+        generation = model.generation_config.to_diff_dict()
+        settings |= {"leaves_open": leaves_open(tokenizer), "tokenizer_eos_token_id": tokenizer.eos_token_id}
+        settings["around_message"] = _around_message(tokenizer)
     plain = GenerationConfig._get_default_generation_params()
-    unserved = {name: value for name, value in generation.items() if value not in (None, plain.get(name))}
-    if names := [n for n in unserved if not n.startswith(_SERVED) and n not in (*_SERVED_TOKENS, *CALL_SETTINGS)]:
-        logger.warning(f"run.py takes the likeliest token each time. It does not follow the saved {', '.join(names)}.")
-    lengths = {name: generation.get(name) for name in ("max_new_tokens", "max_length")}
-    return settings | lengths | {"tokenizer_eos_token_id": tokenizer.eos_token_id}
+    changed = {name: value for name, value in generation.items() if value not in (None, plain.get(name))}
+    if names := [name for name in changed if not _SERVED.fullmatch(name) and name not in (*_SEARCH, *CALL_SETTINGS)]:
+        logger.warning(f"run.py has no sampling and no penalties. It does not follow the saved {', '.join(names)}.")
+    settings |= {name: changed.get(name, plain[name]) for name in _SEARCH}
+    return settings | {name: generation.get(name) for name in ("max_new_tokens", "max_length")}
+
+
+def _around_message(tokenizer: PreTrainedTokenizerBase) -> list[str] | None:
+    """What the chat template writes before and after a user's message, so that the script needs no Jinja."""
+    message = 'A "message" <&>\nin two lines'  # which a template that escapes its messages would change
+    if tokenizer.chat_template:
+        with suppress(TemplateError):
+            chat = [{"role": "user", "content": message}]
+            parts = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True).split(message)
+            return parts if len(parts) == 2 else None
+    return None

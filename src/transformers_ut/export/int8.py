@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 class Row(NamedTuple):
     ids: list[int]
     places: Any  # an index of the tokens whose outputs are answers
+    types: list[int] | None = None
 
 
 def sample(texts: Iterable[Any]) -> list[Any]:
@@ -114,12 +115,13 @@ class Judge:
     @staticmethod
     def _write(runner: run.Model, batch: list[Row]) -> list[list[int]]:
         room = (runner.settings["max_positions"] or MAX_ROW_TOKENS) - runner.settings["is_decoder"] * len(batch[-1].ids)
+        runner.settings["num_beams"] = 1
         return runner.generate([row.ids for row in batch], max(min(_NEW_TOKENS, room), 1))
 
     def _scores(self, runner: run.Model) -> Iterator[np.ndarray]:
         """A line for each answer, with a score for each choice."""
         for batch, written in zip(self.batches, self.written, strict=True):
-            values = runner.start([row.ids for row in batch])
+            values = runner.start([row.ids for row in batch], [row.types for row in batch])
             if written is None:
                 outputs = runner.step(values)
                 for number, row in enumerate(batch):
@@ -165,7 +167,8 @@ def _rows(folder: Path, model: Any, tokenizer: Any, texts: list[Any] | None) -> 
             for at in random.permutation(words)[:_MASKED_COPIES]:
                 rows.append(Row([*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]], [at]))
         else:
-            rows.append(Row(ids, slice(len(ids))))
+            rows.append(Row(ids, slice(len(ids)), head.types(text) if head else None))
+    rows = [row for row in rows if row.ids]
     return rows, count(len(texts), "text") + " of yours" if texts else count(len(SENTENCES), "English sentence")
 
 
