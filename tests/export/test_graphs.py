@@ -18,7 +18,7 @@ from .conftest import needs_loops
 
 pytestmark = [pytest.mark.slow, needs_loops]
 
-RULES = ("act", "none", "input_length", "basic", "accumulated", "confidence", "gate", "converged", "kl")
+RULES = tuple(PARTS["halting"])
 TAGGER, CAUSAL = ut.UniversalTransformerForTokenClassification, ut.UniversalTransformerForCausalLM
 SEQ2SEQ, CLASSIFIER = ut.UniversalTransformerForSeq2SeqLM, ut.UniversalTransformerForSequenceClassification
 
@@ -80,6 +80,13 @@ def test_a_language_model_with_much_in_its_cache(tmp_path):
     assert [len(each) for each in loops(tmp_path)] == [1]
 
 
+@pytest.mark.parametrize("rule", [rule for rule in RULES if rule not in ("act", "confidence")])  # which are above
+def test_every_rule(tmp_path, rule):
+    """An encoder is the quickest to trace. Fixed steps have a loop of their own, which must also fill a cache."""
+    write(tiny.model(CAUSAL if rule == "none" else TAGGER, halting=rule), None, tmp_path)
+    assert [len(each) for each in loops(tmp_path)] == [1]
+
+
 class Twice(ut.HaltingRule):
     """Halts when the first feature has been positive twice in a row."""
 
@@ -126,8 +133,8 @@ def test_a_seq2seq_model_with_a_random_state_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("head", "settings"),
     [
-        *((TAGGER, {"halting": rule}) for rule in RULES),
-        *((CAUSAL, {"halting": rule}) for rule in RULES if rule != "input_length"),
+        *((TAGGER, {"halting": rule}) for rule in ("none", "confidence")),
+        *((CAUSAL, {"halting": rule}) for rule in RULES if rule not in ("none", "input_length")),
         (
             CLASSIFIER,
             {"halting": "confidence", "pooling": "first", "type_vocab_size": 2, "position_embedding": "learned"},

@@ -13,8 +13,7 @@ from tests.cli.conftest import data, model  # noqa: F401
 from tests.processes import ROOT, python
 from transformers_ut.cli import main
 from transformers_ut.export import export, run
-from transformers_ut.export.check import deviation
-from transformers_ut.export.passes import quantize
+from transformers_ut.export.int8 import to_8_bits
 from transformers_ut.inference.batches import by_length
 from transformers_ut.training import generate, load_model, train
 
@@ -46,23 +45,38 @@ def script(capsys, monkeypatch):
     return script
 
 
-def test_an_export_of_a_seq2seq_model(model, exported, command, script, tmp_path, capsys):  # noqa: F811
+def test_an_export_of_a_seq2seq_model(model, exported, command, script, tmp_path, capsys, monkeypatch):  # noqa: F811
     """One test, since each process that ran a part of it would have to export again."""
     assert python("-c", WITHOUT_TORCH, exported / "run.py", "one", "café", "ten") == "1\n007\n1\\n0\n"
-    for flags in ([], ["--batch-size", "1"], ["--halting-threshold", "0.05"], ["--max-new-tokens", "2"]):
+    for flags in (
+        [],
+        ["--batch-size", "1"],
+        ["--halting-threshold", "0.05"],
+        ["--max-new-tokens", "2"],
+        ["--num-beams", "3"],
+    ):
         assert script(exported, *flags, stdin=LINES) == command("generate", model, *flags, stdin=LINES).out
 
-    for words, stdin, message in [(["--halting-threshold", "2"], b"", "at most 1"), ([], b"one\n\xff", "Line 2")]:
+    for words, stdin, message in [
+        (["--halting-threshold", "2"], b"", "at most 1"),
+        ([], b"one\n\xff", "Line 2"),
+        (["--chat"], b"", "chat template"),
+        (["--pairs"], b"", "does not apply"),
+    ]:
         with pytest.raises(SystemExit):
             script(exported, *words, stdin=stdin)
         assert message in capsys.readouterr().err
 
-    small = shutil.copytree(exported, tmp_path / "small")
-    for graph in small.glob("*.onnx"):
-        quantize(graph)
-        assert b"MatMulInteger" in graph.read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stdout.isatty", lambda: True)
+        patch.setattr("builtins.print", lambda piece="\n", **_: pieces.append(piece))
+        pieces = []
+        script(exported, "café")
+    assert list(filter(None, pieces)) == ["0", "0", "7", "\n"]
+
+    to_8_bits(small := shutil.copytree(exported, tmp_path / "small"), *load_model(model), None)
+    assert all(b"MatMulInteger" in graph.read_bytes() for graph in small.glob("*.onnx"))
     assert script(small, "one", "café") == "1\n007\n"
-    assert 0 < deviation(load_model(model)[0], small) < 0.1
 
     (small / "encoder_model.onnx").write_bytes(b"cut")
     with pytest.raises(SystemExit):
@@ -75,7 +89,7 @@ def test_an_export_of_a_seq2seq_model(model, exported, command, script, tmp_path
 
 
 def test_a_failed_export_leaves_nothing(command, tmp_path, monkeypatch):
-    def refuse(_, tokenizer, folder, int8):
+    def refuse(_, tokenizer, folder):
         (folder / "model.onnx").touch()
         raise OSError("It went wrong.")
 
@@ -91,6 +105,8 @@ def test_a_failed_export_leaves_nothing(command, tmp_path, monkeypatch):
         ("babi", {"num_decoder_steps": 2}, "`num_decoder_steps` has no effect"),
         ("babi", {"num_encoder_steps": 9}, "the learned step table has 4"),
         ("babi", {"halting_whole_rows": True}, "applies only if `halting` is 'confidence'"),
+        ("copy", {"texts": ["123"]}, "`texts` serve only to judge `int8`"),
+        ("copy", {"int8": True, "texts": "file.txt"}, "`texts` must be a list"),
         ("copy", {"max_new_tokens": 5}, "`max_new_tokens` is not a field"),
     ],
 )
@@ -100,11 +116,20 @@ def test_a_setting_that_cannot_apply_is_refused(tmp_path, card, settings, messag
         export(CARDS / card, tmp_path, **settings)
 
 
-def test_fewer_steps_in_8_bits(command, script, tmp_path):
+def test_fewer_steps_and_8_bits(command, script, tmp_path, monkeypatch):
     story, flags = "Mary went to the garden. Where is Mary?", ["--num-encoder-steps", "1"]
-    assert "In 8 bits" in command("export", CARDS / "babi", "--output", tmp_path, "--int8", *flags).err
-    assert b"MatMulInteger" in (tmp_path / "model.onnx").read_bytes()
-    assert script(tmp_path, story) == command("generate", CARDS / "babi", story, *flags).out
+    messages = command("export", CARDS / "babi", "--output", folder := tmp_path / "export", *flags).err
+    assert all(stage in messages for stage in ("Tracing model.onnx", "Translating", "Checking"))
+    assert script(folder, story) == command("generate", CARDS / "babi", story, *flags).out
+
+    def round_with(texts):
+        to_8_bits(shutil.copytree(folder, tmp_path / str(len(texts))), *load_model(CARDS / "babi"), texts)
+
+    with pytest.raises(ValueError, match="always gives the same answer to 2 texts of yours"):
+        round_with([story, story])
+    monkeypatch.setattr("transformers_ut.export.passes._WEIGHT_LEVELS", 0.4)  # which rounds every weight to 0
+    with pytest.raises(ValueError, match="answers are over 1% worse"):
+        round_with([story.replace("garden", place) for place in ("garden", "kitchen", "office", "hallway")])
 
 
 @given(st.lists(st.integers(1, 40) | st.integers(1, 4096), max_size=40), st.integers(1, 8))
@@ -132,20 +157,36 @@ def test_the_script_reads_and_writes_as_the_command_does(tmp_path, head, caplog)
     rows = Dataset.from_dict(ROWS[head])
     train(rows, saved := tmp_path / "model", validation=rows, learning_rate=0.02, disable_tqdm=True, **options)
     if head == "causal":
-        path = saved / "generation_config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"max_new_tokens": 5, "num_beams": 2}))
+        path, more = saved / "generation_config.json", {"max_new_tokens": None, "max_length": 7, "num_beams": 3}
+        path.write_text(json.dumps(json.loads(path.read_text()) | more | {"suppress_tokens": [0]}))
     export(saved, folder := tmp_path / "export")
-    assert ("does not follow the saved num_beams" in caplog.text) == (head == "causal")
-    reference, greedy = load_model(saved), {"num_beams": 1} if head == "causal" else {}
-    script = run.open_head(folder)
+    assert ("does not follow the saved suppress_tokens." in caplog.text) == (head == "causal")
+    reference, script = load_model(saved), run.open_head(folder)
+    searches = st.just({})
+    if head == "causal":
+        assert script.settings["num_beams"] == 3
+        reference[0].generation_config.suppress_tokens = None
+        beams = {"length_penalty": [0.0, 1.0, 2.0], "early_stopping": [False, True, "never"], "num_beams": [2, 3]}
+        searches = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in beams.items()})
+        searches |= st.just({"num_beams": 1})
 
-    @settings(max_examples=8)
-    @given(st.lists(st.text("ab é<s>\u200b", max_size=12).map(str.strip), min_size=1, max_size=5))
-    def same(texts):
-        found, expected = list(script.outputs(texts, 2)), list(generate(*reference, texts, batch_size=2, **greedy))
+    @settings(max_examples=24 if head == "causal" else 8)
+    @given(st.lists(st.text("ab é<s>\u200b", max_size=12).map(str.strip), min_size=1, max_size=5), searches)
+    def same(texts, search):
+        script.settings |= search
+        found, expected = list(script.outputs(texts, 3)), list(generate(*reference, texts, batch_size=1, **search))
         if head == "regression":
             found, expected = ([float(x or 0) for x in each] for each in (found, expected))
             expected = pytest.approx(expected, abs=0.01)
         assert found == expected
 
     same()
+    before = list(script.outputs(TEXTS, 4))
+    to_8_bits(folder, *reference, TEXTS)
+    assert b"MatMulInteger" in (folder / "model.onnx").read_bytes()
+    after = list(run.open_head(folder).outputs(TEXTS, 4))
+    assert after == list(run.open_head(folder).outputs(TEXTS, 1))
+    if head == "regression":
+        assert list(map(float, after)) == pytest.approx(list(map(float, before)), abs=10)
+    elif head != "causal":
+        assert after == before

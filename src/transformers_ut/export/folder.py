@@ -33,10 +33,12 @@ from .check import check
 from .graphs import graphs_of, to_onnx
 from .int8 import sample, to_8_bits
 from .passes import tidy
+from .progress import progress
 
 # The generation settings that `run.py` follows, or that cannot change a greedy result.
 _SERVED = re.compile(
-    "(max|output|return|cache|num_assistant|assistant)?_.*|(bos|eos|pad|decoder_start)_token_id|transformers_version|use_cache"
+    "(max|output|return|cache|num_assistant|assistant)?_.*|(bos|eos|pad|decoder_start)_token_id"
+    "|transformers_version|use_cache"
 )
 _SEARCH = ("num_beams", "length_penalty", "early_stopping")
 
@@ -107,7 +109,6 @@ def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, fol
     settings = {"graphs": [graph.file for graph in graphs], **_model_settings(model)}
     settings |= {"head": None} if tokenizer is None else _head_settings(model, tokenizer)
     for graph in graphs:
-        logger.info(f"Tracing {graph.file}.")
         program = to_onnx(graph)
         tidy(program.model)
         with publishing.writing(folder):
@@ -117,7 +118,8 @@ def write(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, fol
         shutil.copyfile(run.__file__, folder / "run.py")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-    check(model, folder)
+    with progress("Checking the graphs against the model"):
+        check(model, folder)
     logger.info("In ONNX Runtime, the graphs give the model's outputs and steps.")
 
 

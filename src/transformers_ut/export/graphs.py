@@ -12,13 +12,15 @@ from torch._dynamo.exc import TorchDynamoException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..configuration_universal_transformer import PARTS
-from ..errors import UsageError
+from ..errors import UsageError, count
 from ..model.cache import SourceCacheLayer, cache_depths, new_cache, own_cache
+from ..model.layer import Layer
 from ..model.outputs import CACHE
 from ..model.packing import Tokens
 from ..model.parts.registry import is_built_in
 from ..model.recurrence import Recurrence
 from .cache import GraphCacheLayer
+from .progress import progress
 
 Named = dict[str, Tensor]
 _OPSET = 20  # From 23 on, attention is one operator, and ONNX Runtime's cannot spread a mask over the queries.
@@ -195,9 +197,11 @@ def _traced(graph: Graph, loops: bool) -> Any:
     examples = {name: example for name, (example, _) in inputs.items()}
     axes = {name: axes for name, (_, axes) in inputs.items()}
     free = {name: dict.fromkeys(each, torch.export.Dim.DYNAMIC) for name, each in axes.items()}
-    with warnings.catch_warnings(action="ignore"), _quietly():  # They are about torch's own code.
+    layers = count(sum(isinstance(module, Layer) for module in graph.modules()), "layer")
+    with progress(f"Tracing {graph.file}. The model has {layers}, and each takes a few seconds"), _quietly():
         # Traced here, because the exporter would fall back on strict mode, which loses the writes to the cache.
         program = torch.export.export(graph.eval(), (examples,), dynamic_shapes=(free,), strict=False)
+    with progress("Translating it to ONNX, which takes as long again"), _quietly():
         return torch.onnx.export(
             program,
             input_names=list(inputs),
@@ -210,9 +214,11 @@ def _traced(graph: Graph, loops: bool) -> Any:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
+    """The warnings are about torch's own code."""
     earlier = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):
+            yield
     finally:
         logging.disable(earlier)
