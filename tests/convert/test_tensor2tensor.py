@@ -107,7 +107,7 @@ def test_what_training_left_behind_is_ignored_and_named(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "transformers_ut"):
         model = from_tensor2tensor(original.save(tmp_path))
     check(model, original)
-    assert (model.config.dropout, model.config.ponder_weight) == (0.3, 0.02)
+    assert model.config.dropout == 0.3
     assert "global_step" in caplog.text and "5 more" in caplog.text and "kept only row 0" in caplog.text
 
 

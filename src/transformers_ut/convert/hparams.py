@@ -86,6 +86,7 @@ class HParams:
         self._require(width % heads == 0, "num_heads", heads, f"a divisor of {width}")
         steps, epsilon = self.integer("act_max_steps" if act else "num_rec_steps"), self.fraction("norm_epsilon", 1e-6)
         self._require(epsilon > 0, "norm_epsilon", epsilon, "a number above 0")
+        training = {ours: self.fraction(theirs) for theirs, ours in _TRAINING.items() if theirs in self.values}
         return UniversalTransformerConfig(
             hidden_size=width,
             intermediate_size=self.integer("filter_size"),
@@ -102,7 +103,7 @@ class HParams:
             step_embedding="learned",
             # Its slowest wave has the frequency 1/10000 exactly, where the paper's stops one channel short of that.
             sinusoid_base=10000 ** (width / (width - 2)),
-            **{ours: self.fraction(theirs) for theirs, ours in _TRAINING.items() if theirs in self.values},
+            **{name: value for name, value in training.items() if act or name != "ponder_weight"},
         )
 
     def _get(self, name: str, default: Any) -> Any:

@@ -68,7 +68,7 @@ def chat_rows(records: Iterable[tuple[str, Any]], names: list[str], request: Req
     )
     left_out: dict[str, Any] = {}
     for place, record in records:
-        turns = [record.get(name) for name in names] if isinstance(record, dict) else [None]
+        turns: list[Any] = [record.get(name) for name in names] if isinstance(record, dict) else [None]
         if not all(is_chat(side) and all(map(is_turn, side)) for side in turns):
             request.report._skip("not a chat", place)
             continue
@@ -167,7 +167,8 @@ class Template:
     def rows(self, chat: dict[str, Any]) -> Iterator[tuple[list[int], list[int]]]:
         """Ids, and labels for the assistant's turns. That is one row, unless the template rewrites earlier turns."""
         messages, tools = self._flagged(chat["messages"]), self._flagged(chat.get("tools"))
-        text, spans = "", []
+        text = ""
+        spans: list[tuple[int, int]] = []
         for at, message in enumerate(messages):
             if not (at and _is_answer(message)):
                 continue

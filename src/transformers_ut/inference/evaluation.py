@@ -119,7 +119,7 @@ def sweep_steps(
         raise UsageError(f"A sweep sets the steps itself. Leave out `{depths[-1]}`.")
     for cap in steps:
         check_count("steps", cap)
-    results = score([new_head(model, tokenizer, **dict.fromkeys(swept, cap), **options) for cap in steps], pairs)
+    results = score([new_head(model, tokenizer, **options | dict.fromkeys(swept, cap)) for cap in steps], pairs)
     return [{"steps": cap, **result} for cap, result in zip(steps, results, strict=True)]
 
 
