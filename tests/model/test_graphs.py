@@ -133,10 +133,31 @@ def test_a_graph_holds_a_real_loop(settings, graphs):
     assert [sum("while_loop" in str(node.target) for node in graph.graph.nodes) for graph in made] == [1]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @TRACED_WHOLE
-@HEADS
-@pytest.mark.parametrize("lengths", [(7,), (7, 3, 5)])
+def test_the_manuals_recipe_serves_prompts_as_they_come_and_a_second_model(graphs):
+    made, compiler = graphs
+    for shape, lengths in (({}, (5, 7, 9, 3, 12, 8)), ({"hidden_size": 32, "norm_eps": 1e-6}, (6,))):
+        plain, model = (tiny.model(ut.UniversalTransformerForCausalLM, seed=3, **shape) for _ in range(2))
+        model.generation_config.update(cache_implementation="static", max_cache_len=64)
+        model.forward = compiler(model.forward)
+        for length in lengths:
+            inputs = tiny.inputs([length]) | {"min_new_tokens": 3, "max_new_tokens": 3 + length % 2}
+            assert torch.equal(model.generate(**inputs), plain.generate(**inputs))
+    assert len(made) <= 5
+
+
+@pytest.mark.slow
+@TRACED_WHOLE
+@pytest.mark.parametrize(
+    ("head", "lengths"),
+    [
+        (ut.UniversalTransformerForCausalLM, (7,)),
+        pytest.param(ut.UniversalTransformerForCausalLM, (7, 3, 5), marks=pytest.mark.exhaustive),
+        pytest.param(ut.UniversalTransformerForSeq2SeqLM, (7,), marks=pytest.mark.exhaustive),
+        pytest.param(ut.UniversalTransformerForSeq2SeqLM, (7, 3, 5), marks=pytest.mark.exhaustive),
+    ],
+)
 def test_the_real_compiler_generates_the_same(head, lengths):
     """It takes a minute, and finds faults that the front end alone does not."""
     torch.compiler.reset()

@@ -110,7 +110,8 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         state = GenerationState(return_ponder_steps, stock_loop=kwargs.get("custom_generate") is None)
         earlier = _generation_state.set(state)
         try:
-            with cpu_kernels(self, constant_weights=True):
+            # A compiled loop cannot take a float as a symbol, which it becomes if another model's differs.
+            with cpu_kernels(self, constant_weights=True), torch._dynamo.config.patch(specialize_float=True):
                 output = super().generate(*args, **kwargs)
         finally:
             _generation_state.reset(earlier)

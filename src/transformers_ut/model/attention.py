@@ -79,7 +79,6 @@ class Attention(nn.Module):
         self.heads, self.head_size = config.num_attention_heads, config.attention_head_size
         self.key_heads = config.num_key_value_heads or self.heads
         self.num_key_value_groups = self.heads // self.key_heads
-        self.scaling = self.head_size**-0.5
         self.dropout = Dropout(config, "attention_dropout")
         width, queries, keys = config.hidden_size, self.heads * self.head_size, self.key_heads * self.head_size
         self.q_proj = nn.Linear(width, queries, config.use_bias or config.qk_bias)
@@ -108,8 +107,9 @@ class Attention(nn.Module):
             keys, values = take(keys, mask.rows), take(values, mask.rows)
         if mask.attention_sink:
             keys, values = F.pad(keys, (0, 0, 1, 0)), F.pad(values, (0, 0, 1, 0))
-        dropout = self.dropout.p if self.training else 0.0
-        settings = {"dropout": dropout, "scaling": self.scaling, "is_causal": mask.is_causal, "slot": slot}
+        # Not an attribute: a compiler makes a symbol of a float that differs between models, and its loop takes none.
+        scaling, dropout = self.head_size**-0.5, self.dropout.p if self.training else 0.0
+        settings = {"dropout": dropout, "scaling": scaling, "is_causal": mask.is_causal, "slot": slot}
         function = running.attention if mask.of_block is None else partial(_in_blocks, running.attention, mask)
         mixed, weights = function(self, query, keys, values, mask.bias, **settings)
         if mask.attention_sink and weights is not None:
