@@ -3,6 +3,7 @@
 The loop itself is in `model/recurrence.py`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from .configuration_universal_transformer import MAX_STEPS, UniversalTransformer
 from .errors import UsageError
 from .integrations.attention import attention_function
 from .integrations.compat import slice_logits_to_keep, warns_of_old_cache_name
-from .integrations.distributed import on_all_ranks, refuse_redrawn_dropout
+from .integrations.distributed import is_sharded, on_all_ranks, refuse_redrawn_dropout, sharded_pass
 from .integrations.generation import UniversalTransformerGenerationMixin
 from .integrations.graph_loop import loop_in_graph
 from .integrations.onednn import cpu_kernels
@@ -26,6 +27,7 @@ from .integrations.pretrained import UniversalTransformerPreTrainedModel
 from .integrations.trainer import base_for_trainers, head_for_trainers, register_with_trainers
 from .model.cache import SHIFTS, all_positions, describe_source, describe_target, new_cache, open_cache
 from .model.losses import (
+    MAX_LOGITS,
     SINGLE_LABEL,
     cross_entropy,
     row_labels,
@@ -234,8 +236,9 @@ class Stack(nn.Module):
     def _given(self, ids: Tensor | None, embeddings: Tensor | None, types: Tensor | None) -> tuple[Tensor, list[Any]]:
         """The input, and the ids whose values are still to be inspected."""
         self.recurrence.snapshot.check(self.config)
-        if self.training and hasattr(self.recurrence, "checkpoint_fn"):
-            refuse_redrawn_dropout(self.recurrence)
+        for unit in (self.recurrence, self.recurrence.layers[0]) if self.training else ():
+            if hasattr(unit, "checkpoint_fn"):
+                refuse_redrawn_dropout(unit)
         if ids is not None and embeddings is None:
             check_grid(f"{self.prefix}input_ids", given := ids)
             unread = [Ids(f"{self.prefix}input_ids", ids, "vocab_size", self.config.vocab_size)]
@@ -275,6 +278,8 @@ class Stack(nn.Module):
         recorder = Recorder(config, asked, asked.get("has_labels", False))
         attention = attention_function(config._attn_implementation, embeddings.is_cpu, recorder.attentions)
         run_loop = loop_in_graph if torch.compiler.is_compiling() else None
+        if is_sharded(self.recurrence):
+            asked |= sharded_pass(self.recurrence, asked["cap"], embeddings.device)
         fields = self.recurrence(embeddings, metadata, run_loop, attention=attention, recorder=recorder, **asked)
         return fields | {"metadata": metadata}
 
@@ -448,8 +453,8 @@ class _ModelWithHead(UniversalTransformerPreTrainedModel):
 
     def _score(self, states: Tensor, tokens: Tokens, targets: Tensor | None, smoothing: float) -> tuple[Tensor, Any]:
         """The logits, and the loss of each target."""
-        classes = self.config.vocab_size
-        return token_logits_and_losses(self.logits_of, states, tokens, targets, smoothing, classes, self.training)
+        limit = math.inf if is_sharded(self) else MAX_LOGITS[self.training] / self.config.vocab_size
+        return token_logits_and_losses(self.logits_of, states, tokens, targets, smoothing, limit)
 
     def _run(self, kind: type, labels: Tensor | None, logits_to_keep: int | Tensor = 0, **inputs: Any) -> Any:
         """The head's output, of this `kind`."""

@@ -35,7 +35,7 @@ def test_question_answering_leaves_out_padding_and_an_end_that_was_cut_off():
 def test_logits_made_in_pieces_are_the_same(training, monkeypatch):
     model, batch, calls = tiny.model().train(training), tiny.batch(), []
     expected = model(**batch, use_cache=False)
-    monkeypatch.setattr(losses, "_MAX_LOGITS", {training: 1})
+    monkeypatch.setitem(losses.MAX_LOGITS, training, 1)
     model.lm_head.register_forward_hook(lambda *_: calls.append(None))
     output = model(**batch, use_cache=False)
     close(dict(output), dict(expected))

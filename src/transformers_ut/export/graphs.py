@@ -73,7 +73,7 @@ class EncoderGraph(Graph):
         if output.get("positions") is not None:
             outputs["encoder_positions"] = output.positions
         for index, layer in enumerate([*decoder.prelude, *decoder.layers, *decoder.coda]):
-            made = layer.cross_attn.key_values(source, Tokens(*source.shape[:2]))
+            made = layer.source_key_values(source, Tokens(*source.shape[:2]))
             outputs[f"encoder_keys.{index}"], outputs[f"encoder_values.{index}"] = made
         return outputs
 

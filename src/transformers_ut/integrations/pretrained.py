@@ -23,6 +23,7 @@ from ..model.parts.registry import Part, fill_as_written, is_built_in, is_from_c
 from ..model.parts.transitions import Transition
 from ..model.recurrence import Recurrence
 from ..model.validation import require_as_built
+from .distributed import return_results_to_callers
 from .generation import UniversalTransformerGenerationMixin
 from .model_card import add_credit
 from .remote_code import AUTO_MAP, CODE_FILES, PART_FILES, load_parts, save_code
@@ -57,7 +58,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _supports_attention_backend = True
     _can_compile_fullgraph = True
-    _no_split_modules = ["Recurrence"]
+    _no_split_modules = ["Layer"]
     _skip_keys_device_placement = ["cache", "past_key_values"]
     stacks: tuple[str, ...] = ()  # "encoder", "decoder" or both. With neither, the config says.
 
@@ -90,6 +91,16 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         """Transformers would save the installed sources as they are, in place of the joined code."""
         if not cls.__module__.startswith("transformers_ut."):
             super().register_for_auto_class(*args, **kwargs)
+
+    @property
+    def hf_device_map(self) -> dict[str, Any]:
+        return self._device_map
+
+    @hf_device_map.setter
+    def hf_device_map(self, device_map: dict[str, Any]) -> None:
+        """Accelerate sets it once its hooks are in place."""
+        self._device_map = device_map
+        return_results_to_callers(self)
 
     def num_parameters(self, *args: Any, **kwargs: Any) -> int:
         once = super().num_parameters(*args, **kwargs)

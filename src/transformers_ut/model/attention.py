@@ -123,7 +123,7 @@ def _in_blocks(
     """Long rows, a block of queries at a time. The backward pass makes each block's mask again."""
 
     def block(query: Tensor, keys: Tensor, values: Tensor, start: int) -> Tensor:
-        bias = mask.of_block(start, start + query.shape[2])
+        bias = mask.of_block(start, start + query.shape[2]).to(query.device)
         seen = bias.shape[-1]  # It leaves out keys that lie in the future of the whole block.
         return function(module, query, keys[:, :, :seen], values[:, :, :seen], bias, **settings)[0]
 
@@ -155,13 +155,15 @@ class SelfAttention(Attention):
         keys = _rotate(self.split_heads(x, self.k_proj, self.k_norm), rotary)
         return torch.cat((keys, self.split_heads(x, self.v_proj)), dim=1)
 
+    halted_key_values = key_values  # from outside `forward`, and so with hooks of its own if this module is sharded
+
 
 class CrossAttention(Attention):
     def forward(self, x: Tensor, running: Running, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor | None]:
         assert running.cross_mask is not None
         return self.attend(self.split_heads(x, self.q_proj, self.q_norm), keys, values, running.cross_mask, running)
 
-    def key_values(self, source: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    def source_key_values(self, source: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
         """The encoder's output, (batch, length, width) -> twice (batch, heads, length, head size)"""
         x = tokens.pack(source)
         keys, values = self.split_heads(x, self.k_proj, self.k_norm), self.split_heads(x, self.v_proj)

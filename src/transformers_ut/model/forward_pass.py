@@ -33,6 +33,7 @@ class Pass(NamedTuple):
     position_signal: Tensor | None  # (batch or 1, length, width)
     rotary: tuple[Tensor, Tensor] | None  # cos and sin, (batch or 1, length, 1, head size)
     # What they pass through:
+    lay_out: Callable[..., Tokens]
     attention: Callable[..., Any]
     prelude: Block
     block: Block
@@ -52,6 +53,7 @@ def new_pass(
     cap: int,
     attention: Callable[..., Any],
     recorder: Recorder,
+    lay_out: Callable[..., Tokens] = lay_out,
     source: tuple[Tensor, AttentionMetadata] | None = None,
     cache: Cache | None = None,
     halting_threshold: float | Tensor | None = None,
@@ -84,6 +86,7 @@ def new_pass(
         position=position,
         position_signal=signal,
         rotary=rotary,
+        lay_out=lay_out,
         attention=attention,
         prelude=prelude,
         block=block,
@@ -107,7 +110,7 @@ def _blocks(
     elif source is not None:
         states, seen = source
         tokens = lay_out(states, seen.padding.mask, seen.padding.lengths)
-        sources = [layer.cross_attn.key_values(states, tokens) for layer in layers]
+        sources = [layer.source_key_values(states, tokens) for layer in layers]
         for index, kept in enumerate(source_caches):
             sources[index] = kept.keep(*sources[index], seen.copies)
     looped, coda, end = len(recurrence.prelude), len(layers) - len(recurrence.coda), len(layers)

@@ -73,7 +73,11 @@ class Layer(GradientCheckpointingLayer):
     def halted_key_values(self, x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
         """What tokens show from now on, unless `halted_keys` is "last". `x` is what their next step would have read."""
         assert self.self_attn is not None
-        return self.self_attn.key_values(self.norm("self_attn", "input", x), rotary)
+        return self.self_attn.halted_key_values(self.norm("self_attn", "input", x), rotary)
+
+    def source_key_values(self, source: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        assert self.cross_attn is not None
+        return self.cross_attn.source_key_values(source, tokens)
 
     def norm(self, sublayer: str, place: str, x: Tensor) -> Tensor:
         name = self.norm_names.get((sublayer, place))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from .validation import IGNORED, Ids, check_shape, inspect_inputs
 
 SINGLE_LABEL = "single_label_classification"
 # More logits than this are made in pieces, so that they are held once. In training, pieces slow the backward pass.
-_MAX_LOGITS = {False: 2**23, True: 2**26}
+MAX_LOGITS = {False: 2**23, True: 2**26}
 _PIECES = 8
 
 
@@ -32,8 +31,7 @@ def token_logits_and_losses(
     tokens: Tokens,
     labels: Tensor | None,
     smoothing: float,
-    classes: int,
-    training: bool,
+    max_at_once: float,
 ) -> tuple[Tensor, Tensor | None]:
     """For a head with a large vocabulary. Padding costs nothing, and has zero logits."""
     if not isinstance(tokens, Packed) or tokens.index is None:
@@ -42,11 +40,9 @@ def token_logits_and_losses(
             logits = logits.masked_fill_(~tokens.mask[:, None], 0)
         logits = logits.view(*states.shape[:2], -1)
         return logits, None if labels is None else cross_entropy(logits, labels, smoothing)
-    # Ranks must call a sharded head equally often.
-    large = len(tokens.index) * classes > _MAX_LOGITS[training] and not (dist.is_available() and dist.is_initialized())
     grid: Any = None
     losses = None
-    for index in tokens.index.chunk(_PIECES if large else 1):
+    for index in tokens.index.chunk(_PIECES if len(tokens.index) > max_at_once else 1):
         piece = Packed(tokens.batch, tokens.length, index=index)
         logits = head(piece.pack(states), piece).to(states.device)
         if labels is not None:

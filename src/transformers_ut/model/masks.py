@@ -106,7 +106,8 @@ def _with_bias(
     autocast = device != "meta" and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocast else context.dtype
 
-    if queries and can_read(metadata.positions) and not context.recorder.attentions and grid.length > 2 * _MIN_BLOCK:
+    divisible = not (context.recorder.attentions or (bias and tokens.in_lockstep))  # Each block reads a bias's weights.
+    if queries and divisible and can_read(metadata.positions) and grid.length > 2 * _MIN_BLOCK:
         entries = grid.batch * next(iter(keys.values())).shape[1] * (context.config.num_attention_heads if bias else 1)
         size = max(_MAX_MASK.get(device, _MAX_MASK_ELSEWHERE) // entries, _MIN_BLOCK)
         in_place = "columns" in keys and isinstance(metadata.past, int) and grid.length == metadata.length

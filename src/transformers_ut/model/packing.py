@@ -1,6 +1,6 @@
 """The layouts of the running tokens. All hold them as the rows of a matrix, and give the same results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -29,6 +29,11 @@ class Tokens:
     batch: int
     length: int
     moves_queries: ClassVar[bool] = False  # Whether attention's grid follows the tokens that run, and so its masks do.
+    in_lockstep: ClassVar[bool] = False  # Whether other processes wait for this one at each use of a weight.
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Tokens":
+        """For a layer on another device."""
+        return replace(self, **{name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)})
 
     def pack(self, grid: Tensor) -> Tensor:
         """(batch or 1, length, ...) -> (count, ...)"""
@@ -152,7 +157,7 @@ class Packed(Tokens):
 
 @dataclass(eq=False)
 class Gathered(Packed):
-    """Packed in an exported graph, which finds the rows by itself. Attention takes the whole batch's grid."""
+    """Packed by the same operations whatever the data, as a graph needs. Attention takes the whole batch's grid."""
 
     moves_queries = False
 
@@ -166,7 +171,7 @@ class Gathered(Packed):
         return self._gathered(leaving), self._gathered(staying)
 
     def _gathered(self, origin: Tensor) -> "Gathered":
-        return Gathered(self.batch, self.length, None, take(self.index, origin), origin)  # type: ignore[arg-type]
+        return type(self)(self.batch, self.length, None, take(self.index, origin), origin)  # type: ignore[arg-type]
 
     def overwrite(self, grid: Tensor | None, matrix: Tensor) -> Tensor:
         return self.unpack(matrix, grid)

@@ -13,7 +13,7 @@ from .layer import Block, KeyValues, Layer
 from .masks import Running, running_tokens
 from .metadata import AttentionMetadata
 from .modules import new_norm
-from .packing import Tokens, lay_out
+from .packing import Tokens
 from .parts.halting import Memory, Step, Verdict, check_verdict
 from .parts.positions import Coordinates
 from .parts.registry import is_built_in
@@ -54,13 +54,7 @@ def weighted_sum(output: Tensor | None, state: Tensor, verdict: Verdict) -> Tens
 
 
 class Recurrence(nn.Module):
-    """Runs one block again and again, on the tokens that have not halted.
-
-    This is the unit to shard or place on a device. Ranks halt at different steps, so they would gather a sharded
-    layer a different number of times and hang.
-    """
-
-    _z3_leaf = True  # DeepSpeed's mark for such a unit
+    """Runs one block again and again, on the tokens that have not halted."""
 
     def __init__(self, config: UniversalTransformerConfig, steps: int, causal: bool) -> None:
         super().__init__()
@@ -237,7 +231,9 @@ class Recurrence(nn.Module):
         tokens, recorder, skipped = first.running.tokens, context.recorder, context.cap - loop.number
         if not recorder.is_idle:
             recorder.skip(skipped * len(self.layers))
-        output = self._with_unused_weights(loop, initial_state is not None, settings.get("source"))
+        output = loop.halted["output"]
+        if self.training and torch.is_grad_enabled() and not tokens.in_lockstep:
+            output = self._with_unused_weights(loop, initial_state is not None, settings.get("source"))
         output, coda_key_values = self._read_out(tokens.pack(output).to(context.dtype), first.running, context.coda)
         if context.block.caches:
             context.prelude.close(1, prelude_key_values, metadata.length)
@@ -264,7 +260,7 @@ class Recurrence(nn.Module):
             embeddings = embeddings + position.start(positions).to(context.dtype)
         if self.entry is not None:
             embeddings = self.entry(embeddings).to(context.dtype)
-        tokens = lay_out(embeddings, None if mask is None else metadata.new(mask), metadata.padding.lengths)
+        tokens = context.lay_out(embeddings, None if mask is None else metadata.new(mask), metadata.padding.lengths)
         if context.recorder.hidden_states:  # Zero at padding, and on the way to the output, so that it has a gradient.
             context.recorder.layers["hidden_states"].append(embeddings := tokens.unpack(tokens.pack(embeddings)))
 
@@ -294,14 +290,15 @@ class Recurrence(nn.Module):
     def _with_unused_weights(self, loop: LoopState, has_initial_state: bool, source: Any) -> Tensor:
         """The output, tied by a factor of zero to what it may not depend on. DDP waits for every weight's gradient."""
         idle: list[Tensor] = []
-        if self.training and torch.is_grad_enabled():
-            if self.config.backprop_steps or has_initial_state:
-                idle = [*self.parameters(), loop.inputs, *([] if source is None else source[:1])]
-            elif "cost" not in loop.halted:
-                idle = list(self.halting.parameters())
+        if self.config.backprop_steps or has_initial_state:
+            idle = [*self.parameters(), loop.inputs, *([] if source is None else source[:1])]
+        elif "cost" not in loop.halted:
+            idle = list(self.halting.parameters())
         if not idle:
             return loop.halted["output"]
-        return loop.halted["output"] + 0 * torch.stack([x.flatten()[0].float() for x in idle]).sum()
+        return (
+            loop.halted["output"] + 0 * torch.stack([x.flatten()[0].float().to(loop.inputs.device) for x in idle]).sum()
+        )
 
     def _costs(self, halted: dict[str, Tensor], context: Pass) -> dict[str, Tensor]:
         """The steps of each token, and the mean cost of each row and of each document that is packed into one."""

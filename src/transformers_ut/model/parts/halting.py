@@ -48,7 +48,7 @@ class Step(NamedTuple):
 
     def logits(self) -> Tensor | None:
         """(count, classes): what the coda and the head make of the state, or None if this stack has no head."""
-        return None if self.head is None else self.head()
+        return None if self.head is None else self.head().to(self.state.device)
 
     def lengths(self) -> Tensor:
         """(count, 1): how many tokens each one's document has."""
