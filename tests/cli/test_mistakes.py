@@ -81,6 +81,7 @@ def cause(result):
         ("generate MODEL one --pairs", "--pairs does not apply to a text-to-text model"),
         ("generate MODEL one --chat", "--chat"),
         ("export MODEL --output out --data DATA", "--data serves only to judge --int8"),
+        ("generate MODEL one --halting none --halted-keys last", "--halted-keys has no effect"),
         ("dance", "invalid choice: 'dance'"),
     ],
 )

@@ -304,6 +304,15 @@ def test_a_users_rule_travels_with_the_model(tmp_path, pick):
     assert evaluate(*load_model(tmp_path, trust_remote_code=True), rows)["mean_steps"] == 1
 
 
+def test_another_rule_is_scored_with_the_settings_that_are_saved_for_it(tmp_path, pick):
+    rows = save(tmp_path, "causal", halting="none")
+    pick(halting="kl", halting_threshold=0.5, num_decoder_steps=3)
+    results = calibrate(tmp_path, rows, 0.01, halting="kl", halting_threshold=0.5, halted_keys="last")
+    (chosen,) = (result for result in results if result["chosen"])
+    assert config(tmp_path)["halted_keys"] == "last" and chosen["mean_steps"] < 3
+    assert evaluate(*load_model(tmp_path), rows).items() <= chosen.items()
+
+
 def test_a_file_of_the_users_is_not_replaced(tmp_path, pick):
     rows = save(tmp_path, halting="none")
     (tmp_path / "custom_halting.py").write_text("mine")
@@ -330,6 +339,7 @@ def test_fixed_depths_share_the_weights():
         ({"halting": "act"}, "needs weights"),
         ({"halting": "fast"}, "`halting` must be one of"),
         ({"halting_threshold": 0.5}, "has no effect"),
+        ({"halted_keys": "last"}, "has no effect"),
         ({"haltng": "kl"}, "`haltng` does not apply"),
         ({"num_beams": 2}, "does not apply"),
         ({"num_decoder_steps": 2}, "does not apply"),

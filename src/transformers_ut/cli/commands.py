@@ -1,5 +1,6 @@
 """What each command does. Each imports libraries as late as it can, so that a mistake is told at once."""
 
+import copy
 import io
 import json
 import re
@@ -281,9 +282,9 @@ def _load(args: Namespace) -> tuple[Any, Any]:
     config = split_config(args.settings)[0]
     options = _given(args, "device", "trust_remote_code")
     model, tokenizer = load_model(args.model, new_parts=False, **options, **config)
-    check_parts(model.config, config)
-    if args.halting_threshold and not model.config.learns_to_halt:
-        raise UsageError(f"--halting-threshold has no effect, as this model's halting is {model.config.halting!r}.")
+    asked = copy.copy(model.config)  # loading drops what has no effect
+    asked.update(config := config | _given(args, "halting_threshold"))
+    check_parts(asked, config)
     if cut := getattr(args, "max_source_length", None):
         if not (head := _head_in(args.model)).lengths:
             raise UsageError(f"--max-source-length does not apply to a {head.title}, whose rows are never cut.")

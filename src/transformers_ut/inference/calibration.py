@@ -85,14 +85,15 @@ def calibrate(
         changes = {name: value for name, value in start.items() if value != saved.get(name)}
         opening = {"device": device, "trust_remote_code": trust_remote_code, "new_parts": False}
         model, tokenizer = load_model(folder, **opening, **changes)
-        other = _with_rule(model, rule or model.config.halting)
-        check_parts(other.config, options)
-        if "halting_threshold" in options and not other.config.learns_to_halt:
-            raise UsageError(f"`halting_threshold` has no effect, as this model's halting is {other.config.halting!r}.")
-        calls |= {name: getattr(model.config, name) for name in (*head.depths(), "halting_threshold")}
+        asked = copy.copy(model.config)  # loading drops what has no effect under the trained rule
+        asked.update(options | {"halting": rule or model.config.halting})
+        asked.check_fields()
+        check_parts(asked, options)
+        other = _with_rule(model, asked.halting, **options)
+        calls |= {name: getattr(asked, name) for name in (*head.depths(), "halting_threshold")}
 
         budget = Budget(max_drop, metric, head.merit)
-        results = _Sweep(model, tokenizer, rows, rule, {"batch_size": batch_size} | calls).within(budget)
+        results = _Sweep(model, other, tokenizer, rows, {"batch_size": batch_size} | calls).within(budget)
         chosen, best = next(result for result in results if result["chosen"]), max(map(budget.worth, results))
         setting = {name: chosen[name] for name in ("halting", *CALL_SETTINGS) if chosen.get(name) is not None}
         note = (
@@ -118,24 +119,25 @@ def compare_settings(
         For each setting: `halting`, `halting_threshold` and the caps; what `evaluate` gives, whose keywords `options`
         are; and `ms_per_row`, the model's time, with its `ms_noise`.
     """
-    sweep = _Sweep(model, tokenizer, rows, halting, options)
+    sweep = _Sweep(model, _with_rule(model, halting or model.config.halting), tokenizer, rows, options)
     results = sweep.scores(sweep.settings)
     return [result | times for result, times in zip(results, _time(sweep.heads(sweep.settings), rows), strict=True)]
 
 
 class _Sweep:
-    """The settings that are worth trying on a model."""
+    """The settings that are worth trying on a model, and on the `other` one, which has the rule to sweep."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: Any, rows: Dataset, halting: str | None, options: dict[str, Any]
+        self, model: PreTrainedModel, other: PreTrainedModel, tokenizer: Any, rows: Dataset, options: dict[str, Any]
     ) -> None:
         head_of(model).check(rows)
-        own, halting = model.config.halting, halting or model.config.halting
+        own, halting = model.config.halting, other.config.halting
         start = {name: call_setting(model, name, options) for name in ("halting_threshold", *head_of(model).depths())}
         self.tokenizer, self.rows = tokenizer, rows
         self.options = {name: value for name, value in options.items() if name not in start}
         self.options |= _length_limit(model, tokenizer, rows, options)
-        self.models = {rule: _with_rule(model, rule) for rule in (own, halting, "none")}
+        self.models = {own: model, halting: other}
+        self.models["none"] = self.models.get("none") or _with_rule(model, "none")
         self.settings: list[Settings] = []
         cuts = _depths(model.config, start)
         for rule, each in self.models.items():
@@ -153,7 +155,7 @@ class _Sweep:
                 # A lower cap also stops the last few tokens of a batch. And under ACT it keeps the weighted mean of
                 # the steps, which the model was trained on, and so may score well above the same fixed depth.
                 lower = [setting | caps for caps in cuts if max(caps.values()) > 1]
-                self.settings += [other for other in lower if other != setting]
+                self.settings += [cut for cut in lower if cut != setting]
             else:  # the budget counts from the model as it was trained, too
                 self.settings.append(setting)
         logger.info(f"Scoring and timing {count(len(self.settings), 'setting')}.")
@@ -194,11 +196,11 @@ def _keywords(setting: Settings) -> Settings:
     return {name: value for name, value in setting.items() if name != "halting" and value is not None}
 
 
-def _with_rule(model: PreTrainedModel, rule: str) -> PreTrainedModel:
+def _with_rule(model: PreTrainedModel, rule: str, **fields: Any) -> PreTrainedModel:
     """A model that shares these weights. Under "none" it does no work for halting, as the saved one would not."""
     if rule == model.config.halting:
         return model
-    config = UniversalTransformerConfig.from_dict(model.config.to_dict(), halting=rule)
+    config = UniversalTransformerConfig.from_dict(model.config.to_dict(), halting=rule, **fields)
     config.check_fields()
     weights = model.state_dict()
     needed = config.part("halting")(config).state_dict()
