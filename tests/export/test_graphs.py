@@ -124,11 +124,6 @@ def test_a_rule_that_branches_on_the_threshold_is_refused(tmp_path, monkeypatch)
         write(tiny.model(CLASSIFIER, halting="own", num_encoder_steps=2), None, tmp_path)
 
 
-def test_a_seq2seq_model_with_a_random_state_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="random first state"):
-        write(tiny.model(state_init="random", input_injection=True), None, tmp_path)
-
-
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("head", "settings"),
@@ -146,6 +141,7 @@ def test_a_seq2seq_model_with_a_random_state_is_refused(tmp_path):
         (CAUSAL, {"transition": "sepconv", "position_embedding": "rotary", "num_key_value_heads": 1}),
         (SEQ2SEQ, {"halting": "kl", "position_embedding": "aligned", "num_coda_layers": 1, "self_attention": False}),
         (SEQ2SEQ, {"halting": "accumulated", "transition": "sepconv"}),
+        (SEQ2SEQ, {"halting": "none", "state_init": "random", "input_injection": True}),
     ],
     ids=str,
 )

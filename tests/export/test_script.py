@@ -104,7 +104,7 @@ def test_a_failed_export_leaves_nothing(command, tmp_path, monkeypatch):
         ("copy", {"halting_threshold": 0.5}, "`halting_threshold` has no effect"),
         ("babi", {"num_decoder_steps": 2}, "`num_decoder_steps` has no effect"),
         ("babi", {"num_encoder_steps": 9}, "the learned step table has 4"),
-        ("babi", {"halting_whole_rows": True}, "applies only if `halting` is 'confidence'"),
+        ("babi", {"halting_whole_rows": True}, "`halting_whole_rows` has no effect"),
         ("copy", {"texts": ["123"]}, "`texts` serve only to judge `int8`"),
         ("copy", {"int8": True, "texts": "file.txt"}, "`texts` must be a list"),
         ("copy", {"max_new_tokens": 5}, "`max_new_tokens` is not a field"),

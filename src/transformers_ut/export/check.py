@@ -61,7 +61,7 @@ def _cases(model: Any, folder: Path) -> Iterator[list[Call]]:
             source, calls = _padded(rows) if config.is_encoder_decoder else {}, []
             for _ in range(count):
                 outputs = runner.step(values)
-                names = ["input_ids"] + ["attention_mask", "initial_state"] * (not source)
+                names = ["input_ids"] + ["attention_mask"] * (not source)
                 names += ["halting_threshold"] * config.learns_to_halt
                 arguments = {name: torch.from_numpy(values[name]) for name in names if name in values}
                 if source:

@@ -131,7 +131,6 @@ def _model_settings(model: Any) -> dict[str, Any]:
     return {
         "is_decoder": bool(config.is_decoder and not config.is_encoder_decoder),
         "halting_threshold": config.halting_threshold,
-        "state_init_std": config.state_init_std,
         "decoder_start_token_id": generation.bos_token_id if start is None else start,
         "eos_token_ids": ends if isinstance(ends, list) else [ends] * (ends is not None),
         "grid_cells": shape and math.prod(shape),

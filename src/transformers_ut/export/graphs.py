@@ -50,12 +50,8 @@ class Graph(nn.Module):
         return {name: _ones(_SIZE, "length") for name in names} | self.settings()
 
     def settings(self) -> dict[str, tuple[Tensor, dict[int, str]]]:
-        found: dict[str, tuple[Tensor, dict[int, str]]] = {}
-        if self.config.state_init == "random":  # An input, so that the caller holds the seed.
-            found["initial_state"] = torch.zeros(_SIZE, _SIZE, self.config.hidden_size), {0: "batch", 1: "length"}
-        if self.config.learns_to_halt:
-            found["halting_threshold"] = torch.tensor(float(self.config.halting_threshold)), {}
-        return found
+        threshold = torch.tensor(float(self.config.halting_threshold))
+        return {"halting_threshold": (threshold, {})} if self.config.learns_to_halt else {}
 
     def forward(self, inputs: Named) -> Named:
         return results(self.model(**inputs))
@@ -162,8 +158,6 @@ def _ones(length: int, name: str) -> tuple[Tensor, dict[int, str]]:
 @torch.no_grad()
 def graphs_of(model: Any) -> list[Graph]:
     if model.config.is_encoder_decoder:
-        if model.config.state_init == "random":
-            raise UsageError("A seq2seq model with a random first state cannot be exported. A single stack can.")
         return [EncoderGraph(model), DecoderGraph(model), OneRowDecoderGraph(model)]
     return [DecoderGraph(model) if model.config.is_decoder else Graph(model)]
 

@@ -111,7 +111,7 @@ class Model:
         graphs = [Graph(folder / name, threads) for name in self.settings["graphs"]]
         self.encoder = graphs.pop(0) if len(graphs) > 1 else None
         self.graph, self.for_one_row = graphs[0], graphs[-1]  # the only one, or the decoder's
-        self.threshold, self.random = self.settings["halting_threshold"], np.random.default_rng(0)
+        self.threshold = self.settings["halting_threshold"]
 
     def start(self, rows: list[list[int]], types: Sequence[list[int] | None] = ()) -> Values:
         """The inputs for the first `step`. A seq2seq model's encoder runs here."""
@@ -131,11 +131,6 @@ class Model:
 
     def step(self, values: Values) -> Values:
         """The outputs of the only graph, or of the decoder."""
-        if "initial_state" in self.graph.inputs:
-            noise = self.random.standard_normal((*values["input_ids"].shape, self.graph.inputs["initial_state"][2]))
-            while (far := abs(noise) > 3).any():
-                noise[far] = self.random.standard_normal(far.sum())
-            values["initial_state"] = (noise * self.settings["state_init_std"]).astype(np.float32)
         return (self.for_one_row if len(values["input_ids"]) == 1 else self.graph)(values)
 
     def following(self, values: Values, outputs: Values, ids: np.ndarray) -> Values:
