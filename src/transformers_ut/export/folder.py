@@ -85,14 +85,9 @@ def _open(name: str | os.PathLike[str], changes: dict[str, Any], trust_remote_co
     if unknown := fields.keys() - UniversalTransformerConfig.__annotations__.keys() - part_settings().keys():
         raise UsageError(f"`{min(unknown)}` is not a field of the config.")
     check_parts(config, fields)
-    applies = {
-        "num_encoder_steps": config.is_encoder_decoder or not config.is_decoder,
-        "num_decoder_steps": config.is_encoder_decoder or config.is_decoder,
-        "halting_threshold": config.learns_to_halt,
-    }
     for setting in CALL_SETTINGS:
-        if setting in changes and not applies[setting]:
-            raise UsageError(f"`{setting}` has no effect on this model.")
+        if setting in changes and (reason := config.idle_settings().get(setting)):
+            raise UsageError(f"`{setting}` has no effect {reason}.")
         # `generate` prefers the generation config's value to the config's.
         value = changes.get(setting, getattr(getattr(model, "generation_config", None), setting, None))
         if value is not None:
