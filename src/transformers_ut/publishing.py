@@ -38,7 +38,7 @@ DRAFT, _OLD, _JOURNAL = f"{_STAGE}/new", f"{_STAGE}/old", f"{_STAGE}/renames.jso
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _JSON = r"((generation_|tokenizer_)?config|tokenizer|added_tokens|special_tokens_map)\.json"
 _LOADED = re.compile(f"{_WEIGHTS.pattern}|{_JSON}")
-# These too, but people write them by hand, and nothing marks one as ours.
+# These too, but people often write them by hand.
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates")
 
 Files = dict[str, Any]  # by name: a text, bytes, or a picture

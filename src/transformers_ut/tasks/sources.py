@@ -9,6 +9,7 @@ from typing import Any
 
 import datasets
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HTTPError
 
 from ..data.text import open_bytes
 from ..errors import DataError, gist
@@ -30,7 +31,7 @@ def is_dataset(data: str) -> bool:
 def dataset(data: str, subset: str | None, split: str, *columns: str) -> Any:
     try:
         rows = _load(data, subset, split)
-    except Exception as error:  # the Hub client, the network and the builders share no base class
+    except (OSError, ValueError, RuntimeError, HTTPError, datasets.exceptions.DatasetsError) as error:
         raise DataError(
             f"{data} is not a folder of this task's files, nor a data set that loads: {gist(error)}."
         ) from error
@@ -49,7 +50,7 @@ def _load(name: str, subset: str | None, split: str) -> Any:
     pattern = f"{subset or '*'}/{split}/*.parquet"
     folder = snapshot_download(name, repo_type="dataset", revision=_PARQUET_BRANCH, allow_patterns=pattern)
     if not (files := sorted(map(str, Path(folder).glob(pattern)))):
-        raise LookupError(f"its Parquet copy has no {pattern}. Give the publisher's archive as `data`")
+        raise FileNotFoundError(f"its Parquet copy has no {pattern}. Give the publisher's archive as `data`")
     return datasets.Dataset.from_parquet(files)
 
 
