@@ -75,6 +75,7 @@ def test_an_update_is_that_of_the_plain_reference(family, trainer, models, tmp_p
     if trainer == "Trainer":
         Trainer(model, TrainingArguments(tmp_path, **ONE_PLAIN_STEP), train_dataset=rows).train()
     else:
+        model.model.decoder.recurrence.halting.requires_grad_(False)  # which TRL cannot train
         sft(model, tmp_path, **ONE_PLAIN_STEP).train()
     close(after := model.eval()(IDS).logits, authors(IDS, zeros).logits, 1e-3)
     assert (after - before).abs().max() > 0.1
@@ -84,7 +85,8 @@ def test_an_update_is_that_of_the_plain_reference(family, trainer, models, tmp_p
 def test_lora_learns_under_the_models_own_recipe_and_reloads(family, models, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(models / family)
     call = {"input_ids": IDS, "labels": IDS, **first_state(model, 2, 6)}
-    before, lora = model(**call), LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    before, gate = model(**call), ["halting.unit"] if family == "ouro" else None  # which TRL cannot train
+    lora = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", exclude_modules=gate)
     trainer = sft(model, tmp_path, lora, max_steps=6, learning_rate=0.01, **QUIET)
     trainer.train()
     trainer.save_model(tmp_path / "adapter")
