@@ -100,7 +100,9 @@ def test_drawn_settings_give_the_plain_arithmetic(hparams, norms):
 
 
 def test_what_training_left_behind_is_ignored_and_named(tmp_path, caplog):
-    original = Original(recurrence_type="act", learning_rate=0.2, layer_prepostprocess_dropout=0.3, act_loss_weight=0.02)
+    original = Original(
+        recurrence_type="act", learning_rate=0.2, layer_prepostprocess_dropout=0.3, act_loss_weight=0.02
+    )
     slots = [f"{BIAS}/Adam", f"training/{BIAS}/Adam_1", f"{BIAS}/Adafactor_2", "training/beta1_power", "global_step"]
     slots += ["loss_scale", "good_steps", "bad_steps"]
     original.variables = {f"{name}:0": value for name, value in original.variables.items()} | dict.fromkeys(slots, 7)
