@@ -6,13 +6,12 @@ import math
 import pytest
 import torch
 import yaml
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 import transformers_ut as ut
 from tests import tiny
 from tests.processes import ROOT, python
-from tests.tiny import close
-from transformers_ut.integrations.remote_code import AUTO_MAP, CARD_CODE, CODE_FILES, shipped_code
+from transformers_ut.integrations.remote_code import AUTO_MAP, CARD_CODE, CODE_FILES
 
 CARDS = sorted(config.parent for config in (ROOT / "model_cards").glob("*/config.json"))
 QUESTIONS = [
@@ -94,27 +93,6 @@ def test_a_card_only_imports_the_package(card):
     config = json.loads((card / "config.json").read_text())
     assert config["auto_map"].items() <= AUTO_MAP.items()
     assert any(name.endswith(config["architectures"][0]) for name in config["auto_map"].values())
-
-
-FROM_A_CARD = """
-import sys
-from transformers import AutoModelForSeq2SeqLM
-
-model = AutoModelForSeq2SeqLM.from_pretrained(sys.argv[1], trust_remote_code=True)  # Nothing has imported the package.
-assert type(model).__module__.startswith("transformers_ut.")
-model.save_pretrained("saved")
-model.push_to_hub("me/pushed")
-"""
-
-
-@pytest.mark.slow
-def test_a_card_runs_on_the_installed_package_and_saves_the_whole_code(hub, tmp_path):
-    card = ROOT / "model_cards/copy"
-    python("-c", FROM_A_CARD, card, cwd=tmp_path)
-    assert {path.name: path.read_bytes() for path in (tmp_path / "saved").glob("*.py")} == shipped_code()
-    assert {name: code for name, code in hub.files("me/pushed").items() if name.endswith(".py")} == shipped_code()
-    weights = AutoModelForSeq2SeqLM.from_pretrained(card).state_dict()
-    close(AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved").state_dict(), weights, 0)
 
 
 TOO_OLD = """

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForSeq2SeqLM
 
 from tests import tiny, trainers
-from tests.processes import python
+from tests.processes import ROOT, python
 from tests.tiny import close
 from transformers_ut import register_halting_rule
 from transformers_ut.configuration_universal_transformer import PARTS
@@ -77,6 +77,27 @@ def test_a_pushed_model_opens_without_the_package(hub, tmp_path):
         here = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / name if name == "again" else name)
         assert type(here) is type(model)
         close(results(here, batch), result, 1e-5)
+
+
+FROM_A_CARD = """
+import sys
+from transformers import AutoModelForSeq2SeqLM
+
+model = AutoModelForSeq2SeqLM.from_pretrained(sys.argv[1], trust_remote_code=True)  # Nothing has imported the package.
+assert type(model).__module__.startswith("transformers_ut.")
+model.save_pretrained("saved")
+model.push_to_hub("me/pushed")
+"""
+
+
+@pytest.mark.slow
+def test_a_card_runs_on_the_installed_package_and_saves_the_whole_code(hub, tmp_path):
+    card = ROOT / "model_cards/copy"
+    python("-c", FROM_A_CARD, card, cwd=tmp_path)
+    assert {path.name: path.read_bytes() for path in (tmp_path / "saved").glob("*.py")} == shipped_code()
+    assert {name: code for name, code in hub.files("me/pushed").items() if name.endswith(".py")} == shipped_code()
+    weights = AutoModelForSeq2SeqLM.from_pretrained(card).state_dict()
+    close(AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "saved").state_dict(), weights, 0)
 
 
 def test_every_push_of_a_trainer_has_the_code(hub, tmp_path):
