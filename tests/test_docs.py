@@ -18,6 +18,7 @@ from transformers_ut.cli.parser import parse
 from transformers_ut.configuration_universal_transformer import PARTS
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+CARDS = sorted(ROOT.glob("model_cards/*/README.md"))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_the_reference_has_every_config_field_with_its_default():
     assert {name: ast.literal_eval(value) for name, value in rows} == defaults
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + CARDS, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
     for link in re.findall(r'(?:\]\(|src=")(?!https:)([^)"]+)', page.read_text()):
         path, _, anchor = link.partition("#")
@@ -61,3 +62,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]  # as on GitHub
+
+
+def test_the_contents_list_every_page():
+    listed = set(re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text()))
+    assert {page.name for page in ROOT.glob("docs/*.md")} - listed == {"README.md"}

@@ -43,7 +43,7 @@ class Clock(TrainerCallback):
 
 
 def train_ours(source: str, rows: Dataset, validation: Dataset, folder: Path, **settings: Any) -> dict[str, Any]:
-    """What the README's `convert` and `train` do. It does not resume, which would spoil its time."""
+    """What the guide's `convert` and `train` do. It does not resume, which would spoil its time."""
     if not is_model(converted := folder.with_name("converted")):
         convert(source, converted)
     settings |= {"halting": "confidence", "num_encoder_steps": 8, "save_strategy": "no", "overwrite": True, **_BATCHES}

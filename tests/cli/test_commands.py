@@ -288,7 +288,7 @@ def test_a_model_that_carries_a_part_opens_only_with_trust(command, data, tmp_pa
 
 def test_huginns_recipe_trains_and_exits_early_at_loading(command, tmp_path):
     (text := tmp_path / "book.txt").write_text("one two\nsix ten\ntwo six\n")
-    manual = (Path(__file__).parents[2] / "docs/command.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/your-file.md").read_text()
     recipe = re.search(r"--output huginn (.+?)```", manual, re.S)[1].replace("\\", "").split()
     recipe += ["--head=causal", "--num-decoder-steps=6", "--backprop-steps=2", "--hidden-size=16", "--max-steps=2"]
     assert command("train", "--train", text, "--output", tmp_path / "loop", *recipe).status == 0
