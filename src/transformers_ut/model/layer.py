@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
@@ -87,6 +87,11 @@ class Layer(GradientCheckpointingLayer):
         if (sublayer, "output") in self.norm_names:
             update = self.norm(sublayer, "output", update.to(x.dtype))
         return self.norm(sublayer, "sum", x + (self.dropout(update) if self.training else update))
+
+
+class Layers(nn.ModuleList):
+    def forward(self) -> None:
+        """A `Block` calls the layers. But FSDP's policy by size fails on a list that has no `forward`."""
 
 
 class Block(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from ..errors import UsageError
 from .forward_pass import Pass, new_pass
-from .layer import Block, KeyValues, Layer
+from .layer import Block, KeyValues, Layer, Layers
 from .masks import Running, running_tokens
 from .metadata import AttentionMetadata
 from .modules import new_norm
@@ -53,6 +53,11 @@ def weighted_sum(output: Tensor | None, state: Tensor, verdict: Verdict) -> Tens
     return torch.addcmul(output if verdict.keep is None else verdict.keep * output, verdict.weight, state)
 
 
+def _depending_on(idle: list[Tensor], output: Tensor) -> Tensor:
+    """The output, tied by a factor of zero to what it may not depend on. DDP waits for every weight's gradient."""
+    return output + 0 * torch.stack([x.flatten()[0].float().to(output.device) for x in idle]).sum() if idle else output
+
+
 class Recurrence(nn.Module):
     """Runs one block again and again, on the tokens that have not halted."""
 
@@ -64,10 +69,10 @@ class Recurrence(nn.Module):
         self.entry = None
         if (size := config.embedding_size) is not None:
             self.entry = nn.Sequential(new_norm(config, size), nn.Linear(size, config.hidden_size, config.use_bias))
-        self.prelude = nn.ModuleList(Layer(config, causal) for _ in range(config.num_prelude_layers))
+        self.prelude = Layers(Layer(config, causal) for _ in range(config.num_prelude_layers))
         self.injection = config.part("input_injection")(config)
-        self.layers = nn.ModuleList(Layer(config, causal) for _ in range(config.layers_per_step))
-        self.coda = nn.ModuleList(Layer(config, causal) for _ in range(config.num_coda_layers))
+        self.layers = Layers(Layer(config, causal) for _ in range(config.layers_per_step))
+        self.coda = Layers(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
         self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
         self.loops_in_graphs = self.is_built_in  # A user's part may branch on the step's number, a tensor there.
@@ -231,9 +236,10 @@ class Recurrence(nn.Module):
         tokens, recorder, skipped = first.running.tokens, context.recorder, context.cap - loop.number
         if not recorder.is_idle:
             recorder.skip(skipped * len(self.layers))
-        output = loop.halted["output"]
-        if self.training and torch.is_grad_enabled() and not tokens.in_lockstep:
-            output = self._with_unused_weights(loop, initial_state is not None, settings.get("source"))
+        output, cut_off = loop.halted["output"], self.config.backprop_steps or initial_state is not None
+        if (cut_off or "cost" not in loop.halted) and self.training and not tokens.in_lockstep:
+            inputs = [first.inputs, *settings.get("source", ())[:1]]
+            output = _depending_on([*self.parameters(), *inputs] if cut_off else [*self.halting.parameters()], output)
         output, coda_key_values = self._read_out(tokens.pack(output).to(context.dtype), first.running, context.coda)
         if context.block.caches:
             context.prelude.close(1, prelude_key_values, metadata.length)
@@ -286,19 +292,6 @@ class Recurrence(nn.Module):
             raise UsageError("With a coda, each step's output needs a pass without a filled or static cache.")
         outputs = (tokens.pack(output).to(context.dtype) for output in context.recorder.outputs[:-1])
         return [tokens.unpack(self._read_out(output, running, coda)[0]) for output in outputs]
-
-    def _with_unused_weights(self, loop: LoopState, has_initial_state: bool, source: Any) -> Tensor:
-        """The output, tied by a factor of zero to what it may not depend on. DDP waits for every weight's gradient."""
-        idle: list[Tensor] = []
-        if self.config.backprop_steps or has_initial_state:
-            idle = [*self.parameters(), loop.inputs, *([] if source is None else source[:1])]
-        elif "cost" not in loop.halted:
-            idle = list(self.halting.parameters())
-        if not idle:
-            return loop.halted["output"]
-        return (
-            loop.halted["output"] + 0 * torch.stack([x.flatten()[0].float().to(loop.inputs.device) for x in idle]).sum()
-        )
 
     def _costs(self, halted: dict[str, Tensor], context: Pass) -> dict[str, Tensor]:
         """The steps of each token, and the mean cost of each row and of each document that is packed into one."""

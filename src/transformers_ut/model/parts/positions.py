@@ -22,17 +22,15 @@ def _frequencies(width: int, base: float) -> tuple[float, ...]:
     return tuple(base ** (-channel / width) for channel in range(0, width, 2))
 
 
-def _tensor(values: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=device)
-
-
-_kept_tensor = lru_cache(maxsize=16)(torch.inference_mode(False)(_tensor))
+_kept_tensor = lru_cache(maxsize=16)(torch.inference_mode(False)(torch.tensor))
 
 
 def _angles(positions: Tensor, frequencies: tuple[float, ...]) -> Tensor:
     """(...) -> (..., frequencies), in float32"""
     kept = can_read(positions) and type(positions) is Tensor
-    return positions[..., None] * (_kept_tensor if kept else _tensor)(frequencies, positions.device)
+    return positions[..., None] * (_kept_tensor if kept else torch.tensor)(
+        frequencies, dtype=torch.float32, device=positions.device
+    )
 
 
 def sinusoid(angles: Tensor, width: int) -> Tensor:
@@ -264,10 +262,12 @@ class Grid(PositionEmbedding):
 
 
 @lru_cache(maxsize=1024)
-def _step_sinusoid(number: int, width: int, base: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _step_sinusoid(
+    number: int, width: int, frequencies: tuple[float, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """Kept between calls, as decoding asks again for every token."""
     with torch.inference_mode(False):
-        return sinusoid(_angles(torch.full((), number, device=device), _frequencies(width, base)), width).to(dtype)
+        return sinusoid(_angles(torch.full((), number, device=device), frequencies), width).to(dtype)
 
 
 class Coordinates(nn.Module):
@@ -279,6 +279,7 @@ class Coordinates(nn.Module):
         self.stored_as = position.stored_as
         self.add_module(position.stored_as, position)
         self.base = config.sinusoid_base if config.step_embedding == "sinusoidal" else None
+        self.frequencies = _frequencies(config.hidden_size, config.sinusoid_base)
         self.steps = nn.Embedding(steps, config.hidden_size) if config.step_embedding == "learned" else None
 
     @property
@@ -289,9 +290,9 @@ class Coordinates(nn.Module):
         if self.steps is None and self.base is None:
             return x
         if self.base is not None and isinstance(number, int) and can_read(x) and type(x) is Tensor:
-            return x + _step_sinusoid(number, x.shape[-1], self.base, x.dtype, x.device)
+            return x + _step_sinusoid(number, x.shape[-1], self.frequencies, x.dtype, x.device)
         if isinstance(number, Tensor) and number.dim() and self.base is not None:  # Rows go on from different steps.
-            return x + sinusoid(_angles(number[:, 0], _frequencies(x.shape[-1], self.base)), x.shape[-1]).to(x.dtype)
+            return x + sinusoid(_angles(number[:, 0], self.frequencies), x.shape[-1]).to(x.dtype)
         number = number.view(-1) if isinstance(number, Tensor) else x.new_full((1,), number, dtype=torch.int64)
         if self.steps is not None:  # A graph's loop also projects keys for a step past the cap, which no token reads.
             return x + self.steps(number.clamp(max=self.steps.num_embeddings) - 1)
