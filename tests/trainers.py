@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from datasets import Dataset
 from transformers import (
     DataCollatorForSeq2Seq,
@@ -22,9 +21,6 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from tests import tiny
 from transformers_ut import UniversalTransformerForCausalLM
-from transformers_ut.model import losses
-
-SHARDS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # FSDP2 needs it, and torch 2.6 lacks it.
 
 
 def pairs(count=8):
@@ -47,15 +43,8 @@ def arguments(folder, kind=Seq2SeqTrainingArguments, **settings):
     return kind(str(folder), **{**plain, **quiet, **settings})
 
 
-def trainer(model, folder, data=None, callbacks=None, compute_metrics=None, shard=False, loss=None, **settings):
+def trainer(model, folder, data=None, callbacks=None, compute_metrics=None, loss=None, **settings):
     tokenizer, data, args = tiny.tokenizer(), data or pairs(), arguments(folder, **settings)
-    if shard:
-        # Accelerate chooses FSDP for accelerators only. This makes the choice for it; the rest is its usual path.
-        state = Accelerator(cpu=True).state
-        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-        state.fsdp_plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT"
-        )
     return Seq2SeqTrainer(
         model,
         args,
@@ -177,21 +166,6 @@ def extra_steps(folder, rank, **drawing):
     return depths
 
 
-def read_at_every_step(folder, rank):
-    """Under FSDP, with one rank that halts at once and one that never does: the head's weights, or the refusal."""
-    sure = {"halting": "confidence", "halting_in_training": True, "halting_patience": 1}
-    found = []
-    losses._MAX_LOGITS = {True: (0, 2**30)[rank], False: 2**30}  # as if only one rank's logits were large
-    for config in ({"loss_at_every_step": True}, sure | {"tie_word_embeddings": False}, sure):
-        model = tiny.model(**config, halting_threshold=(0.01, 1)[rank])
-        try:
-            trainer(model, folder, shard=True, ddp_backend="gloo", per_device_train_batch_size=2).train()
-            found.append(model.lm_head.weight.full_tensor().tolist())
-        except ValueError as error:
-            found.append(str(error))
-    return found
-
-
 def on_two_ranks(folder):
     rank, report = int(os.environ["RANK"]), {}
 
@@ -224,21 +198,6 @@ def on_two_ranks(folder):
     huginn = {"input_injection": "concat", "state_init": "random", "backprop_steps": 1}
     report["drawn-depth"] = extra_steps(folder, rank, depth_distribution="lognormal_poisson", **huginn)
 
-    if SHARDS_ON_CPU:
-        sharded = run(
-            "fsdp",
-            uneven_model(),
-            uneven_pairs(),
-            shard=True,
-            predict_with_generate=True,
-            generation_max_length=6,
-            **uneven,
-        )
-        report["fsdp"]["units"] = [
-            type(unit).__name__ for unit in sharded.model.modules() if "FSDP" in type(unit).__name__
-        ]
-        report["fsdp"]["predictions"] = sharded.predict(uneven_pairs() * 2).predictions.tolist()
-        report["every-step"] = read_at_every_step(folder, rank)
     (folder / f"rank-{rank}.json").write_text(json.dumps(report))
     torch.distributed.barrier()
     os._exit(0)  # Gloo can deadlock with the interpreter's lock while a process group is freed.

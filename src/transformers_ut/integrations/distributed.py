@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..errors import UsageError
-from ..model.layer import Layer
+from ..model.layer import Layer, Layers
 from ..model.packing import Gathered, Tokens
 from ..model.parts.positions import Coordinates
 from ..model.parts.registry import Part
@@ -24,6 +24,12 @@ def is_sharded(module: nn.Module) -> bool:
     if not (dist.is_available() and dist.is_initialized()):
         return False
     return hasattr(module, "_is_fsdp_managed_module") or hasattr(next(module.parameters(), None), "ds_id")
+
+
+def class_of(module: nn.Module) -> type:
+    """The class as it was written. FSDP gives each of its units a subclass."""
+    mixin, *others = type(module).__bases__
+    return others[0] if mixin.__name__ == "FSDPModule" else type(module)
 
 
 @dataclass(eq=False)
@@ -58,7 +64,7 @@ def sharded_pass(loop: Any, cap: int, device: torch.device) -> dict[str, Any]:
         for name in _ENTRIES:
             if hasattr(module, name) and name not in vars(module):
                 register_fsdp_forward_method(module, name)
-        if isinstance(module, Coordinates | Part):  # A policy by size may wrap these, whose methods are many.
+        if isinstance(module, Coordinates | Part | Layers):  # A policy by size may wrap these, which are never called.
             module.set_reshard_after_forward(False, recurse=False)
             module.unshard()
     if loop.halting.sets_depth:

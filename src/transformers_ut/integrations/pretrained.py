@@ -23,7 +23,7 @@ from ..model.parts.registry import Part, fill_as_written, is_built_in, is_from_c
 from ..model.parts.transitions import Transition
 from ..model.recurrence import Recurrence
 from ..model.validation import require_as_built
-from .distributed import return_results_to_callers
+from .distributed import class_of, return_results_to_callers
 from .generation import UniversalTransformerGenerationMixin
 from .model_card import add_credit
 from .remote_code import AUTO_MAP, CODE_FILES, PART_FILES, load_parts, save_code
@@ -176,9 +176,9 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
                     steps = "num_decoder_steps" if module.causal else "num_encoder_steps"
                     require_as_built(steps, getattr(config, steps), table.num_embeddings - config.max_extra_steps)
             for name, interface in _INTERFACES.items():
-                if not isinstance(module, interface) or is_from_checkpoint(type(module)):
+                if not isinstance(module, interface) or is_from_checkpoint(class_of(module)):
                     continue
-                if not is_same_part(type(module), config.part(name)):
+                if not is_same_part(class_of(module), config.part(name)):
                     raise UsageError(
                         f"The model holds a {type(module).__name__}, but `{name}={getattr(config, name)!r}` "
                         f"would reload as {config.part(name).__name__}. Register the class, and name it in the config."
@@ -193,7 +193,8 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
         if self.should_save_on_this_rank(is_main_process):
             self.config.auto_map = {**getattr(self.config, "auto_map", {}), **AUTO_MAP}
             parts = {
-                name: next(type(m) for m in self.modules() if isinstance(m, kind)) for name, kind in _INTERFACES.items()
+                name: next(class_of(m) for m in self.modules() if isinstance(m, kind))
+                for name, kind in _INTERFACES.items()
             }
             save_code(Path(save_directory), self.config, parts)
         if isinstance(self, UniversalTransformerGenerationMixin):
