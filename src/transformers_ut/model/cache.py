@@ -165,7 +165,8 @@ class StaticStepCacheLayer(StaticLayer):
     def close(self, step: int | Tensor, frozen: Sequence[Tensor], length: int) -> None:
         if isinstance(step, Tensor) or step < self.steps:
             for channel, grid in enumerate(frozen):
-                buffer, columns = self.channels[channel], self.columns(grid)
+                buffer = self.channels[channel]
+                columns = self.columns(grid := grid.to(buffer.device))
                 later = slots_after(step, self.steps, self.slots, grid.device)
                 buffer[:, :, :, columns] = torch.where(later, grid, buffer[:, :, :, columns])
         self.length.add_(length)
