@@ -276,11 +276,12 @@ class Stack(nn.Module):
             check_shape("initial_step", earlier, embeddings.shape[0])
             inspect_inputs(Ids("initial_step", earlier, "MAX_STEPS", MAX_STEPS))
         recorder = Recorder(config, asked, asked.get("has_labels", False))
-        attention = attention_function(config._attn_implementation, embeddings.is_cpu, recorder.attentions)
+        if "attention" not in asked:
+            asked["attention"] = attention_function(config._attn_implementation, embeddings.is_cpu, recorder.attentions)
         run_loop = loop_in_graph if torch.compiler.is_compiling() else None
         if is_sharded(self.recurrence):
             asked |= sharded_pass(self.recurrence, asked["cap"], embeddings.device)
-        fields = self.recurrence(embeddings, metadata, run_loop, attention=attention, recorder=recorder, **asked)
+        fields = self.recurrence(embeddings, metadata, run_loop, recorder=recorder, **asked)
         return fields | {"metadata": metadata}
 
 

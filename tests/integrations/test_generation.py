@@ -168,9 +168,3 @@ def test_the_caches_depth_follows_the_steps_and_not_the_cap(head):
     steps = deep.get("ponder_steps", deep.get("decoder_ponder_steps")).max()
     layer = getattr(deep[CACHE], "self_attention_cache", deep[CACHE]).layers[0]
     assert steps < len(layer.channels[0]) < 90
-
-
-@HEADS
-def test_caches_without_a_slot_for_each_step_are_refused(head):
-    with pytest.raises(ValueError, match="Continuous batching needs a paged cache"):
-        tiny.model(head).generate_batch([[2, 3]])

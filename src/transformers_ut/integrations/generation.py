@@ -3,7 +3,7 @@
 import copy
 import os
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from ..configuration_universal_transformer import CALL_SETTINGS, check_field
 from ..errors import UsageError
 from ..model.cache import MIN_DEPTH, StaticStepCacheLayer, cache_depths, new_cache, open_cache, own_cache
 from ..model.outputs import CACHE
+from .continuous_batching import new_manager
 from .onednn import cpu_kernels
 
 
@@ -90,7 +91,7 @@ class DecodedStopStrings(StoppingCriteria):
         return torch.tensor(found, device=input_ids.device)
 
 
-def _call_settings(generation_config: GenerationConfig) -> dict[str, Any]:
+def _call_settings(generation_config: GenerationConfig | None) -> dict[str, Any]:
     return {name: value for name in CALL_SETTINGS if (value := getattr(generation_config, name, None)) is not None}
 
 
@@ -121,13 +122,19 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
             state.report(output, self.config.is_encoder_decoder)
         return output
 
-    def generate_batch(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UsageError(
-            "Continuous batching needs a paged cache, which has no slot for each step. Use `generate` on a padded "
-            "batch, where finished rows cost nothing."
-        )
+    def generate_batch(
+        self, inputs: list[list[int]], generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The stock `generate_batch`, which would drop a `num_decoder_steps` or a `halting_threshold`."""
+        generation_config = copy.deepcopy(generation_config or self.generation_config)
+        vars(generation_config).update((name, kwargs.pop(name)) for name in CALL_SETTINGS if name in kwargs)
+        return super().generate_batch(inputs, generation_config, *args, **kwargs)
 
-    init_continuous_batching = continuous_batching_context_manager = generate_batch
+    def init_continuous_batching(
+        self, generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        settings = _call_settings(self.generation_config) | _call_settings(generation_config)
+        return new_manager(self, settings, generation_config, *args, **kwargs)
 
     def _follow_token_ids(self) -> None:
         """A change to the config's special tokens holds for `generate` too, unless that has been given its own."""

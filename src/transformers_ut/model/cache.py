@@ -238,7 +238,7 @@ def open_cache(cache: Cache, config: UniversalTransformerConfig, steps: int, dev
         wanted = "an EncoderDecoderCache of two caches, each " if config.is_encoder_decoder else ""
         raise UsageError(
             f"The Universal Transformer keeps a cache slot for each step and needs {wanted}a DynamicCache or a "
-            f"StaticCache, got {type(own).__name__}. Quantized, offloaded and paged caches are not supported: leave "
+            f"StaticCache, got {type(own).__name__}. Quantized and offloaded caches are not supported: leave "
             "`cache_implementation` unset, or set it to 'static'."
         )
     depths = cache_depths(config, steps)
