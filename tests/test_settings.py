@@ -120,7 +120,8 @@ def test_a_value_has_an_effect_or_else_is_refused_or_named(head, base, names):
                 assert name in str(refusal)
                 continue
         named = any(f"`{name}` has no effect" in str(warning.message) for warning in said)
-        kept = head is not CAUSAL and name in of_later_heads() and name in model.config.to_diff_dict()
+        for_tools = name == "max_position_embeddings" and head in (CAUSAL, SEQ2SEQ)  # such as a server
+        kept = (for_tools or (head is not CAUSAL and name in of_later_heads())) and name in model.config.to_diff_dict()
         if named == (seen != plain or kept):
             wrong.append((name, "named, but has an effect" if named else "ignored"))
     assert not wrong
@@ -139,6 +140,11 @@ def test_only_settings_that_count_are_saved(tmp_path):
     saved = json.loads((tmp_path / "config.json").read_text())
     assert not saved.keys() & {"halting_threshold", "halting_bias", "ponder_weight", "num_encoder_steps", "halted_keys"}
     assert saved.keys() >= {"num_decoder_steps", "rotary_scaling", "sinusoid_base"}
+
+
+def test_a_decoder_keeps_the_length_of_its_context(tmp_path):
+    tiny.model(CAUSAL, position_embedding="rotary", max_position_embeddings=77).save_pretrained(tmp_path)
+    assert CAUSAL.from_pretrained(tmp_path).config.max_position_embeddings == 77
 
 
 def test_a_released_checkpoint_loses_its_idle_keys_without_a_word():

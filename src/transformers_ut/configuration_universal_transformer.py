@@ -241,6 +241,8 @@ class UniversalTransformerConfig(PreTrainedConfig):
             for name, (at, choice) in _settings_of_parts().items()
             if self.part(at) and name not in self.part_settings()
         }
+        if self.is_encoder_decoder or self.is_decoder:  # Servers and trainers take it for the longest context.
+            idle.pop("max_position_embeddings", None)
 
         def add(holds: Any, reason: str, names: str) -> None:
             idle.update(dict.fromkeys(names.split() if holds else (), reason))
@@ -394,6 +396,8 @@ def _as_loaded(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     if not all(map(_is_ours, chosen)):
         return saved
     idle = _settings_of_parts().keys() - {name for part in chosen for name in part.settings}
+    if saved.get("is_encoder_decoder", True) or saved.get("is_decoder"):
+        idle.discard("max_position_embeddings")
     if not saved.get("halting_in_training"):
         idle.add("halting_dropout")
     if saved.get("halting") == "none":

@@ -101,7 +101,6 @@ def test_a_pretrained_tokenizer_leaves_a_prompt_open_when_it_is_loaded_again(tmp
     assert trained_model(HEADS["classifier"], [DATA["classifier"]], folder, {})[1]("A").input_ids == [2, 5, 3]
 
 
-@pytest.mark.filterwarnings("ignore:`max_position_embeddings` has no effect")
 def test_learned_positions_bound_the_rows_and_the_outputs(tmp_path):
     settings = {"hidden_size": 8, "max_steps": 1, "max_position_embeddings": "6", "validation": DATA["causal"]}
     with pytest.raises(ValueError, match="no effect unless `position_embedding` is 'learned'"):
