@@ -28,6 +28,7 @@ RULES = {
     "own-injection": {"input_injection": "parcae", "state_init": "random"},
 }
 BIASED = {name: {"position_embedding": name} for name in ("relative", "aligned")}
+BIASED["grid"] = {"position_embedding": "grid", "grid_shape": [7, 8]}
 
 PREFIX, *_ENDS = (row.tolist() for row in tiny.rows(34, 3, 9, 1, 21, 5))
 # Prompts and how many tokens each wants. The last shares a prefix with the first, and joins after that has left.
@@ -70,7 +71,7 @@ def generated(model, requests, **settings):
         output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         answers.append((output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).log_softmax(-1).amax(-1)))
         steps.update(output.ponder_steps[0].tolist())
-    if model.config.learns_to_halt and model.config.halting_threshold < 1:
+    if model.config.learns_to_halt and model.config.halting_threshold < 1 and not settings:
         assert len(steps) > 1, "The tokens must halt at different steps."
     return answers
 

@@ -19,7 +19,9 @@ from tests.real.engines import (
     generated,
     random_model,
 )
+from transformers_ut.configuration_universal_transformer import PARTS
 from transformers_ut.errors import UsageError
+from transformers_ut.model.parts.registry import is_built_in
 
 SMALL = {"page_size": 8, "num_blocks": 32}
 PROMPTS = [prompt for prompt, _ in REQUESTS[:3]]
@@ -49,6 +51,13 @@ def batch(model, **options):
 def test_every_rule_and_family(name, tmp_path):
     model = checkpoint(name, tmp_path)
     assert_same(served(model, REQUESTS), generated(model, REQUESTS))
+
+
+def test_no_rule_is_left_out():
+    built_in = {name for name, rule in PARTS["halting"].items() if is_built_in(rule)}
+    assert {settings.get("halting", "act") for settings in RULES.values()} == built_in - {"input_length"}
+    with pytest.raises(ValueError, match="input_length"):
+        random_model(halting="input_length")
 
 
 @pytest.mark.parametrize("flags", [(), FOLDED], ids=["plain", "folded"])

@@ -104,7 +104,7 @@ def test_a_pretrained_tokenizer_leaves_a_prompt_open_when_it_is_loaded_again(tmp
 def test_learned_positions_bound_the_rows_and_the_outputs(tmp_path):
     settings = {"hidden_size": 8, "max_steps": 1, "max_position_embeddings": "6", "validation": DATA["causal"]}
     with pytest.raises(ValueError, match="no effect unless `position_embedding` is 'learned'"):
-        train(DATA["causal"], tmp_path, **settings)
+        train(DATA["classifier"], tmp_path, max_position_embeddings=6)
     train(DATA["causal"], tmp_path, position_embedding="learned", **settings)
     (text,) = generate(*load_model(tmp_path), ["one"], suppress_tokens=[0, 1, 2])
     assert len(text) == 5  # and the start token

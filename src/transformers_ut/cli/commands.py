@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import os
 import re
 import sys
 from argparse import Namespace
@@ -15,7 +16,7 @@ from typing import Any
 from ..errors import UsageError
 from .messages import logger
 from .tables import result_table, score_table, sweep_table
-from .values import text
+from .values import import_file, text
 
 _READING: tuple[str, ...] = ("source_column", "target_column", "paragraphs", "problem_type")
 _READING += ("header", "delimiter", "encoding", "subset", "split")
@@ -219,6 +220,20 @@ def export(args: Namespace) -> None:
 
     config = split_config(args.settings)[0] | _given(args, *_GENERATING)
     export(args.model, args.output, int8=args.int8, texts=texts, trust_remote_code=args.trust_remote_code, **config)
+
+
+def serve(args: Namespace) -> None:
+    from ..serving.server import serve
+
+    load, settings = partial(_load_in_any_process, args, os.getpid()), _given(args, *_GENERATING)
+    with redirect_stdout(sys.stderr):  # The server prints its logs.
+        serve(args.model, load, args.host, args.port, args.cache_tokens, args.max_model_len, **settings)
+
+
+def _load_in_any_process(args: Namespace, parsed_in: int) -> tuple[Any, Any]:
+    for file in args.imports if os.getpid() != parsed_in else ():
+        import_file(file)
+    return _load(args)
 
 
 def _settings(args: Namespace, *taken: str) -> dict[str, Any]:

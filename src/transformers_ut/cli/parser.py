@@ -15,6 +15,7 @@ from .values import (
     import_file,
     natural,
     picture,
+    port,
     positive,
     temperature,
     text,
@@ -94,6 +95,7 @@ def parse(argv: list[str]) -> Namespace:
     _plot(command(commands.plot, "draw how a model thinks about a text"))
     _reproduce(command(commands.reproduce, "run one of the paper's experiments", epilog=_TASK_SETTINGS))
     _convert(command(commands.convert, "make a model from a looped or ordinary pretrained one, or from tensor2tensor"))
+    _serve(command(commands.serve, "answer OpenAI's API over HTTP with a causal model, in Transformers' own server"))
     _export(command(commands.export, "write ONNX graphs of a model, and a script that runs them without torch"))
 
     if not argv or argv[0] not in subparsers.choices:
@@ -281,6 +283,16 @@ def _export(parser: ArgumentParser) -> None:
     about = "inputs to judge --int8 on, as for generate --input (default: English sentences)"
     parser.add_argument("--data", dest="input", metavar="FILE", help=about)
     _reading(parser, pairs=False)
+
+
+def _serve(parser: ArgumentParser) -> None:
+    of_requests = ("--num-beams", "--max-new-tokens", "--max-source-length", "--batch-size")
+    _model(parser, without=(*of_requests, "--num-encoder-steps", "--cache-steps"))
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1, for this machine alone)")
+    add("--port", type=port, default=8000, metavar="N", help="the port to listen on (default: 8000)")
+    add("--max-model-len", type=positive, metavar="N", help="refuse prompts of N tokens (default: the model's context)")
+    add("--cache-tokens", type=positive, metavar="N", help="room for all requests (default: a share of the memory)")
 
 
 def _model(parser: ArgumentParser, without: tuple[str, ...] = ()) -> None:

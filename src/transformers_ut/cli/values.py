@@ -26,6 +26,7 @@ def _number(kind: type, accepted: str, holds: Callable[[float], bool]) -> Callab
 
 positive = _number(int, "an integer of at least 1", lambda value: value >= 1)
 natural = _number(int, "an integer of at least 0", lambda value: value >= 0)
+port = _number(int, "from 1 to 65535", lambda value: 0 < value < 2**16)
 threshold = _number(float, "above 0 and at most 1", lambda value: 0 < value <= 1)
 temperature = _number(float, "a number above 0", lambda value: 0 < value < math.inf)
 

@@ -55,9 +55,9 @@ class PagedModel(ContinuousMixin):
         config.num_hidden_layers = sum(map(len, slots_of_layers(model.config, settings["num_decoder_steps"])))
         config.num_attention_heads, config.head_dim = model.config.num_attention_heads, model.config.attention_head_size
         config.num_key_value_heads = model.config.num_key_value_heads or config.num_attention_heads
-        for name in ("vocab_size", "hidden_size", "eos_token_id"):
-            setattr(config, name, getattr(model.config, name))
-        vars(self).update(served=model.eval(), settings=settings, config=config)
+        for name in ("vocab_size", "hidden_size", "eos_token_id", "max_position_embeddings"):
+            setattr(config, name, getattr(model.config, name, None))
+        self.__dict__.update(served=model.eval(), settings=settings, config=config)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("served"), name)

@@ -58,7 +58,8 @@ class Scheduled(Packed):
 
 def slots_of_layers(config: UniversalTransformerConfig, steps: int) -> list[range]:
     """The slots of each of `cache_depths`' layers, numbered as `Block` does."""
-    depths, layers, first = cache_depths(config, steps), [], 0
+    depths, first = cache_depths(config, steps), 0
+    layers: list[range] = []
     for size in (config.num_prelude_layers, config.layers_per_step, config.num_coda_layers, config.num_coda_layers):
         if size and len(layers) < len(depths):
             end = first + size * depths[len(layers)][0]
@@ -96,7 +97,8 @@ def run_in_engine(
     return fields["last_hidden_state"][:, 0]
 
 
-class _NoNeighbours(NamedTuple):
+@dataclass
+class _NoNeighbours:
     transition: str
 
     def slide(self, *args: Any, **kwargs: Any) -> NoReturn:

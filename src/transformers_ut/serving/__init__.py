@@ -1,0 +1,1 @@
+"""Serving over HTTP, by Transformers' own server or by vLLM."""
