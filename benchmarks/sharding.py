@@ -1,0 +1,53 @@
+"""A rank's peak memory while FSDP2 trains a block of 8 layers. Start it with `torchrun --nproc-per-node 2`, on Linux.
+
+`--unit Recurrence` shards the whole loop as one, for comparison.
+"""
+
+import argparse
+import ctypes
+import os
+import re
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+from transformers_ut import UniversalTransformerConfig, UniversalTransformerForCausalLM
+
+SHAPE = {"vocab_size": 1000, "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+M_MMAP_THRESHOLD = -3
+
+
+def megabytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) // 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--unit", help="the class to shard; by default, the one that the model names")
+    unit = parser.parse_args().unit
+    ctypes.CDLL("libc.so.6").mallopt(M_MMAP_THRESHOLD, 2**16)  # Freed tensors go back to the system at once.
+    dist.init_process_group("gloo")
+    empty = megabytes("VmRSS")
+    config = UniversalTransformerConfig(**SHAPE, layers_per_step=8, num_decoder_steps=4, halting="none")
+    model = UniversalTransformerForCausalLM(config).train()
+    for module in list(model.modules()):
+        if type(module).__name__ in ([unit] if unit else model._no_split_modules):
+            fully_shard(module)
+    fully_shard(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
+    Path("/proc/self/clear_refs").write_text("5")  # The peak counts from here.
+    for _ in range(2):
+        ids = torch.randint(3, 1000, (1, 32))
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    weights, peak = model.num_parameters() * 4 // 2**20, megabytes("VmHWM") - empty
+    print(f"rank {dist.get_rank()}: {weights} MiB of weights in all, and a peak of {peak} MiB", flush=True)
+    dist.barrier()
+    os._exit(0)  # Gloo can deadlock with the interpreter's lock while a process group is freed.
+
+
+if __name__ == "__main__":
+    main()
