@@ -214,7 +214,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
         ours = {*_FIELDS, *_settings_of_parts()}
         given = {name: kwargs.pop(name) for name in ours & kwargs.keys()}
         if config_dict.get("transformers_version"):
-            config_dict = _as_loaded(config_dict, given)
+            config_dict = as_loaded(config_dict, given)
         result = super().from_dict({**config_dict, **given}, **kwargs)
         config = result[0] if isinstance(result, tuple) else result
         if config.transformers_version:
@@ -386,7 +386,7 @@ def _is_ours(part: Any) -> bool:
     )
 
 
-def _as_loaded(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def as_loaded(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """A saved config without its idle keys, so that one which `given` brings into play starts from its default."""
     if saved.get("format_version", 1) == 1:
         saved = {"halted_keys": "projected", **saved}

@@ -16,6 +16,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS
 
 from .. import UniversalTransformerConfig
 from .. import modeling_universal_transformer as models
+from ..configuration_universal_transformer import as_loaded
 from ..data.configs import read_config
 from ..data.tokenization import end_texts, open_tokenizer
 from ..errors import UsageError, gist
@@ -73,7 +74,7 @@ def open_model(
     if isinstance(dtype := saved.get("dtype"), str) and not isinstance(getattr(torch, dtype, None), torch.dtype):
         raise UsageError(f"The config in {name} cannot be used: {dtype!r} is not a dtype.")
     with _blaming(f"The config in {name} cannot be used{given}", ValueError, StrictDataclassError):
-        config = UniversalTransformerConfig.from_dict(saved | changes)
+        config = UniversalTransformerConfig.from_dict(as_loaded(saved, changes) | changes)
     if (path := Path(name, GENERATION_CONFIG_NAME)).exists():  # Transformers would go on without a damaged one
         with _blaming(f"{path} is damaged", OSError, TypeError, ValueError):
             generation = GenerationConfig.from_pretrained(name)
