@@ -145,6 +145,7 @@ def test_a_halting_rule_starts_at_full_depth(halting, source):
         ({"embedding_size": 8}, {}, "word_embeddings.weight has the shape (24, 6)"),
         ({}, {"halting": "basic"}, "`halting` must be one of"),
         ({}, {"layers_per_step": 1}, "`layers_per_step` applies to Llama, T5"),
+        ({}, {"haltng": "act"}, "`haltng` applies to no family"),
     ],
 )
 def test_what_cannot_convert_is_refused_by_name(changes, options, message, source):

@@ -134,7 +134,7 @@ def test_the_card_names_the_source_and_its_licence(hub, tmp_path):
     card = ModelCard.load(tmp_path / "out" / "README.md")
     assert (card.data.base_model, card.data.license, card.data.license_name) == ("them/base", "other", "<b>own</b>")
     assert "its licence, `<b>own</b>`" in card.text and "needs fine-tuning" in card.text
-    assert "convert them/base --output out --layers-per-step 1 --num-prelude-layers 1 --num-coda-layers 1" in card.text
+    assert "convert them/base --output out --num-prelude-layers 1 --num-coda-layers 1 --layers-per-step 1" in card.text
     assert (tmp_path / "out" / "LICENSE").read_text() == "The terms."
 
     for _ in range(2):

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AlbertConfig, PreTrainedModel
 
 from .. import (
@@ -18,7 +19,7 @@ from .. import (
 from ..errors import UsageError
 from .folding import halting_fields, halting_unit
 from .source import Source
-from .weights import OUTPUT_LAYER, State, Weights, in_turn, under
+from .weights import EMBEDDING, OUTPUT_LAYER, State, Weights, blank, under
 
 KINDS = {"albert": AlbertConfig}
 _HEADS: dict[str, Any] = {
@@ -31,6 +32,30 @@ _HEADS: dict[str, Any] = {
 }
 _FIXED = {"num_hidden_groups": 1, "position_embedding_type": "absolute"}
 _FUSED = {"gelu_new": "gelu_pytorch_tanh"}  # the same function, in one kernel in place of eight
+# Its names for our modules.
+_ENCODER = {
+    "embed_tokens": "embeddings.word_embeddings",
+    "embed_types": "embeddings.token_type_embeddings",
+    "recurrence.coordinates.position.table": "embeddings.position_embeddings",
+    "recurrence.entry.0": "embeddings.LayerNorm",
+    "recurrence.entry.1": "encoder.embedding_hidden_mapping_in",
+}
+_LAYER = {
+    "self_attn.q_proj": "attention.query",
+    "self_attn.k_proj": "attention.key",
+    "self_attn.v_proj": "attention.value",
+    "self_attn.out_proj": "attention.dense",
+    "self_attn_norm": "attention.LayerNorm",
+    "transition.fc1": "ffn",
+    "transition.fc2": "ffn_output",
+    "transition_norm": "full_layer_layer_norm",
+}
+_HEAD = {
+    "classifier": "classifier",
+    "qa_outputs": "qa_outputs",
+    "transform.0": "predictions.dense",
+    "transform.2": "predictions.LayerNorm",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -53,16 +78,21 @@ def from_albert(name: str | os.PathLike[str], *, halting: str = "none") -> PreTr
     config, weights = _config(source, halting), source.weights
     body = "albert." if any(key.startswith("albert.") for key in weights.left) else ""
 
-    encoder = _encoder(weights, config, body)
-    if kind is UniversalTransformerEncoderModel:
-        state = under("encoder", encoder)
-    else:
-        state = under("model.encoder", encoder) | _head(kind, weights, config, encoder)
+    wanted, stack = blank(kind, config), "encoder" if kind is UniversalTransformerEncoderModel else "model.encoder"
+    state = weights.modules(wanted, under(stack, _ENCODER), body) | weights.modules(wanted, _HEAD)
+    for number in range(config.layers_per_step):
+        layer = f"{body}encoder.albert_layer_groups.0.albert_layers.{number}."
+        state |= weights.modules(wanted, under(f"{stack}.recurrence.layers.{number}", _LAYER), layer)
+    state |= under(f"{stack}.recurrence", halting_unit(config))
     if kind is UniversalTransformerForMaskedLM:
+        state |= _output_layer(weights, config, state[EMBEDDING])
         config.tie_word_embeddings = OUTPUT_LAYER not in state
+    if kind is UniversalTransformerForSequenceClassification or f"{body}pooler.weight" in weights.left:
+        state |= weights.modules(wanted, {"pooler": "pooler"}, body)
+    else:
+        state |= under("pooler", _new_pooler(source.config))
     weights.left.pop(f"{body}embeddings.position_ids", None)  # 0, 1, 2 ...
     weights.leave_out([key for key in weights.left if key.startswith("sop_classifier.")], "which only pretraining uses")
-    state |= under("pooler", _pooler(source, f"{body}pooler", kind is UniversalTransformerForSequenceClassification))
     if halting == "confidence":
         logger.warning("Its head has learnt to read the last step only. Fine-tune it before trusting an earlier one.")
     return weights.build(kind, config, state)
@@ -101,65 +131,14 @@ def _config(source: Source, halting: str) -> UniversalTransformerConfig:
     )
 
 
-def _encoder(weights: Weights, config: Any, body: str) -> State:
-    size = config.embedding_size
-    tables = {
-        "embed_tokens": ("word", config.vocab_size),
-        "embed_types": ("token_type", config.type_vocab_size),
-        "recurrence.coordinates.position.table": ("position", config.max_position_embeddings),
-    }
-    state = {
-        f"{ours}.weight": weights.take(f"{body}embeddings.{theirs}_embeddings.weight", rows, size)
-        for ours, (theirs, rows) in tables.items()
-    }
-    group = f"{body}encoder.albert_layer_groups.0.albert_layers"
-    loop = in_turn("layers", (_layer(weights, config, f"{group}.{n}") for n in range(config.layers_per_step)))
-    loop |= under("entry.0", weights.module(f"{body}embeddings.LayerNorm", size))
-    loop |= under("entry.1", weights.module(f"{body}encoder.embedding_hidden_mapping_in", config.hidden_size, size))
-    return state | under("recurrence", loop | halting_unit(config))
-
-
-def _layer(weights: Weights, config: UniversalTransformerConfig, prefix: str) -> State:
-    width, inner = config.hidden_size, config.intermediate_size
-    modules = {
-        "self_attn.q_proj": ("attention.query", (width, width)),
-        "self_attn.k_proj": ("attention.key", (width, width)),
-        "self_attn.v_proj": ("attention.value", (width, width)),
-        "self_attn.out_proj": ("attention.dense", (width, width)),
-        "self_attn_norm": ("attention.LayerNorm", (width,)),
-        "transition.fc1": ("ffn", (inner, width)),
-        "transition.fc2": ("ffn_output", (width, inner)),
-        "transition_norm": ("full_layer_layer_norm", (width,)),
-    }
-    state: State = {}
-    for ours, (theirs, shape) in modules.items():
-        state |= under(ours, weights.module(f"{prefix}.{theirs}", *shape))
-    return state
-
-
-def _head(kind: type, weights: Weights, config: Any, encoder: State) -> State:
-    width = config.hidden_size
-    if kind is UniversalTransformerForMaskedLM:
-        return _word_head(weights, config, encoder)
-    if kind is UniversalTransformerForQuestionAnswering:
-        return under("qa_outputs", weights.module("qa_outputs", 2, width))
-    return under("classifier", weights.module("classifier", config.num_labels, width))
-
-
-def _pooler(source: Source, name: str, required: bool) -> State:
+def _new_pooler(albert: AlbertConfig) -> State:
     """Where ALBERT would draw one on each loading, it is drawn once: a LoRA adapter is saved without the pooler."""
-    width = source.config.hidden_size
-    if required or f"{name}.weight" in source.weights.left:
-        return source.weights.module(name, width, width)
-    noise = torch.randn(width, width, generator=torch.Generator().manual_seed(0))
-    return {"weight": noise * source.config.initializer_range, "bias": torch.zeros(width)}
+    noise = torch.randn(albert.hidden_size, albert.hidden_size, generator=torch.Generator().manual_seed(0))
+    return {"weight": noise * albert.initializer_range, "bias": torch.zeros(albert.hidden_size)}
 
 
-def _word_head(weights: Weights, config: Any, encoder: State) -> State:
-    state = under("transform.0", weights.module("predictions.dense", config.embedding_size, config.hidden_size))
-    state |= under("transform.2", weights.module("predictions.LayerNorm", config.embedding_size))
-    table = encoder["embed_tokens.weight"]
-    state |= weights.output_layer("predictions.decoder.weight", table, required=not config.tie_word_embeddings)
+def _output_layer(weights: Weights, config: UniversalTransformerConfig, table: Tensor) -> State:
+    state = weights.output_layer("predictions.decoder.weight", table, required=not config.tie_word_embeddings)
     # The published files hold two different biases, and Transformers computes with the decoder's.
     bias = "predictions.decoder.bias" if "predictions.decoder.bias" in weights.left else "predictions.bias"
     state["lm_head.bias"] = weights.take(bias, config.vocab_size)

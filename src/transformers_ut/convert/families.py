@@ -3,7 +3,7 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from transformers import PreTrainedModel
@@ -19,39 +19,26 @@ from .licence import licence_files, origin_of
 from .source import model_type, read_tokenizer
 from .tensor2tensor import from_tensor2tensor
 
-_Converter = Callable[..., PreTrainedModel]
-
-_CONVERTERS: dict[str, _Converter] = {
-    "ALBERT": albert.from_albert,
-    "Llama": llama.from_llama,
-    "T5": t5.from_t5,
-    "looped models": looped.from_looped,
-    "tensor2tensor": from_tensor2tensor,
+# Each family's converter, and the model types that it takes.
+_FAMILIES: dict[str, tuple[Callable[..., PreTrainedModel], Iterable[str]]] = {
+    "ALBERT": (albert.from_albert, albert.KINDS),
+    "Llama": (llama.from_llama, llama.KINDS),
+    "T5": (t5.from_t5, t5.KINDS),
+    "looped models": (looped.from_looped, looped.KINDS),
+    "tensor2tensor": (from_tensor2tensor, ()),
 }
-_KINDS = {"ALBERT": albert.KINDS, "Llama": llama.KINDS, "T5": t5.KINDS, "looped models": looped.KINDS}
 
 logger = logging.getLogger(__name__)
 
 
-def convert(
-    source: str | os.PathLike[str],
-    output: str | os.PathLike[str],
-    *,
-    layers_per_step: int | None = None,
-    num_prelude_layers: int | None = None,
-    num_coda_layers: int | None = None,
-    fold: str | None = None,
-    halting: str | None = None,
-    target_space_id: int | None = None,
-) -> None:
+def convert(source: str | os.PathLike[str], output: str | os.PathLike[str], **options: int | str | None) -> None:
     """Convert a model, and save it with a card and with its tokenizer, if it has one.
 
     Args:
         source: A model that `from_albert`, `from_llama`, `from_looped` or `from_t5` takes, as a folder or a name on
             the Hub, or a tensor2tensor folder with `hparams.json`.
         output: A new or empty folder.
-        layers_per_step, num_prelude_layers, num_coda_layers, fold, halting, target_space_id: As in `from_albert`,
-            `from_llama`, `from_t5` and `from_tensor2tensor`. One that the source's function lacks is refused.
+        options: Keywords of the source's function, such as `layers_per_step` or `halting`. Any other is refused.
 
     Raises:
         ValueError: The source cannot be converted, or `output` is in use. Nothing has been written.
@@ -60,22 +47,14 @@ def convert(
     source, output = os.path.expanduser(source), Path(output).expanduser()
     with claim(output):  # which clears what a killed conversion has left
         check_empty(output)
-    given = {
-        "layers_per_step": layers_per_step,
-        "num_prelude_layers": num_prelude_layers,
-        "num_coda_layers": num_coda_layers,
-        "fold": fold,
-        "halting": halting,
-        "target_space_id": target_space_id,
-    }
-    options = {name: value for name, value in given.items() if value is not None}
-    family = _family(source)
+    options, family = {name: value for name, value in options.items() if value is not None}, _family(source)
     for name in options:
-        takers = [other for other, each in _CONVERTERS.items() if name in inspect.signature(each).parameters]
+        takers = [other for other, (each, _) in _FAMILIES.items() if name in inspect.getfullargspec(each).kwonlyargs]
         if family not in takers:
+            takers = takers or ["no family"]
             raise UsageError(f"`{name}` applies to {', '.join(takers)}, but {source} is of the family {family}.")
 
-    model = _CONVERTERS[family](source, **options)
+    model = _FAMILIES[family][0](source, **options)
     tokenizer = None if family == "tensor2tensor" else read_tokenizer(source)
     origin = origin_of(source)
     model.config.converted_from = origin  # A card is left behind by `save_pretrained` and `push_to_hub`.
@@ -94,5 +73,5 @@ def _family(source: str) -> str:
         return "tensor2tensor"
     if Path(source).is_dir() and not (Path(source) / CONFIG_NAME).exists():
         raise UsageError(f"{source} has neither a {CONFIG_NAME} nor tensor2tensor's {HPARAMS}.")
-    families = {kind: family for family, kinds in _KINDS.items() for kind in kinds}
+    families = {kind: family for family, (_, kinds) in _FAMILIES.items() for kind in kinds}
     return families[model_type(source, read_config(source), families)]

@@ -8,13 +8,20 @@ from transformers import LlamaConfig, MistralConfig, Olmo2Config, Qwen2Config, Q
 
 from .. import UniversalTransformerConfig, UniversalTransformerForCausalLM
 from ..errors import UsageError
+from ..model.layer import Layer
 from .folding import block_of, block_size, halting_fields, halting_unit
 from .source import Source
-from .weights import OUTPUT_LAYER, State, in_turn, under
+from .weights import OUTPUT_LAYER, State, blank, in_turn, under
 
 KINDS = {kind.model_type: kind for kind in (LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config, Olmo2Config)}
 _LAYERS = {"qwen3": {"qk_norm": "head"}, "olmo2": {"qk_norm": "full", "norm_position": "output"}}
-# Their names for our norms, by `norm_position`.
+# Their names for our modules. Those of the norms go by `norm_position`.
+_MODULES = {f"self_attn.{name}": f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "q_norm", "k_norm")} | {
+    "self_attn.out_proj": "self_attn.o_proj",
+    "transition.fc1": "mlp.gate_proj",
+    "transition.up": "mlp.up_proj",
+    "transition.fc2": "mlp.down_proj",
+}
 _NORMS = {
     "pre": {"self_attn_norm": "input_layernorm", "transition_norm": "post_attention_layernorm"},
     "output": {"self_attn_norm": "post_attention_layernorm", "transition_norm": "post_feedforward_layernorm"},
@@ -126,47 +133,24 @@ def _rotary_scaling(source: Source) -> dict[str, Any] | None:
     return scaling
 
 
-def _biased(source: Source) -> list[str]:
-    """The dense layers that have a bias. A switch counts only in a family that has it."""
+def _biased(source: Source) -> tuple[str, ...]:
+    """How our names start for the dense layers that have a bias. A switch counts only in a family that has it."""
     if source.type == "qwen2":
-        return ["q_proj", "k_proj", "v_proj"]
-    switches = {
-        "attention_bias": ["q_proj", "k_proj", "v_proj", "o_proj"],
-        "mlp_bias": ["gate_proj", "up_proj", "down_proj"],
-    }
-    on = [switch for switch in switches if hasattr(type(source.config), switch) and getattr(source.config, switch)]
-    return [name for switch in on for name in switches[switch]]
+        return ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    switches, llama = {"attention_bias": "self_attn.", "mlp_bias": "transition."}, source.config
+    return tuple(ours for switch, ours in switches.items() if hasattr(type(llama), switch) and getattr(llama, switch))
 
 
-def read_layers(source: Source, config: Any) -> list[State]:
-    return [_layer(source, config, f"model.layers.{number}") for number in range(source.config.num_hidden_layers)]
-
-
-def _layer(source: Source, config: Any, prefix: str) -> State:
-    weights, biased = source.weights, _biased(source)
-    width, inner, head = config.hidden_size, config.intermediate_size, config.attention_head_size
-    queries, keys = config.num_attention_heads * head, config.num_key_value_heads * head
-    norms = {ours: (theirs, width) for ours, theirs in _NORMS[config.norm_position].items()}
-    if config.qk_norm:
-        for name, size in (("self_attn.q_norm", queries), ("self_attn.k_norm", keys)):
-            norms[name] = (name, head if config.qk_norm == "head" else size)
-    state = {
-        f"{ours}.weight": weights.take(f"{prefix}.{theirs}.weight", size) for ours, (theirs, size) in norms.items()
-    }
-    modules = {
-        "self_attn.q_proj": ("self_attn.q_proj", (queries, width)),
-        "self_attn.k_proj": ("self_attn.k_proj", (keys, width)),
-        "self_attn.v_proj": ("self_attn.v_proj", (keys, width)),
-        "self_attn.out_proj": ("self_attn.o_proj", (width, queries)),
-        "transition.fc1": ("mlp.gate_proj", (inner, width)),
-        "transition.up": ("mlp.up_proj", (inner, width)),
-        "transition.fc2": ("mlp.down_proj", (width, inner)),
-    }
-    for ours, (theirs, shape) in modules.items():
-        dense = weights.module(f"{prefix}.{theirs}", *shape, bias=theirs.partition(".")[2] in biased)
-        # We have a bias in every dense layer or in none.
-        state |= under(ours, {"bias": torch.zeros(shape[0])} | dense if biased else dense)
-    return state
+def read_layers(source: Source, config: UniversalTransformerConfig) -> list[State]:
+    wanted, names = blank(Layer, config, True), _MODULES | _NORMS[config.norm_position]
+    # We have a bias in every dense layer or in none.
+    lacking = [name for name in wanted if name.endswith(".bias") and not name.startswith(_biased(source))]
+    zeros = {name: wanted.pop(name).shape for name in lacking}
+    return [
+        source.weights.modules(wanted, names, f"model.layers.{number}.")
+        | {name: torch.zeros(shape) for name, shape in zeros.items()}
+        for number in range(source.config.num_hidden_layers)
+    ]
 
 
 def language_model(

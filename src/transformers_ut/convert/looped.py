@@ -13,7 +13,7 @@ from ..configuration_universal_transformer import check_count
 from ..errors import UsageError
 from .llama import decoder_config, language_model, read_layers
 from .source import TOKEN_IDS, Source, read_tokenizer
-from .weights import State, Weights, in_turn, under
+from .weights import State, Weights, blank, in_turn, under
 
 _OURO_ENTROPY_WEIGHT = 0.05  # as in the later stages of its training
 _NANBEIGE_EXTENSIONS = (
@@ -101,8 +101,8 @@ def _ouro(source: Source) -> UniversalTransformerForCausalLM:
         halting_threshold=1.0,
         ponder_weight=_OURO_ENTROPY_WEIGHT,
     )
-    gate = under("halting.unit", source.weights.module("model.early_exit_gate", 1, config.hidden_size))
-    return language_model(source, config, gate | in_turn("layers", read_layers(source, config)))
+    gate = source.weights.modules(blank(config.part("halting"), config), {"unit": "model.early_exit_gate"})
+    return language_model(source, config, under("halting", gate) | in_turn("layers", read_layers(source, config)))
 
 
 def _nanbeige(source: Source) -> UniversalTransformerForCausalLM:

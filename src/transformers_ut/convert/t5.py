@@ -7,11 +7,12 @@ from transformers import MT5Config, T5Config
 
 from .. import UniversalTransformerConfig, UniversalTransformerForSeq2SeqLM
 from ..errors import UsageError
+from ..model.layer import Layer
 from ..model.parts.positions import RelativeBias
 from .folding import block_of, block_size, halting_fields, halting_unit
 from .rescaling import fit_float16
 from .source import Source
-from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, under
+from .weights import EMBEDDING, OUTPUT_LAYER, STACKS, State, Weights, blank, under
 
 KINDS = {"t5": T5Config, "mt5": MT5Config}
 _FIXED = {
@@ -105,25 +106,19 @@ def _stack(weights: Weights, config: UniversalTransformerConfig, stack: str, dep
         "coordinates.relative.table.weight": weights.take(bias, RelativeBias.buckets, config.num_attention_heads),
         "final_norm.weight": weights.take(f"{stack}.final_layer_norm.weight", config.hidden_size),
     }
-    layers = [_layer(weights, config, f"{stack}.block.{number}.layer", stack == "decoder") for number in range(depth)]
+    layers = [_layer(weights, config, f"{stack}.block.{number}.layer.", stack == "decoder") for number in range(depth)]
     block = block_of(dict(enumerate(layers)), config.layers_per_step, fold, f"The {stack}'s block is T5's")
     return state | block | halting_unit(config)
 
 
-def _layer(weights: Weights, config: UniversalTransformerConfig, prefix: str, cross_attention: bool) -> State:
-    width, inner = config.hidden_size, config.num_attention_heads * config.attention_head_size
-    attentions = {"self_attn": "SelfAttention"} | ({"cross_attn": "EncDecAttention"} if cross_attention else {})
-    state = {}
-    for number, ours in enumerate([*attentions, "transition"]):
-        state[f"{ours}_norm.weight"] = weights.take(f"{prefix}.{number}.layer_norm.weight", width)
-    for number, (ours, theirs) in enumerate(attentions.items()):
-        scope = f"{prefix}.{number}.{theirs}"
-        for part in "qkv":
-            state[f"{ours}.{part}_proj.weight"] = weights.take(f"{scope}.{part}.weight", inner, width)
-        state[f"{ours}.q_proj.weight"] *= config.attention_head_size**0.5  # T5 does not scale its scores
-        state[f"{ours}.out_proj.weight"] = weights.take(f"{scope}.o.weight", width, inner)
-    dense = f"{prefix}.{len(attentions)}.DenseReluDense"
-    for ours, theirs in ({"fc1": "wi_0", "up": "wi_1"} if config.transition == "gated" else {"fc1": "wi"}).items():
-        state[f"transition.{ours}.weight"] = weights.take(f"{dense}.{theirs}.weight", config.intermediate_size, width)
-    state["transition.fc2.weight"] = weights.take(f"{dense}.wo.weight", width, config.intermediate_size)
-    return state
+def _layer(weights: Weights, config: UniversalTransformerConfig, prefix: str, decodes: bool) -> State:
+    last = 1 + decodes  # It numbers its sublayers.
+    names = {"transition_norm": f"{last}.layer_norm"}
+    for number, (ours, theirs) in enumerate((("self_attn", "SelfAttention"), ("cross_attn", "EncDecAttention"))):
+        names[f"{ours}_norm"] = f"{number}.layer_norm"
+        names |= {f"{ours}.{part}_proj": f"{number}.{theirs}.{part[0]}" for part in ("q", "k", "v", "out")}
+    for ours, theirs in (("fc1", "wi_0" if config.transition == "gated" else "wi"), ("up", "wi_1"), ("fc2", "wo")):
+        names[f"transition.{ours}"] = f"{last}.DenseReluDense.{theirs}"
+    state = weights.modules(blank(Layer, config, decodes), names, prefix)
+    scale = config.attention_head_size**0.5  # T5 does not scale its scores
+    return {name: x * scale if name.endswith("q_proj.weight") else x for name, x in state.items()}

@@ -1,11 +1,11 @@
 """Keeps account of another model's tensors, so that each is used or named, and builds our model from them."""
 
 import logging
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import UniversalTransformerConfig
@@ -43,10 +43,14 @@ class Weights:
         self.precision = torch.promote_types(self.precision or tensor.dtype, tensor.dtype)
         return tensor.to(self.precision)
 
-    def module(self, name: str, *shape: int, bias: bool = True) -> State:
-        """A dense layer or a norm."""
-        state = {"weight": self.take(f"{name}.weight", *shape)}
-        return state | {"bias": self.take(f"{name}.bias", shape[0])} if bias else state
+    def modules(self, wanted: State, names: Mapping[str, str], prefix: str = "") -> State:
+        """Those of the `wanted` tensors, in their shapes, for whose module `names` has the source's name."""
+        state = {}
+        for name, tensor in wanted.items():
+            module, _, kind = name.rpartition(".")
+            if module in names:
+                state[name] = self.take(f"{prefix}{names[module]}.{kind}", *tensor.shape)
+        return state
 
     def output_layer(self, name: str, table: Tensor, required: bool) -> State:
         """Nothing if it is the embedding table. As in Transformers, a tensor of its own outweighs the config's tie."""
@@ -70,14 +74,20 @@ def some(names: Iterable[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def under(prefix: str, state: State) -> State:
-    return {f"{prefix}.{name}": tensor for name, tensor in state.items()}
+def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}.{name}": value for name, value in named.items()}
 
 
 def in_turn(prefix: str, layers: Iterable[State]) -> State:
     return {
         f"{prefix}.{number}.{name}": tensor for number, layer in enumerate(layers) for name, tensor in layer.items()
     }
+
+
+def blank(kind: Callable[..., nn.Module], *arguments: object) -> State:
+    """The names and the shapes of a module's tensors, which take no memory."""
+    with torch.device("meta"):
+        return kind(*arguments).state_dict()
 
 
 def build(kind: type[Model], config: UniversalTransformerConfig, state: State) -> Model:
