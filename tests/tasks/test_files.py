@@ -9,6 +9,7 @@ from datasets import Dataset
 from tests import tiny
 from tests.tasks.conftest import write
 from transformers_ut.data import DataError
+from transformers_ut.inference.heads.base import Output
 from transformers_ut.tasks import agreement
 from transformers_ut.tasks.agreement import Agreement
 from transformers_ut.tasks.babi import Babi
@@ -66,7 +67,7 @@ def test_agreement_tests_only_on_rows_that_training_lacks(data):
 
 def test_balanced_accuracy_gives_a_constant_answer_one_half():
     rows = [{"label": label} for label in (1, 1, 1, 0)]
-    assert agreement.scores(torch.ones(4), rows) == {"accuracy": 0.75, "balanced_accuracy": 0.5}
+    assert agreement.scores([Output("plural", {})] * 4, rows) == {"accuracy": 0.75, "balanced_accuracy": 0.5}
 
 
 @torch.no_grad()

@@ -240,6 +240,8 @@ def test_a_finished_run_is_tested_later_kept_and_replaced_only_when_asked(tmp_pa
         ("copy", {"push_to_hub": True}, "`push_to_hub` cannot be set"),
         ("copy", {"ponder_warmup_steps": -1}, "`ponder_warmup_steps` must be at least 0"),
         ("copy", {"length": 0}, "`length` must be at least 1"),
+        ("copy", {"curriculum": 60}, "`curriculum` must be from 0 to 1"),
+        ("copy", {"repetitive": -0.5}, "`repetitive` must be from 0 to 1"),
         ("copy", {"length": "long"}, "`length` must be an integer"),
         ("copy", {"hiden_size": 8}, "`hiden_size` is neither"),
         ("copy", {"halting": "soon"}, "`halting` must be one of"),

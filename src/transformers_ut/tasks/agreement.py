@@ -3,31 +3,30 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
-import torch
-from datasets import Dataset
-from torch import Tensor
+import numpy as np
 from transformers import PreTrainedModel
 
-from ..card import pipeline_usage
-from ..data import DataError, train_tokenizer
+from ..data import DataError
 from ..inference.heads import Classifier
+from ..inference.heads.base import Output, mean_steps
 from . import sources
-from .task import Row, Task
+from .task import BATCH, Row, Task, new_tokenizer
 
 _TAGS = ("VBZ", "VBP")
 _LABELS = ("singular", "plural")
 _ATTRACTORS = range(6)
 
 
-def scores(predicted: Tensor, rows: Sequence[Row]) -> dict[str, float]:
+def scores(outputs: Sequence[Output], rows: Sequence[Row]) -> dict[str, float]:
     """Balanced accuracy is the mean over the two classes, so that always giving one answer scores 0.5."""
-    labels = torch.tensor([row["label"] for row in rows])
-    right = (predicted == labels).double()
-    balanced = fmean(right[labels == label].mean().item() for label in labels.unique())
-    return {"accuracy": right.mean().item(), "balanced_accuracy": balanced}
+    right = np.array([output.text == _LABELS[row["label"]] for output, row in zip(outputs, rows, strict=True)])
+    labels = np.array([row["label"] for row in rows])
+    balanced = fmean(right[labels == label].mean() for label in set(labels))
+    return {"accuracy": float(right.mean()), "balanced_accuracy": balanced}
 
 
 @dataclass
@@ -43,6 +42,7 @@ class Agreement(Task):
         "expects lower-case, tokenized text, with rare words replaced by their part of speech. The data is by Linzen, "
         "Dupoux and Goldberg 2016, from Wikipedia's text (CC BY-SA)."
     )
+    call = '"the keys to the house"'
     validated_by = "balanced accuracy"
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
@@ -61,39 +61,36 @@ class Agreement(Task):
         self.tests = {n: [row for row in rows if (row["text"], row["label"]) not in seen] for n, rows in tests.items()}
         if not any(self.tests.values()):
             raise DataError(f"{self.data} holds no numpred.test.1 or its like, with rows that training lacks.")
-        texts = Dataset.from_dict({"source": [row["text"] for row in training]})
-        self.tokenizer = train_tokenizer(texts, self.tokens, self.vocab_size)  # type: ignore[arg-type]
+        self.tokenizer = new_tokenizer([row["text"] for row in training], self.tokens, self.vocab_size)
         return {"vocab_size": len(self.tokenizer), "id2label": dict(enumerate(_LABELS))}
 
-    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        inputs = self.tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
-        return {**inputs, "labels": torch.tensor([row["label"] for row in rows])}
+    def encode(self, row: Row) -> Row:
+        return {**self.tokenizer(row["text"]), "labels": row["label"]}
 
     def validate(self, model: PreTrainedModel) -> float:
-        return scores(self.classify(model, self.validation), self.validation)["balanced_accuracy"]
+        return scores(self._outputs(model, self.validation), self.validation)["balanced_accuracy"]
 
     def test(self, model: PreTrainedModel) -> dict[str, Any]:
-        tests = {n: sorted(rows, key=lambda row: len(row["text"])) for n, rows in self.tests.items() if rows}
-        predicted = {n: self.classify(model, rows) for n, rows in tests.items()}
+        outputs = {n: self._outputs(model, rows) for n, rows in self.tests.items()}
         details = [
             {
                 "attractors": n,
                 "rows": len(rows),
-                **scores(predicted[n], rows),
+                **scores(outputs[n], rows),
                 "test_majority": max(fmean(row["label"] == label for row in rows) for label in (0, 1)),
-                "mean_steps": self.mean_steps(model, rows[:: -(-len(rows) // 1000)]),
+                "mean_steps": mean_steps(outputs[n], "ponder_steps"),
             }
-            for n, rows in tests.items()
+            for n, rows in self.tests.items()
+            if rows
         ]
-        overall = scores(torch.cat(list(predicted.values())), [row for rows in tests.values() for row in rows])
+        overall = scores([*chain(*outputs.values())], [*chain(*self.tests.values())])
         each = {f"accuracy_{detail['attractors']}": detail["accuracy"] for detail in details}
         return {**overall, **each, "by_attractors": details}
 
-    def usage(self, name: str) -> str:
-        return pipeline_usage(self.head.pipeline, name, '"the keys to the house"')
+    def _outputs(self, model: PreTrainedModel, rows: Sequence[Row]) -> list[Output]:
+        return list(self.head(model, self.tokenizer, BATCH).outputs(row["text"] for row in rows))
 
     def _read(self, name: str) -> list[Row]:
-        assert self.data
         if sources.is_dataset(self.data):
             raise DataError(f"{self.data} is not a folder. This task has no data set on the Hub: give its files.")
         if (path := sources.search(self.data, f"numpred.{name}")) is None:

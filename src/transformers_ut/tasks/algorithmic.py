@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from ..plots import Picture
 from ..plots.lengths import plot_lengths
 from .rows import generated, grown
-from .strings import Strings, accuracies, character_tokenizer
-from .task import Result, Row
+from .strings import Strings, accuracies
+from .task import Result, Row, new_tokenizer
 
 _BANDS = 10
 _PROBLEMS = {
@@ -58,7 +58,7 @@ class Algorithmic(Strings):
             alphabet = rng.sample(string.digits, rng.randint(2, 4) if rng.random() < self.repetitive else 10)
             return example(self.part, grown(self.length, at, self.curriculum), rng, alphabet)
 
-        self.tokenizer = character_tokenizer(string.digits + "+")
+        self.tokenizer = new_tokenizer([string.digits + "+"], "characters")
         self.training = generated(f"training {seed}", rows, make)
         self.validation = self._rows("validation", self.validation_rows, self.validation_length)
         return {"vocab_size": len(self.tokenizer)}

@@ -10,19 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..data import DataError, train_tokenizer
-from ..errors import UsageError
+from ..data import DataError
 from ..inference.heads import Classifier
 from ..model.validation import IGNORED
 from ..plots import Picture
 from ..plots.facts import plot_facts
 from . import sources
 from .matching import start_matching
-from .task import Result, Row, Task
+from .task import Result, Row, Task, new_tokenizer
 
 _PLACES = 16  # The most words in a fact. The last rows of the embedding table are a mask for each place.
 SOLVED = 0.05
@@ -91,8 +89,6 @@ class Babi(Task):
     perfect = 1.0
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
-        if not 0 <= self.matching <= 1:
-            raise UsageError(f"`matching` must be from 0 to 1, got {self.matching}.")
         name, _, variant = self.part.partition("-")
         training: list[Row] = []
         validation: list[Row] = []
@@ -110,8 +106,7 @@ class Babi(Task):
             if not (training and validation and self.tests[number]):
                 raise DataError(f"Task {number} in {self.data} has too few questions to train, validate and test on.")
         self.training, self.validation = training, sorted(validation, key=lambda row: len(row["lines"]))
-        texts = sorted({line for row in training for line in row["lines"]})
-        self.tokenizer = train_tokenizer(Dataset.from_dict({"source": texts}), "words")
+        self.tokenizer = new_tokenizer(sorted({line for row in training for line in row["lines"]}), "words")
         self._answers = {answer: at for at, answer in enumerate(sorted({row["answer"] for row in training}))}
         self._ids = cache(self._encode)
         return {"vocab_size": len(self.tokenizer) + _PLACES, "id2label": dict(enumerate(self._answers))}
@@ -175,8 +170,8 @@ class Babi(Task):
         return {"attention.png": plot_facts(title, row["lines"], row["supporting"], weights, steps)}
 
     def _error(self, model: PreTrainedModel, rows: Sequence[Row]) -> float:
-        answers = [model.config.id2label[label] for label in self.classify(model, rows).tolist()]
-        return fmean(answer != row["answer"] for answer, row in zip(answers, rows, strict=True))
+        wrong = [output.logits.argmax(-1) != batch["labels"] for batch, output in self.passes(model, rows)]
+        return fmean(torch.cat(wrong).tolist())
 
     def _encode(self, line: str) -> np.ndarray:
         ids = self.tokenizer(line, add_special_tokens=False).input_ids
@@ -185,11 +180,9 @@ class Babi(Task):
         return np.array(ids + [0] * (_PLACES - len(ids)))
 
     def _has_10k(self, number: int) -> bool:
-        assert self.data
         return sources.is_dataset(self.data) or bool(sources.search(self.data, f"en-10k/qa{number}_*_train.txt"))
 
     def _read(self, folder: str, number: int, split: str) -> list[Story]:
-        assert self.data
         if sources.is_dataset(self.data):
             return [
                 [(text, answer or None, list(map(int, ids))) for text, answer, ids in zip(*columns, strict=True)]

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from ..errors import UsageError
 from .rows import generated
-from .strings import Strings, accuracies, character_tokenizer
-from .task import Row
+from .strings import Strings, accuracies
+from .task import Row, new_tokenizer
 
 _RECALL = {"copy": lambda text: text, "double": lambda text: text * 2, "reverse": lambda text: text[::-1]}
 _OPERATIONS = {
@@ -102,7 +102,7 @@ class Execution(Strings):
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         if self.nesting > 25:
             raise UsageError(f"`nesting` must be at most 25, as variables have one letter; got {self.nesting}.")
-        self.tokenizer = character_tokenizer(_ALPHABET)
+        self.tokenizer = new_tokenizer([_ALPHABET], "characters")
         self.validation = self._hardest("validation", self.validation_rows)
         self._test = self._hardest("test", self.test_rows)
         held_out = {row["source"] for row in [*self.validation, *self._test]}

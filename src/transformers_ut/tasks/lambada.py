@@ -8,16 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from ..card import pipeline_usage
-from ..data import DataError, train_tokenizer
+from ..data import DataError
 from ..inference.heads import Causal
 from ..model.validation import IGNORED
 from . import sources
-from .task import Row, Task
+from .task import Row, Task, new_tokenizer
 
 _FILES = {
     "validation": "lambada_development_plain_text.txt",
@@ -41,13 +38,14 @@ class Lambada(Task):
         "It is a language model of novels, scored on the last words of LAMBADA's passages (Paperno et al. 2016). It "
         "expects lower-case, tokenized text, and may repeat passages of the novels, which may not be republished."
     )
+    call = '"she opened the", add_special_tokens=False, max_new_tokens=5'
     validated_by = "the mean log-probability of the target word"
 
     def load(self, rows: int, seed: int) -> dict[str, Any]:
         novels = self._novels()
         passages = {name: self._passages(name) for name in _FILES}
         sample = [" ".join(text.split()) for text in novels[:: -(-len(novels) // _TOKENIZER_NOVELS)]]
-        self.tokenizer = train_tokenizer(Dataset.from_dict({"source": sample}), "subwords", self.vocab_size)
+        self.tokenizer = new_tokenizer(sample, "subwords", self.vocab_size)
         ids = np.concatenate([np.array(self._encode(text), np.int32) for text in novels])
         if len(ids) < self.context:
             raise DataError(f"The novels in {self.data} have fewer tokens than `context` ({self.context}).")
@@ -59,13 +57,9 @@ class Lambada(Task):
         self._starts_word = torch.tensor([token.startswith(" ") for token in tokens])
         return {"vocab_size": len(self.tokenizer)}
 
-    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        ids = [torch.tensor(row["ids"], dtype=torch.int64) for row in rows]
-        labels = pad_sequence(ids, batch_first=True, padding_value=IGNORED)
-        inputs = {"input_ids": labels.clamp(min=0), "attention_mask": (labels != IGNORED).long()}
-        for at, row in enumerate(rows):
-            labels[at, : row.get("target", 0)] = IGNORED
-        return {**inputs, "labels": labels}
+    def encode(self, row: Row) -> Row:
+        start = row.get("target", 0)  # A passage is scored on its last word.
+        return {"input_ids": row["ids"], "labels": [IGNORED] * start + row["ids"][start:]}
 
     def validate(self, model: PreTrainedModel) -> float:
         return -math.log(self._scores(model, self.validation)["perplexity"])
@@ -78,9 +72,6 @@ class Lambada(Task):
             for measure, value in self._scores(model, rows).items()
         }
         return {**scores, "mean_steps": self.mean_steps(model, tests["test"][::5])}
-
-    def usage(self, name: str) -> str:
-        return pipeline_usage(self.head.pipeline, name, '"she opened the", add_special_tokens=False, max_new_tokens=5')
 
     def _scores(self, model: PreTrainedModel, rows: Sequence[Row]) -> dict[str, float]:
         """A word's probability is that of its pieces, times that of a new word starting after them."""
@@ -108,7 +99,6 @@ class Lambada(Task):
         return sorted(rows, key=lambda row: len(row["ids"]))
 
     def _novels(self) -> list[str]:
-        assert self.data
         if sources.is_dataset(self.data):
             return sources.dataset(self.data, None, "train", "text")["text"][:]
         files = sorted(sources.find(self.data, "train-novels").rglob("*.txt"))
@@ -117,7 +107,6 @@ class Lambada(Task):
         return [file.read_text(encoding="utf-8", errors="replace") for file in files]
 
     def _passages(self, name: str) -> list[str]:
-        assert self.data
         if sources.is_dataset(self.data):  # The Hub's copy has no control set.
             return [] if name == "control" else sources.dataset(self.data, None, name, "text")["text"][:]
         return sources.lines(sources.find(self.data, _FILES[name]))

@@ -8,9 +8,8 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from .rows import generated, grown
-from .strings import character_tokenizer
 from .tagging import Tagging
-from .task import Row
+from .task import Row, new_tokenizer
 
 _TEST_FACTORS = (1, 2, 10)
 
@@ -55,7 +54,7 @@ class NeuralGpu(Tagging):
         def make(rng: random.Random, at: float) -> Row:
             return example(self.part, rng.randint(1, grown(self.bits, at, self.curriculum)), rng, self.long_carries)
 
-        self.tokenizer = character_tokenizer("01+")
+        self.tokenizer = new_tokenizer(["01+"], "characters")
         self.training = generated(f"training {seed}", rows, make)
         half = -(-self.validation_rows // 2)
         self.validation = self.rows("validation", half, self.bits) + self.rows("validation", half, self.bits * 3 // 2)

@@ -8,9 +8,8 @@ from typing import Any
 
 from ..plots.depth import PARITY
 from .rows import generated, grown
-from .strings import character_tokenizer
 from .tagging import ThinkLonger
-from .task import Row
+from .task import Row, new_tokenizer
 
 
 def example(bits: int, rng: random.Random) -> Row:
@@ -34,7 +33,7 @@ class Parity(ThinkLonger):
         def make(rng: random.Random, at: float) -> Row:
             return example(grown(self.bits, at, self.curriculum), rng)
 
-        self.tokenizer = character_tokenizer(self.labels)
+        self.tokenizer = new_tokenizer([self.labels], "characters")
         self.tokenizer.backend_tokenizer.post_processor = None  # No end token, so that tokens and bits are the same.
         self.training = generated(f"training {seed}", rows, make)
         self.validation = self.rows("validation", self.validation_rows, 2 * self.bits)

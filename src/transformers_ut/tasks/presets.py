@@ -1,7 +1,7 @@
 """Turns a task's name, a preset and the user's settings into the runs to make."""
 
 from collections.abc import Iterable
-from dataclasses import Field, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -88,10 +88,6 @@ def plan(
     return runs
 
 
-def own_fields(task: str) -> tuple[Field[Any], ...]:
-    return fields(TASKS[task])[len(fields(Task)) :]
-
-
 def _read(task: str, preset: str) -> dict[str, Any]:
     built_in = {path.stem.removeprefix(f"{task}-"): path for path in sorted(_FOLDER.glob(f"{task}-*.yaml"))}
     path = built_in.get(preset, Path(preset).expanduser())
@@ -123,10 +119,12 @@ def _run(task: str, part: str, model: str, seed: int, settings: dict[str, Any]) 
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise UsageError(f"`seeds` must be integers from 0 to 2**32 - 1, got {seed!r}.")
     options = {}
-    for field in own_fields(task):
+    for field in fields(TASKS[task])[len(fields(Task)) :]:
         value = options[field.name] = convert(field.name, settings.pop(field.name, field.default), field.type)
         if field.type is int and value < 1:
             raise UsageError(f"`{field.name}` must be at least 1, got {value}.")
+        if field.type is float and not 0 <= value <= 1:  # Each is a share.
+            raise UsageError(f"`{field.name}` must be from 0 to 1, got {value}.")
     warmup = convert("ponder_warmup_steps", settings.pop("ponder_warmup_steps", 0), int)
     if warmup < 0:
         raise UsageError(f"`ponder_warmup_steps` must be at least 0, got {warmup}.")

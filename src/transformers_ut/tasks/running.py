@@ -67,7 +67,7 @@ def reproduce(
     code = {"preset": Path(preset).stem, **record.software()}  # training may outlast a commit
     for run in runs:
         about = {"command": record.command(run, os.fspath(preset), source, settings), **code}
-        job = TaskJob(kind(run.part, source, **run.options), run, output / run.folder, about, not validation_only)
+        job = TaskJob(kind(run.part, source or "", **run.options), run, output / run.folder, about, not validation_only)
         results += filter(None, [job.result(overwrite)])
     tested = [result for result in record.results_in(output) if result["task"] == runs[0].task and "test" in result]
     if results and tested:

@@ -3,31 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-from datasets import Dataset
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from ..card import pipeline_usage
-from ..data import train_tokenizer
 from ..inference.heads import Seq2Seq
 from ..inference.heads.base import decode
 from ..inference.metrics import ExactMatch, TokenAccuracy
-from ..model.validation import IGNORED
 from .task import BATCH, Row, Task
-
-
-def character_tokenizer(alphabet: str) -> PreTrainedTokenizerBase:
-    return train_tokenizer(Dataset.from_dict({"source": [alphabet]}), "characters")
-
-
-def collate_pairs(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Row]) -> dict[str, Tensor]:
-    """The tokenizer's own padding takes longer than a small model's update on a GPU."""
-    sides = (tokenizer([row[side] for row in rows]).input_ids for side in ("source", "target"))
-    source, target = (pad_sequence(list(map(torch.tensor, ids)), True, IGNORED) for ids in sides)
-    real = source != IGNORED
-    return {"input_ids": source.where(real, tokenizer.pad_token_id), "attention_mask": real.long(), "labels": target}
 
 
 def accuracies(rows: Sequence[Row], outputs: Sequence[str]) -> dict[str, float]:
@@ -50,8 +31,8 @@ class Strings(Task):
         """Where an output that does not end is cut. It is past the end of any right answer."""
         return len(source) + 1
 
-    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        return collate_pairs(self.tokenizer, rows)
+    def encode(self, row: Row) -> Row:
+        return dict(self.tokenizer(row["source"], text_target=row["target"]))
 
     def write(self, model: PreTrainedModel, rows: Sequence[Row]) -> list[str]:
         """The greedy output for each row."""
@@ -68,6 +49,7 @@ class Strings(Task):
     def validate(self, model: PreTrainedModel) -> float:
         return sum(accuracies(self.validation, self.write(model, self.validation)).values()) / 2
 
-    def usage(self, name: str) -> str:
-        text = self.training[len(self.training) - 1]["source"]
-        return pipeline_usage(self.head.pipeline, name, f"{text!r}, max_new_tokens={self.longest_output(text)}")
+    @property
+    def call(self) -> str:
+        text = self.training[-1]["source"]
+        return f"{text!r}, max_new_tokens={self.longest_output(text)}"

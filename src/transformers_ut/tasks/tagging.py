@@ -2,13 +2,12 @@
 
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from ..inference.heads import Tagger
@@ -45,11 +44,9 @@ class Tagging(Task):
     def rows(self, split: str, number: int, size: int) -> list[Row]:
         return list(generated(f"{split} {size}", number, lambda rng, _: self.example(split, size, rng)))
 
-    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        sources = [row["source"] for row in rows]
-        labels = [torch.tensor([self.labels.index(symbol) for symbol in row["target"]]) for row in rows]
-        inputs = self.tokenizer(sources, add_special_tokens=False, padding=True, return_tensors="pt")
-        return {**inputs, "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORED)}
+    def encode(self, row: Row) -> Row:
+        labels = list(map(self.labels.index, row["target"]))
+        return {**self.tokenizer(row["source"], add_special_tokens=False), "labels": labels}
 
     def validate(self, model: PreTrainedModel) -> float:
         return sum(self.accuracies(self.passes(model, self.validation))) / 2

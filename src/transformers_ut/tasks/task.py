@@ -2,14 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..card import pipeline_usage
+from ..data import train_tokenizer
 from ..inference.heads import Head
 from ..plots import Picture
 
@@ -19,12 +23,16 @@ Result = dict[str, Any]  # what `result.json` holds
 BATCH = 100
 
 
+def new_tokenizer(texts: list[str], tokens: Any, vocab_size: int | None = None) -> PreTrainedTokenizerBase:
+    return train_tokenizer(Dataset.from_dict({"source": texts}), tokens, vocab_size)
+
+
 @dataclass
 class Task:
     """One part of an experiment. A subclass's own fields are settings, which a preset or a flag may change."""
 
     part: str
-    data: str | None
+    data: str  # empty if it is generated
 
     head: ClassVar[type[Head]]
     parts: ClassVar[tuple[str, ...]]
@@ -34,6 +42,7 @@ class Task:
     licence: ClassVar[str] = "apache-2.0"
     validated_by: ClassVar[str]
     summary: ClassVar[Any]  # For the model card: what the model does, where the data is from, and what it cannot do.
+    call: ClassVar[Any]  # The arguments that the card's example gives to the pipeline.
 
     def __post_init__(self) -> None:
         self.tokenizer: PreTrainedTokenizerBase
@@ -48,9 +57,16 @@ class Task:
         """
         raise NotImplementedError
 
-    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        """A batch, labels included."""
+    def encode(self, row: Row) -> Mapping[str, Any]:
+        """Its token ids and its labels."""
         raise NotImplementedError
+
+    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        return dict(self._collator(list(map(self.encode, rows))))
+
+    @cached_property
+    def _collator(self) -> Any:
+        return self.head.collator(self.tokenizer, None)
 
     def lengths(self) -> list[int]:
         """Of the training rows, if they are to be batched with rows of like length."""
@@ -86,7 +102,7 @@ class Task:
 
     def usage(self, name: str) -> str:
         """Python that uses the model, for its card."""
-        raise NotImplementedError
+        return pipeline_usage(self.head.pipeline, name, self.call)
 
     def draw_model(self, model: PreTrainedModel, result: Result) -> dict[str, Picture]:
         """Pictures of one trained model, by file name."""
@@ -100,14 +116,10 @@ class Task:
     def passes(self, model: Any, rows: Sequence[Row], **options: Any) -> Iterator[tuple[dict[str, Tensor], Any]]:
         """Each batch of the rows, in order, with the model's output."""
         for start in range(0, len(rows), BATCH):
-            batch = self.collate([rows[at] for at in range(start, min(start + BATCH, len(rows)))])
-            batch = {name: value.to(model.device) for name, value in batch.items()}
+            batch = {name: value.to(model.device) for name, value in self.collate(rows[start : start + BATCH]).items()}
             with torch.no_grad():
                 output = model(**self.embed(model, batch), **options)
             yield batch, output
-
-    def classify(self, model: PreTrainedModel, rows: Sequence[Row]) -> Tensor:
-        return torch.cat([output.logits.argmax(-1).cpu() for _, output in self.passes(model, rows)])
 
     def mean_steps(self, model: PreTrainedModel, rows: Sequence[Row]) -> float:
         """Over the tokens of all stacks. A decoder reads the right answer."""

@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -10,17 +9,14 @@ from statistics import fmean
 from typing import Any, cast
 
 from datasets import Dataset
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..card import pipeline_usage
 from ..data import read_pairs, train_tokenizer
 from ..inference.evaluation import evaluate
 from ..inference.heads import Seq2Seq
 from ..plots import Picture, plot_tradeoff
 from ..plots.words import plot_word_steps
 from . import sources
-from .strings import collate_pairs
 from .task import Result, Row, Task
 
 # Multi30k's names, then WMT's.
@@ -49,9 +45,9 @@ class Translation(Task):
         self.tokenizer = train_tokenizer(self.training, "subwords", self.vocab_size)
         return {"vocab_size": len(self.tokenizer)}
 
-    def collate(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        batch = collate_pairs(self.tokenizer, rows)
-        return {name: value[:, : self.max_length].contiguous() for name, value in batch.items()}
+    def encode(self, row: Row) -> Row:
+        encoded = self.tokenizer(row["source"], text_target=row["target"], verbose=False)
+        return {name: ids[: self.max_length] for name, ids in encoded.items()}
 
     def lengths(self) -> list[int]:
         targets = (pairs["target"] for pairs in cast(Dataset, self.training).iter(10_000))
@@ -73,12 +69,12 @@ class Translation(Task):
             "by_depth": [each | score(**each, halting_threshold=1.0) for each in depths],
         }
 
-    def usage(self, name: str) -> str:
-        return pipeline_usage(self.head.pipeline, name, f'"A dog runs on the beach.", max_new_tokens={self.max_length}')
+    @property
+    def call(self) -> str:
+        return f'"A dog runs on the beach.", max_new_tokens={self.max_length}'
 
     @property
     def summary(self) -> str:
-        assert self.data
         multi30k = "multi30k" in self.data.lower() or sources.search(self.data, "test_2016_flickr.en")
         return "It translates English into German. " + (
             "It knows only short descriptions of photographs, and fails on other text. The data is Multi30k, by "
@@ -124,7 +120,6 @@ class Translation(Task):
         return {**kept, "sentences_a_second": len(pairs) / (time.perf_counter() - start)}
 
     def _read(self, split: str) -> Dataset:
-        assert self.data
         if sources.is_dataset(self.data):
             return read_pairs(self.data, source_column="en", target_column="de", subset=self.subset, split=split)[0]
         found = next(filter(None, (sources.search(self.data, f"{name}.en") for name in _FILES[split])), None)
