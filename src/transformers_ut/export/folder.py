@@ -30,10 +30,9 @@ from ..integrations.compat import generation_arguments
 from ..integrations.graph_loop import HAS_LOOPS
 from . import run
 from .check import check
-from .graphs import graphs_of, to_onnx
+from .graphs import graphs_of, progress, to_onnx
 from .int8 import sample, to_8_bits
 from .passes import tidy
-from .progress import progress
 
 # The generation settings that `run.py` follows, or that cannot change a greedy result.
 _SERVED = re.compile(

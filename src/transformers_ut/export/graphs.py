@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from rich.console import Console
+from rich.status import Status
 from torch import Tensor, nn
 from torch._dynamo.exc import TorchDynamoException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -20,7 +22,6 @@ from ..model.packing import Tokens
 from ..model.parts.registry import is_built_in
 from ..model.recurrence import Recurrence
 from .cache import GraphCacheLayer
-from .progress import progress
 
 Named = dict[str, Tensor]
 _OPSET = 20  # From 23 on, attention is one operator, and ONNX Runtime's cannot spread a mask over the queries.
@@ -204,6 +205,12 @@ def _traced(graph: Graph, loops: bool) -> Any:
             opset_version=_OPSET,
             verbose=False,
         )
+
+
+def progress(stage: str) -> Status:
+    """Logs the stage. On a terminal, a spinner turns below it, as the call itself reports nothing."""
+    logger.info(f"{stage}.")
+    return Console(stderr=True).status("")
 
 
 @contextmanager
