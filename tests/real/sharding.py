@@ -11,6 +11,7 @@ import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
 from transformers import DataCollatorForSeq2Seq, LlamaConfig, LlamaForCausalLM, Seq2SeqTrainer, set_seed
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import transformers_ut as ut
 from tests import tiny, trainers
@@ -77,7 +78,13 @@ def new_trainer(case, folder, tied, engine=None):
         settings["deepspeed"] = dict.fromkeys(taken_over, "auto")
         settings["deepspeed"] |= {"zero_optimization": zero, "zero_allow_untested_optimizer": True}
         settings |= {"use_cpu": False, "ddp_backend": "gloo"}
+    if engine == "zero3":
+        model.save_pretrained(folder / "start")
+        torch.distributed.barrier()
     arguments = trainers.arguments(folder, **settings)
+    if engine == "zero3":  # Once the arguments exist, a model is sharded as it loads.
+        model = type(model).from_pretrained(folder / "start")
+        assert hasattr(model.lm_head.weight, "ds_id")
     if engine in WRAPPING:
         # Accelerate chooses FSDP for accelerators only. This makes the choice for it; the rest is its usual path.
         state = Accelerator(cpu=True).state
@@ -103,6 +110,7 @@ def run(engine, case, folder):
         report["predictions"] = trainer.predict(trainer.train_dataset[:4]).predictions.tolist()
     (folder / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(report))
     AcceleratorState._reset_state()
+    unset_hf_deepspeed_config()
 
 
 if __name__ == "__main__":
