@@ -57,6 +57,17 @@ def test_dates_stay_as_they_were_typed(read):
     assert read(table([("source", "target"), *((date, date) for date in dates)]))[0] == [(d, d) for d in dates]
 
 
+@pytest.mark.parametrize("total", ["Total,53", "TOTAL:, 53.0,", 'Grand Total,"$1,053.50"', "Sum,-3\n,\n"])
+def test_a_total_below_the_rows_is_skipped(read, total):
+    pairs, report = read(f"source,target\ntwenty,20\ntotal,33\n{total}\n")
+    assert pairs == [("twenty", "20"), ("total", "33")] and report.skipped["a spreadsheet's total"] == 1
+
+
+@pytest.mark.parametrize("last", [("total", "gesamt"), ("total", "5 letters"), ("totals up", "5")])
+def test_a_last_row_with_other_words_is_data(read, last):
+    assert read(table([("source", "target"), ("one", "1"), last]))[0] == [("one", "1"), last]
+
+
 def test_a_clean_file_needs_no_remark(read):
     assert str(read(CLEAN)[1]) == "Read 4 rows."
 

@@ -1,11 +1,13 @@
 """Parquet files, folders, and names, with a folder standing in for the Hub."""
 
+import datetime
+
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from transformers_ut.data import DataError, read_pairs
+from transformers_ut.data import DataError, read_labelled, read_pairs
 
 TRANSLATIONS = {"id": [1, 2], "translation": [{"de": "Hund", "en": "dog"}, {"de": None, "en": "cat"}]}
 
@@ -17,10 +19,34 @@ def test_parquet(tmp_path):
     assert "no source (first at row 2)" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("column", "text"),
+    [
+        (pa.array([0.1], pa.float32()), "0.1"),
+        (pa.array([3.0]), "3"),
+        (pa.array([0]), "0"),
+        (pa.array([False]), "false"),
+        (pa.array([datetime.date(2017, 6, 9)]), "2017-06-09"),
+        (pa.array(["été".encode()]), "été"),
+        (pa.array(["007"]).dictionary_encode(), "007"),
+    ],
+)
+def test_a_typed_cell_is_spelled_as_people_write_it(tmp_path, column, text):
+    pq.write_table(pa.table({"input": ["a"], "output": column}), tmp_path / "data.parquet")
+    assert read_pairs(tmp_path / "data.parquet")[0]["target"] == [text]
+
+
+def test_a_column_that_datasets_has_no_type_for_is_left_out(tmp_path):
+    extra = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
+    pq.write_table(pa.table({"input": ["a"], "output": ["b"], "extra": extra}), path := tmp_path / "data.parquet")
+    assert read_pairs(path)[0][0] == {"source": "a", "target": "b"}
+    assert read_labelled(path)[0][0] == {"source": "a", "label": "b"}
+
+
 def test_parquet_refusals(tmp_path):
     path = tmp_path / "data.parquet"
     pq.write_table(pa.table({"input": [["a"]], "output": ["b"]}), path)
-    with pytest.raises(DataError, match="column 'input' holds list"):
+    with pytest.raises(DataError, match="row 1: 'input' holds several values"):
         read_pairs(path)
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(DataError, match="not a whole Parquet file"):

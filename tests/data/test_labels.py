@@ -166,6 +166,22 @@ def test_a_dash_among_classes_is_no_label(save):
     assert str(report) == "Read 4 rows.\nSkipped 2 rows: the label is '-' (first at row 2)."
 
 
+@pytest.mark.parametrize(
+    ("typed", "plain"),
+    [
+        (["\uff11", "0", "1"], ["1", "0", "1"]),
+        (["\uff14.\uff15", "2.25"], [4.5, 2.25]),
+        (["very\xa0good", "bad", "very good"], ["very good", "bad", "very good"]),
+    ],
+)
+def test_labels_lose_full_width_digits_and_no_break_spaces(labels, typed, plain):
+    assert labels(typed) == plain
+
+
+def test_two_spellings_of_one_number_are_named(save):
+    assert "Kept '1', '1.0' as two classes" in str(read_labelled(save(table(["1", "0", "1.0"])))[1])
+
+
 @settings(max_examples=30, derandomize=True)
 @given(
     st.lists(st.integers(-(10**9), 10**9), max_size=4),

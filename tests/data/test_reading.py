@@ -33,12 +33,13 @@ def test_inputs(save, name, content, options, inputs):
 
 
 def test_hidden_characters_are_kept_and_reported(read):
-    pairs, report = read('source,target\n1\xa0May,l’été\n"a\nb",c\u200b\n')
-    assert pairs == [("1\xa0May", "l’été"), ("a\nb", "c\u200b")]
+    pairs, report = read('source,target\n1\xa0May,l’été\n"a\nb",c\u200b\n\uff11,d\n')
+    assert pairs == [("1\xa0May", "l’été"), ("a\nb", "c\u200b"), ("\uff11", "d")]
     assert report.notes == [
         "Kept 1 row with a no-break space (first at line 2).",
         "Kept 1 row with a line break (first at line 3).",
         "Kept 1 row with an invisible character (first at line 3).",
+        "Kept 1 row with a full-width digit (first at line 5).",
     ]
 
 
@@ -47,7 +48,7 @@ def test_hidden_characters_are_kept_and_reported(read):
     [
         ("data.csv", "", {}, "data.csv is empty"),
         ("data.xlsx", b"PK\x03\x04....", {}, "Save the sheet as CSV"),
-        ("data.parquet", "a,b\n", {}, "not a Parquet file"),
+        ("data.parquet", "a,b\n", {}, "not a whole Parquet file"),
         ("data.csv", "a,b\n", {"split": "test"}, "Leave out `subset` and `split`"),
         ("data.csv", "a,b\n", {"delimiter": '"'}, "cannot be a delimiter"),
         ("data.en", "a\n", {"targets": "missing.de"}, "missing.de: no such file"),

@@ -105,7 +105,7 @@ def _complete(
 ) -> _Chosen:
     """Fill the roles that the caller left open: by their usual names, or else with the only columns left."""
     layout = request.layout
-    free = {index: fold(name) for index, name in enumerate(names) if not _is_taken(index, chosen)}
+    free = {index: fold(name) for index, name in enumerate(names) if index not in chain(*chosen.values())}
     free = {index: name for index, name in free.items() if name.startswith("translation.")} or free
     options = " and ".join(f"`{role}_column`" for role in request.columns if role not in chosen)
     examples = shown(list(zip(names, chain(*sample[:1], repeat("")), strict=False)))
@@ -116,7 +116,7 @@ def _complete(
     paired = {name for pair in layout.usual if set(pair) <= set(free.values()) for name in pair}
     for role in [role for role in request.columns if role not in chosen]:
         usual = layout.usual_names(role) & paired or layout.usual_names(role)
-        found = [index for index, name in free.items() if name in usual and not _is_taken(index, chosen)]
+        found = [index for index, name in free.items() if name in usual and index not in chain(*chosen.values())]
         if len(found) > 1:
             raise unclear
         if found:
@@ -125,7 +125,7 @@ def _complete(
     if not open_roles:
         return chosen
 
-    left = [index for index, name in free.items() if not _is_taken(index, chosen) and not is_row_label(name)]
+    left = [index for index, name in free.items() if index not in chain(*chosen.values()) and not is_row_label(name)]
     if layout is LABELLED and len(left) == 2:  # labels repeat and are short, and as often come first as last
         left.sort(key=lambda index: -len("".join({str(row[index]) for row in sample if index < len(row)})))
     if not request.wants_pairs:  # a file of pairs serves as inputs too
@@ -160,7 +160,3 @@ def _known_record(free: dict[int, str], request: Request) -> _Chosen:
         if sources <= set(span) <= index.keys():
             return {"source": [index[name] for name in span]}
     return {}
-
-
-def _is_taken(index: int, chosen: _Chosen) -> bool:
-    return any(index in indices for indices in chosen.values())

@@ -3,9 +3,9 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import dropwhile, groupby, islice, pairwise
+from itertools import dropwhile, islice, pairwise
 from operator import not_
 from typing import Any
 
@@ -14,13 +14,14 @@ from .columns import choose_columns, fold, names_the_columns, note_left_out, sho
 from .delimited import delimited_rows
 from .layouts import TAGGED
 from .request import FIRST_SPACE, WHOLE_LINES, Request, Rows
-from .text import MAX_ROW_CHARACTERS, TextFile, line_rows, too_long
+from .text import TextFile, blocks, line_rows
 
 _SAMPLE_LINES = 1000
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _COMMENT = re.compile(r"# ?[\w. ]+ = |# new(doc|par)\b|# id [\w-]{8}")
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
 _CONLLU = ["ID", "FORM", "LEMMA", "UPOS", "XPOS", "FEATS", "HEAD", "DEPREL", "DEPS", "MISC"]
+_CONLLU_COLUMNS = {"source": "FORM", "target": "UPOS"}
 _DOCUMENT_MARK = "-DOCSTART-"
 _ENTITY_TAG = re.compile(r"[OBI]|[BIESLU]-\S+")
 _WORD_NAMES = {*TAGGED.usual_names("source"), "form"}
@@ -30,12 +31,10 @@ _SENTENCE_ID = re.compile(r"sent(ence)?_?(#|id|idx|no|num|number)?")
 
 def tagged_rows(file: TextFile, request: Request) -> Rows:
     """The sentences of a text file, which has a word on each line or else a sentence."""
-    lines = [line for line in islice(file.lines(), _SAMPLE_LINES) if not _COMMENT.match(line)]
-    filled = [line for line in lines if line.strip() and not line.startswith(_DOCUMENT_MARK)]
-    if not filled:
-        return iter(())
     if request.delimiter == WHOLE_LINES:
         return delimited_rows(file, request)
+    lines = [line for line in islice(file.lines(), _SAMPLE_LINES) if not _COMMENT.match(line)]
+    filled = [line for line in lines if line.strip() and not line.startswith(_DOCUMENT_MARK)]
     marks = "\t;," if file.suffix == ".csv" else "\t"
     found = (mark for mark in marks if sum(mark in line.strip() for line in filled) > len(filled) / 2)
     delimiter = " " if request.delimiter == FIRST_SPACE else request.delimiter or next(found, " ")
@@ -69,10 +68,7 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], has_gaps
     names = header or (_CONLLU if is_conllu else [str(number + 1) for number in range(width)])
     if not (header and names_the_columns(header, request)):
         given = {role: asked for role, asked in request.columns.items() if asked is not None}
-        if is_conllu:
-            found: dict[str, Any] = {"source": "FORM", "target": "UPOS"}
-        else:
-            found = _find_columns(names, body, given, request, file)
+        found = _CONLLU_COLUMNS if is_conllu else _find_columns(names, body, given, request, file)
         request = replace(request, columns={role: given.get(role, found.get(role)) for role in request.columns})
     indices = choose_columns(names, request, file, body)
     unread = [index for index in range(width) if index not in indices]
@@ -86,38 +82,31 @@ def _sentences(file: TextFile, delimiter: str, sample: list[list[str]], has_gaps
     if ids:
         report._note(f"Began a sentence at each new value of column {names[ids[0]]!r}.")
 
-    def words() -> Iterator[tuple[int, list[str]]]:
+    def words() -> Rows:
         sentence = ""
         for number, line in enumerate(file.lines(), 1):
-            cells = _split(line, delimiter)
+            place, cells = f"line {number}", _split(line, delimiter)
             if cells[:1] == [_DOCUMENT_MARK] or line.startswith(_DOCUMENT_MARK):
-                report._skip("the start of a document", f"line {number}")
-                yield number, []
+                report._skip("the start of a document", place)
+                yield place, []
             elif _COMMENT.match(line) or (line.startswith("# ") and len(cells) != width):
-                report._skip("a comment", f"line {number}")
+                report._skip("a comment", place)
             elif cells and len(cells) != width:
                 raise DataError(
-                    f"{file}, line {number}: {count(len(cells), 'cell')} where most lines have {width}. Give each word "
+                    f"{file}, {place}: {count(len(cells), 'cell')} where most lines have {width}. Give each word "
                     "a line with all its tags, and use tabs between them if a word holds a space."
                 )
             elif cells and is_conllu and not cells[0].isdecimal():
-                report._skip("a contraction or an empty node, not a word", f"line {number}")
+                report._skip("a contraction or an empty node, not a word", place)
             elif ids and not cells:  # a stray empty row, unless the next word has an id
                 sentence = ""
             elif cells != header:
                 if ids and cells[ids[0]] not in ("", sentence):  # some name it only beside its first word
                     sentence = cells[ids[0]]
-                    yield number, []
-                yield number, cells
+                    yield place, []
+                yield place, cells and [cells[index] for index in indices]
 
-    for is_sentence, group in groupby(words(), lambda word: bool(word[1])):
-        if is_sentence:
-            sentence, size = [], 0
-            for number, cells in group:
-                sentence.append((number, [cells[index] for index in indices]))
-                if (size := size + len(cells[indices[0]]) + 1) > MAX_ROW_CHARACTERS:
-                    raise too_long(f"{file}, line {sentence[0][0]}, with no blank line after it")
-            yield f"line {sentence[0][0]}", [list(column) for column in zip(*(c for _, c in sentence), strict=True)]
+    return blocks(words(), file)
 
 
 def _is_header(sample: list[list[str]], request: Request) -> bool:
@@ -159,9 +148,8 @@ def _find_columns(
         # Noun phrases are marked like entities. Of nested entities, the outer ones come first.
         first = min(tags, key=lambda at: (not {"B-NP", "I-NP"}.isdisjoint(columns[at]), set(columns[at]) == {"O"}))
         return {"source": words + 1, "target": first + 1}
-    others = [at for at in columns if at > words or (at < words and not is_id(at))] or [
-        at for at in columns if at < words
-    ]
+    others = [at for at in columns if at != words]
+    others = [at for at in others if at > words or not is_id(at)] or others
     if len(others) > 1:  # lemmas and placeholders are no tags
         echoes = {at: sum(row[at].casefold() == row[words].casefold() for row in body) for at in others}
         others = [at for at in others if len(set(columns[at])) > 1 and echoes[at] < len(body) / 3] or others

@@ -4,17 +4,18 @@ import csv
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 from ..errors import DataError
 from .columns import choose_columns, names_the_columns, note_left_out
 from .header import Record, find_start
 from .layouts import SYMBOLS
 from .request import FIRST_SPACE, WHOLE_LINES, Request, Rows
-from .separators import COMMENT, ONE_COLUMN, SAMPLE_ROWS, find_delimiter, no_separator, quotes_are_text
-from .text import MAX_ROW_CHARACTERS, TextFile, too_long
+from .separators import COMMENT, ONE_COLUMN, find_delimiter, no_separator, quotes_are_text
+from .text import MAX_ROW_CHARACTERS, SAMPLE_ROWS, TextFile, too_long
 
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_TOTAL = re.compile(r"\s*(grand total|total|sum):?\t\W*\d[\W\d]*", re.IGNORECASE)  # the word, and only numbers
 
 
 def delimited_rows(file: TextFile, request: Request) -> Rows:
@@ -41,12 +42,14 @@ def delimited_rows(file: TextFile, request: Request) -> Rows:
     left_out: dict[int, str] = {}
     named_width = max((index + 1 for index, name in enumerate(names) if name), default=0)
 
-    for line, cells in chain(sample, records):
+    for (line, cells), (following, _) in pairwise(chain(sample, records, [(0, [])])):
         if line < start:
             report._skip("above the table", f"line {line}")
         elif has_header and cells == first:
             if line > start:
                 report._skip("the header again", f"line {line}")
+        elif not following and len(body) > 1 and _TOTAL.fullmatch("\t".join(cells)):
+            report._skip("a spreadsheet's total", f"line {line}")
         elif len(cells) > len(names) and "".join(cells[named_width:]).strip():
             mend = "Put double quotes around" if quoted else "Mend or remove"
             raise DataError(

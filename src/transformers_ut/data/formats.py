@@ -1,7 +1,6 @@
 """Which reader a name goes to: the file's first bytes decide, then its extension."""
 
 import re
-from itertools import islice
 from pathlib import Path
 
 from ..errors import DataError
@@ -13,7 +12,7 @@ from .hub import hub_rows
 from .layouts import LABELLED, TAGGED, TEXTS
 from .records import json_rows
 from .request import FIRST_SPACE, WHOLE_LINES, Request, Rows
-from .separators import DELIMITERS, SAMPLE_ROWS
+from .separators import DELIMITERS
 from .text import FASTTEXT_LABEL, TextFile, aligned_rows, fasttext_rows, line_rows, open_bytes, suffix_of, text_rows
 
 MAX_FILE_BYTES = 100 * 10**9
@@ -45,11 +44,9 @@ def open_rows(data: str, targets: str | None, request: Request) -> Rows:
 
 def _file_rows(path: Path, request: Request) -> Rows:
     suffix = suffix_of(path)
-    if _magic(path) == b"PAR1":
+    if suffix == ".parquet" or _magic(path).startswith(b"PAR1"):
         request.note_unused("Parquet", "header", "delimiter", "encoding", "paragraphs")
         return parquet_rows(path, request)
-    if suffix == ".parquet":
-        raise DataError(f"{path} is not a Parquet file. Save or download it again.")
     file = TextFile(path, request)
     head = file.read(4096)
     if suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(head):
@@ -83,7 +80,7 @@ def _is_table(file: TextFile, request: Request) -> bool:
         return True
     if request.delimiter:
         return request.delimiter != WHOLE_LINES
-    lines = list(islice(filter(str.strip, file.lines()), SAMPLE_ROWS))
+    lines = file.sample()
     for mark in DELIMITERS:
         first = "".join(lines[:1]).split(mark)
         is_pair = mark == "\t" or request.layout.usual_names("target") & set(map(fold, first))
@@ -99,15 +96,14 @@ def _check(path: Path) -> None:
         raise DataError(f"{path} is a folder, pipe or device. Give a saved file.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise DataError(f"{path} is past the limit of {MAX_FILE_BYTES // 10**9} GB for a file. Use a part of it.")
-    magic = _magic(path)
-    if not magic:
+    if not (magic := _magic(path)):
         raise DataError(f"{path} is empty. Save or export it again.")
-    if magic in _WORKBOOK_OR_ARCHIVE:
+    if magic.startswith(_WORKBOOK_OR_ARCHIVE):
         raise DataError(f"{path} is a workbook or a zip archive. Save the sheet as CSV UTF-8, or unpack the archive.")
-    if _PACKED.match(_magic(path, 263)):
+    if _PACKED.match(magic):
         raise DataError(f"{path} is an archive, or is compressed by other means than gzip. Unpack it first.")
 
 
-def _magic(path: Path, size: int = 4) -> bytes:
+def _magic(path: Path) -> bytes:
     with open_bytes(path) as stream:
-        return stream.read(size)
+        return stream.read(512)

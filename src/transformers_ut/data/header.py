@@ -24,10 +24,7 @@ def find_start(sample: Sequence[Record], request: Request) -> tuple[Record, bool
     """The first row of the table, and whether it is a header. The sample has no empty rows."""
     top = sample[:_MAX_TITLE_ROWS]
     if request.header is not False:
-        named = [record for record in top if names_the_columns(record[1], request)]
-        # One name alone is weak evidence: "question" may be the fifth word of a list.
-        named = [record for record in named if request.wants_pairs or record is top[0] or _below_title(record, top)]
-        for record in named:
+        for record in (record for record in top if names_the_columns(record[1], request)):
             if asked_names(record[1], request):
                 return record, True
             if not _is_among_data(record, sample):
@@ -72,6 +69,8 @@ def _is_among_data(record: Record, sample: Sequence[Record]) -> bool:
     below = sample[len(above) + 1 :]
     if not above or (_after_gap(record, sample) and below and not _after_gap(below[0], sample)):
         return False
+    if _filled(record) == 1:  # one name alone is weak evidence: "question" may be the fifth word of a list
+        return True
     if len(above) == 1 and not _could_be_data(record, sample):
         return False
     shapes = {_row_shape(other) for other in [record, *below]}
@@ -129,7 +128,3 @@ def _filled(record: Record) -> int:
 
 def _after_gap(record: Record, top: Sequence[Record]) -> bool:
     return all(line != record[0] - 1 for line, _ in top)
-
-
-def _below_title(record: Record, top: Sequence[Record]) -> bool:
-    return _after_gap(record, top) or _filled(record) > _filled(top[0]) or len(_names(record)) > 1

@@ -51,6 +51,9 @@ def parse_labels(rows: Dataset, kind: str | None, report: Report) -> Dataset:
             what = {SINGLE: "classes", MULTI: "lists of labels", REGRESSION: "scores"}[kind]
             report._note(f"Took labels such as {listed(cells[:3])} as {what}. If that is wrong, set `problem_type`.")
     if kind == SINGLE:
+        spelling = {number: cell for cell, number in numbers.items()}
+        if twins := [(cell, spelling[number]) for cell, number in numbers.items() if spelling[number] != cell]:
+            report._note(f"Kept {listed(twins[0])} as two classes. If they are one, write them alike.")
         values = pa.array([items[0] if len(items) == 1 else cell for cell, items in zip(cells, lists, strict=True)])
     else:
         values = (

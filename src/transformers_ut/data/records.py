@@ -1,4 +1,4 @@
-"""JSON Lines, which streams, and JSON, which is parsed whole. Their records may be chats."""
+"""Records, which may be chats: those of JSON Lines, which streams, and of JSON, which is parsed whole."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -8,37 +8,44 @@ from typing import Any
 from ..errors import DataError, listed
 from .chat import Number, chat_columns, chat_fields, chat_rows, is_chat
 from .columns import choose_columns, note_left_out
+from .labels import SINGLE
 from .layouts import TAGGED
 from .request import Request, Rows
-from .text import MAX_ROW_CHARACTERS, TextFile
+from .text import MAX_ROW_CHARACTERS, SAMPLE_ROWS, TextFile
 
 MAX_JSON_CHARACTERS = 250_000_000
 
-_SAMPLE_RECORDS = 200
+_Records = Iterator[tuple[str, Any]]  # each with its place
 # Numbers keep their spelling, so 1.10 is not 1.1. NaN is how pandas writes a missing value.
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
 
 
 def json_rows(file: TextFile, request: Request) -> Rows:
-    values = _lines(file, request) if _is_json_lines(file) else _document(file, request)
+    return record_rows(_lines(file, request) if _is_json_lines(file) else _document(file, request), request, file, {})
+
+
+def record_rows(values: _Records, request: Request, origin: object, classes: dict[str, dict[str, str]]) -> Rows:
+    """`classes` has the names of the labels, for each field that holds their numbers."""
     records = ((place, {"messages": value} if is_chat(value) else value) for place, value in values)
-    first = list(islice(records, _SAMPLE_RECORDS))
+    first = list(islice(records, SAMPLE_ROWS))
     if chat := chat_columns((value for _, value in first if isinstance(value, dict)), request):
         yield from chat_rows(chain(first, records), chat, request)
         return
-    records = ((place, dict(_fields(value))) for place, value in chain(first, records))
-    sample = list(islice(records, _SAMPLE_RECORDS))
-    names = list(dict.fromkeys(name for _, fields in sample for name in fields))
-    if not names:
+    sample = [dict(_fields(value)) for _, value in first]
+    if not (names := list(dict.fromkeys(chain(*sample)))):
         return
-    rows = [[fields.get(name) for name in names] for _, fields in sample]
-    wanted = [names[index] for index in choose_columns(names, request, file, rows)]
+    rows = [list(map(fields.get, names)) for fields in sample]
+    wanted = [names[index] for index in choose_columns(names, request, origin, rows)]
     lists = wanted[len(wanted) - request.list_cells :]
+    spelling = {wanted[-1]: classes.get(wanted[-1])} if lists and not request.label_columns else {}
+    if any(spelling.values()) and not any(isinstance(fields.get(wanted[-1]), list) for fields in sample):
+        request.problem_type = request.problem_type or SINGLE
     left_out: dict[str, Any] = {}
-    for place, fields in chain(sample, records):
-        yield place, [_cell(fields.get(name), name in lists, name, file, place) for name in wanted]
-        if len(left_out) <= _SAMPLE_RECORDS:
-            left_out |= {k: v for k, v in fields.items() if (v or v is False) and k not in wanted and k not in left_out}
+    for place, value in chain(first, records):
+        fields, at = dict(_fields(value)), f"{origin}, {place}"
+        yield place, [_cell(fields.pop(name, None), name, at, name in lists, spelling.get(name)) for name in wanted]
+        if len(left_out) <= SAMPLE_ROWS:
+            left_out |= {k: v for k, v in fields.items() if (v or v is False) and k not in left_out}
     note_left_out(left_out.items(), request)
 
 
@@ -51,7 +58,7 @@ def _is_json_lines(file: TextFile) -> bool:
         return head.startswith('{"') and file.path.suffix.lower() == ".jsonl"
 
 
-def _lines(file: TextFile, request: Request) -> Iterator[tuple[str, Any]]:
+def _lines(file: TextFile, request: Request) -> _Records:
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
             yield f"line {number}", _parse(line.rstrip().removesuffix(","), file, number)
@@ -59,14 +66,9 @@ def _lines(file: TextFile, request: Request) -> Iterator[tuple[str, Any]]:
             request.report._skip("empty", f"line {number}")
 
 
-def _document(file: TextFile, request: Request) -> Iterator[tuple[str, Any]]:
-    if (
-        file.path.stat().st_size > MAX_JSON_CHARACTERS
-        or len(text := file.read(MAX_JSON_CHARACTERS + 1)) > MAX_JSON_CHARACTERS
-    ):
-        raise DataError(
-            f"{file} is past the limit of {MAX_JSON_CHARACTERS // 10**6} MB for JSON. Save it as JSON Lines."
-        )
+def _document(file: TextFile, request: Request) -> _Records:
+    if len(text := file.read(MAX_JSON_CHARACTERS + 1)) > MAX_JSON_CHARACTERS:
+        raise DataError(f"{file} is past JSON's limit of {MAX_JSON_CHARACTERS // 10**6} MB. Save it as JSON Lines.")
     if text.strip():
         for number, value in enumerate(_records_in(_parse(text, file, 1), file, request), 1):
             yield f"record {number}", value
@@ -128,9 +130,12 @@ def _fields(record: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _cell(value: Any, may_be_list: bool, name: str, file: TextFile, place: str) -> Any:
+def _cell(value: Any, name: str, place: str, may_be_list: bool, spelling: dict[str, str] | None) -> Any:
     if may_be_list and isinstance(value, list):
-        return [_cell(item, False, name, file, place) for item in value]
-    if isinstance(value, list | dict):
-        raise DataError(f"{file}, {place}: {name!r} holds several values. Join them into one text.")
-    return json.dumps(value) if isinstance(value, bool) else value or ""
+        return [_cell(item, name, place, False, spelling) for item in value]
+    if isinstance(value, list | tuple | dict):
+        raise DataError(f"{place}: {name!r} holds several values. Join them into one text.")
+    if isinstance(value, bytes):  # how some programs write text to Parquet
+        return value.decode()
+    text = "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+    return spelling.get(text, text) if spelling else text

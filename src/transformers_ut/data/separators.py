@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable
-from itertools import dropwhile, islice
+from itertools import dropwhile
 
 from ..errors import DataError
 from .columns import names_the_columns
@@ -12,7 +12,6 @@ from .header import has_header_word, looks_like_header
 from .request import WHOLE_LINES, Request
 from .text import TextFile
 
-SAMPLE_ROWS = 200
 DELIMITERS = "\t,;|"
 ONE_COLUMN = "\x1f"  # `csv` needs some delimiter to undo the quoting
 COMMENT = re.compile(r"(;;;|#|//)\s")
@@ -23,7 +22,7 @@ _WELL_QUOTED_TSV = re.compile(rf"{_CELL}(?:\t{_CELL})*+\n?")
 
 def find_delimiter(file: TextFile, request: Request) -> str:
     """The separator that reveals a known header, or else the one that splits the rows most evenly."""
-    lines = list(islice(filter(str.strip, file.lines()), SAMPLE_ROWS))
+    lines = file.sample()
     for delimiter in DELIMITERS:
         if any(len(row) > 1 and names_the_columns(row, request) for row in _split(lines, delimiter)[:20]):
             return delimiter
@@ -61,7 +60,7 @@ def find_delimiter(file: TextFile, request: Request) -> str:
 
 def no_separator(file: TextFile, request: Request, tried: str) -> DataError:
     """The refusal of pairs in one column, with the delimiter that would split them if there is one."""
-    lines = [line.strip() for line in islice(dropwhile(COMMENT.match, filter(str.strip, file.lines())), SAMPLE_ROWS)]
+    lines = [line.strip() for line in dropwhile(COMMENT.match, file.sample())]
     signs = [f" {word} " for word in "".join(lines[:1]).split()[1:50] if not word.isalnum()]
     marks = [mark for mark in [*DELIMITERS, *signs, "  "] if all(line.count(mark) == 1 for line in lines)]
     if lines and marks:

@@ -17,6 +17,7 @@ from ..errors import DataError, count
 from .request import Request, Rows
 
 MAX_ROW_CHARACTERS = 1_000_000
+SAMPLE_ROWS = 200
 FASTTEXT_LABEL = re.compile(r"(?<!\S)(__label__\S+)\s*")
 
 _CHUNK = 1 << 20
@@ -45,6 +46,10 @@ class TextFile:
                 if len(line) > MAX_ROW_CHARACTERS and len(line.rstrip("\r\n")) > MAX_ROW_CHARACTERS:
                     raise too_long(f"{self}, line {number}")
                 yield line.removeprefix("\ufeff")  # on any line, since people join files with `cat`
+
+    def sample(self) -> list[str]:
+        """The first lines that hold something, by which the file is judged."""
+        return list(islice(filter(str.strip, self.lines()), SAMPLE_ROWS))
 
     def plain_lines(self) -> Iterator[str]:
         """The lines as `wc -l` counts them: a stray carriage return must not shift a corpus against its twin."""
@@ -116,27 +121,28 @@ def text_rows(file: TextFile, request: Request) -> Rows:
     """Lines or paragraphs. A stray blank line in a list does not make it two paragraphs."""
     paragraphs = request.paragraphs
     if paragraphs is None:
-        runs = [len(list(run)) for filled, run in groupby(islice(file.plain_lines(), 2000), _is_filled) if filled]
+        runs = [len(list(run)) for blank, run in groupby(islice(file.plain_lines(), 2000), str.isspace) if not blank]
         paragraphs = len(runs) > 2 and len(runs) < sum(runs) < 30 * len(runs)
         if len(runs) > 1 and sum(runs) > len(runs):
             unit, other = ("paragraph", "false") if paragraphs else ("line", "true")
             request.report._note(f"Took each {unit} as a text. If that is wrong, set `paragraphs` to {other}.")
     if not paragraphs:
-        yield from line_rows(file)
-        return
-    for filled, run in groupby(enumerate(file.plain_lines(), 1), lambda item: _is_filled(item[1])):
-        if filled:
-            first, line = next(run)
-            lines, size = [line.rstrip()], len(line)
-            for _, line in run:
-                lines.append(line.rstrip())
-                if (size := size + len(line)) > MAX_ROW_CHARACTERS + 1:
-                    raise too_long(f"{file}, the paragraph at line {first}")
-            yield f"line {first}", ["\n".join(lines)]
+        return line_rows(file)
+    lines = ((place, [line.rstrip()] if line.strip() else []) for place, (line,) in line_rows(file))
+    return ((place, ["\n".join(block)]) for place, (block,) in blocks(lines, file))
 
 
-def _is_filled(line: str) -> bool:
-    return bool(line.strip())
+def blocks(lines: Rows, file: TextFile) -> Rows:
+    """The lines between those without cells become one row, with a list for each column."""
+    for is_filled, run in groupby(lines, lambda line: bool(line[1])):
+        if is_filled:
+            (place, first), size = next(run), 0
+            block = [first]
+            for _, cells in run:
+                block.append(cells)
+                if (size := size + len(cells[0]) + 1) > MAX_ROW_CHARACTERS:
+                    raise too_long(f"{file}, {place}, with no blank line after it")
+            yield place, list(map(list, zip(*block, strict=True)))
 
 
 def aligned_rows(sources: TextFile, targets: TextFile) -> Rows:
