@@ -109,7 +109,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(command, model, data, tmp_pa
             lambda content: content.replace(b'"architectures": [', b'"architectures": 3, "a": ['),
             "config",
         ),
-        ("config.json", lambda content: content.replace(b'"float32"', b'"soup"'), "The config in"),
+        ("config.json", lambda content: content.replace(b'"float32"', b'"soup"'), "has a damaged config"),
         ("generation_config.json", lambda content: content[:50], "generation_config.json is damaged"),
         ("generation_config.json", lambda content: b"[]", "generation_config.json is damaged"),
         ("tokenizer_config.json", lambda content: content[:50], "No tokenizer loads"),
@@ -124,6 +124,12 @@ def test_a_damaged_model(command, model, tmp_path, name, change, message):
     path = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("checkpoints")) / name
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     assert message in cause(command("generate", path.parent, "one"))
+
+
+def test_a_damaged_index_of_shards(command, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("checkpoints", "*.safetensors"))
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {')
+    assert "cut short or damaged" in cause(command("generate", folder, "one"))
 
 
 def test_standard_input_in_another_encoding(command, model):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
-import torch
 from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -79,11 +78,7 @@ def evaluate(
         `rows`, the head's scores, and `mean_steps`, the mean steps of a token. A text-to-text model adds sacreBLEU's
         signatures, `encoder_ponder_steps` and `decoder_ponder_steps`.
     """
-    head = new_head(model, tokenizer, batch_size, **generate_kwargs)
-    head.check(pairs)
-    results = {"rows": len(pairs), **head.evaluate(pairs)}
-    head.warn()
-    return results
+    return score([new_head(model, tokenizer, batch_size, **generate_kwargs)], pairs)[0]
 
 
 def sweep_threshold(
@@ -119,7 +114,8 @@ def sweep_steps(
         raise UsageError(f"A sweep sets the steps itself. Leave out `{depths[-1]}`.")
     for cap in steps:
         check_count("steps", cap)
-    results = score([new_head(model, tokenizer, **options | dict.fromkeys(swept, cap)) for cap in steps], pairs)
+    settings: list[dict[str, Any]] = [options | dict.fromkeys(swept, cap) for cap in steps]
+    results = score([new_head(model, tokenizer, **setting) for setting in settings], pairs)
     return [{"steps": cap, **result} for cap, result in zip(steps, results, strict=True)]
 
 
@@ -137,18 +133,11 @@ def score(heads: list[Head], rows: Dataset) -> list[Result]:
     results = []
     for head in heads:
         head.check(rows)
-        results.append({"rows": len(rows), **_with_same_draws(head, rows)})
+        results.append({"rows": len(rows), **head.evaluate(rows)})
         heads[0].notes &= head.notes
     if heads:
         heads[0].warn()
     return results
-
-
-def _with_same_draws(head: Head, rows: Dataset) -> Result:
-    """Each setting gets the same random first states and samples, and the caller's random state stays."""
-    device = head.model.device
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        return head.evaluate(rows)
 
 
 def spread(rows: Dataset, number: int) -> Dataset:
@@ -177,7 +166,7 @@ def distinct_thresholds(
     @cache
     def depth(threshold: float) -> float:
         head = new_head(model, tokenizer, halting_threshold=threshold, **options)
-        return math.sqrt(_with_same_draws(head, sample)["mean_steps"])  # a step matters more where there are few
+        return math.sqrt(head.evaluate(sample)["mean_steps"])  # a step matters more where there are few
 
     gap = max((depth(_THRESHOLDS[-1]) - depth(_THRESHOLDS[0])) / 7, 0.02)
 

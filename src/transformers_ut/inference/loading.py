@@ -1,10 +1,10 @@
 """Opens a trained model and its tokenizer, or says in one line why it cannot."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, logging
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, logging
 
 from .. import UniversalTransformerConfig
 from .. import modeling_universal_transformer as models
@@ -24,7 +24,6 @@ from ..publishing import is_unfinished
 from .heads import Head, saved_head
 
 LABELS = ("id2label", "label2id", "problem_type", "finetuning_task")
-_KINDS = {"architectures": list, "id2label": dict, "label2id": dict, "problem_type": str}
 _NUMBERS = re.compile(r"(max|min|top)_.*|.*_(token_id|penalty)|num_beams|temperature")  # of a generation config
 _SWAPPED = {"halting": "halting.", "input_injection": "injection."}  # a config field, and the weights of its part
 
@@ -71,17 +70,12 @@ def open_model(
     name, saved = os.path.expanduser(name), saved_config(name)
     given = ", ".join(f"`{field}`" for field in changes if field not in LABELS)
     given = given and f" with the given {given}"
-    if isinstance(dtype := saved.get("dtype"), str) and not isinstance(getattr(torch, dtype, None), torch.dtype):
-        raise UsageError(f"The config in {name} cannot be used: {dtype!r} is not a dtype.")
     with _blaming(f"The config in {name} cannot be used{given}", ValueError, StrictDataclassError):
         config = UniversalTransformerConfig.from_dict(as_loaded(saved, changes) | changes)
     if (path := Path(name, GENERATION_CONFIG_NAME)).exists():  # Transformers would go on without a damaged one
         with _blaming(f"{path} is damaged", OSError, TypeError, ValueError):
             generation = GenerationConfig.from_pretrained(name)
         _check_generation(generation, path, config.is_encoder_decoder)
-    if (path := Path(name, SAFE_WEIGHTS_INDEX_NAME)).exists():
-        with _blaming(f"{path} is damaged", KeyError, TypeError, ValueError):
-            json.loads(path.read_bytes())["weight_map"]
 
     kind = getattr(models, (config.architectures or [""])[0], models.UniversalTransformerModel)
     kind = head.kind if (head := saved_head(saved)) else kind
@@ -95,7 +89,7 @@ def open_model(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    except SafetensorError as error:
+    except (SafetensorError, JSONDecodeError) as error:  # a shard, or the index of the shards
         raise UsageError(f"The weights in {name} are cut short or damaged ({gist(error)}). Copy them again.") from error
     except (OSError, RuntimeError) as error:
         raise UsageError(f"No weights load from {name}: {gist(error)}.") from error
@@ -126,13 +120,11 @@ def saved_config(name: str | os.PathLike[str]) -> dict[str, Any]:
         if is_unfinished(path):
             raise UsageError(f"Training in {name} has not finished. Run the same command again to resume it.")
         raise UsageError(f"{name} holds no model: it has no {CONFIG_NAME}. Give the folder that training wrote.")
-    if not isinstance(saved := read_config(name), dict):
-        raise UsageError(f"{name} has a damaged config: it is not a JSON object.")
-    for field, kind in _KINDS.items():
-        if not isinstance(saved.get(field), kind | None):
-            raise UsageError(f"{name} has a damaged config: {field} is {saved[field]!r}.")
-    with _blaming(f"{name} has a damaged config", ValueError, StrictDataclassError):
-        saved_labels(saved)
+    saved = read_config(name)
+    with _blaming(f"{name} has a damaged config", AttributeError, TypeError, ValueError, StrictDataclassError):
+        PreTrainedConfig(**{field: value for field, value in saved.items() if field in (*LABELS, "dtype")})
+    if not isinstance(kinds := saved.get("architectures"), list | None):
+        raise UsageError(f"{name} has a damaged config: architectures is {kinds!r}.")
     if (found := saved.get("model_type")) != UniversalTransformerConfig.model_type:
         raise UsageError(f"{name} is not a Universal Transformer: its model type is {found!r}.")
     return saved

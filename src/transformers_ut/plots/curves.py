@@ -42,13 +42,11 @@ def plot_learning_curves(log_history: Iterable[Mapping[str, Any]]) -> Picture:
     return Picture(figure, "Learning curves")
 
 
-def _panels(log_history: Any) -> dict[str, Curves]:
-    if isinstance(log_history, str | Mapping) or not isinstance(log_history, Iterable):
-        raise UsageError(f"`log_history` must be a list of dicts, as Trainer keeps, got {type(log_history).__name__}.")
+def _panels(log_history: Iterable[Any]) -> dict[str, Curves]:
     panels: dict[str, Curves] = {}
     for number, entry in enumerate(log_history):
         if not isinstance(entry, Mapping) or not isinstance(entry.get("step"), Real):
-            raise UsageError(f"Entry {number} of `log_history` is not a dict with a number under 'step'.")
+            raise UsageError(f"`log_history` must be a list of dicts with a numeric 'step'. Entry {number} is not one.")
         for key, value in entry.items():
             name = str(key).removeprefix("eval_")
             if isinstance(value, Real) and not isinstance(value, bool) and not _BOOKKEEPING.fullmatch(name):

@@ -31,8 +31,6 @@ def plot_tradeoff(results: Iterable[Mapping[str, Any]], metric: str = "exact_mat
             `halting_threshold`, `mean_steps` and `metric`; or for each depth, with `steps` and `metric`.
         metric: The key of the quality to draw.
     """
-    if isinstance(results, str | Mapping) or not isinstance(results, Iterable):
-        raise UsageError(f"`results` must be a list with a dict for each threshold, got {type(results).__name__}.")
     if not (results := list(results)):
         raise UsageError("`results` is empty. Evaluate at one halting threshold or more.")
     scores = [_number(result, metric, at) for at, result in enumerate(results)]
@@ -88,7 +86,7 @@ def _draw_settings(axes: Axes, results: list[Mapping[str, Any]], points: np.ndar
 
 def _number(result: Any, key: str, at: int) -> float:
     if not isinstance(result, Mapping):
-        raise UsageError(f"Result {at} must be a dict, got {type(result).__name__}.")
+        raise UsageError(f"`results` must be a list, and result {at} must be a dict, got {type(result).__name__}.")
     if key not in result:
         raise UsageError(f"Result {at} has no {key!r}. It has {', '.join(map(repr, result)) or 'no keys'}.")
     if not isinstance(value := result[key], Real) or not math.isfinite(value):
