@@ -170,11 +170,12 @@ def test_a_dash_among_classes_is_no_label(save):
     ("typed", "plain"),
     [
         (["\uff11", "0", "1"], ["1", "0", "1"]),
-        (["\uff14.\uff15", "2.25"], [4.5, 2.25]),
+        (["\uff0d\uff14\uff0e\uff15", "2.25"], [-4.5, 2.25]),
+        (["level\uff11", "level\uff12"], ["level\uff11", "level\uff12"]),
         (["very\xa0good", "bad", "very good"], ["very good", "bad", "very good"]),
     ],
 )
-def test_labels_lose_full_width_digits_and_no_break_spaces(labels, typed, plain):
+def test_full_width_digits_and_no_break_spaces_make_no_class_of_their_own(labels, typed, plain):
     assert labels(typed) == plain
 
 

@@ -17,10 +17,9 @@ from .text import MAX_ROW_CHARACTERS, too_long
 
 # Kept, since they may be meant, but reported, since a spreadsheet hides them and a model does not ignore them.
 _ODD = re.compile("[\x00-\x08\x0a-\x1f\x7f-\xa0\u200b\u202f\ufeff\ufffd\ud800-\udfff\uff10-\uff19]")
-_SPACES, _DIGITS = "\xa0\u202f", "".join(map(chr, range(0xFF10, 0xFF1A)))
 _ODD_NAMES = {"\n": "a line break", "\ufffd": "the mark of a lost character"}
-_ODD_NAMES |= dict.fromkeys(_SPACES, "a no-break space") | dict.fromkeys(_DIGITS, "a full-width digit")
-_PLAIN = str.maketrans(_SPACES + _DIGITS, "  0123456789")  # for labels, where they would make two classes of one
+_ODD_NAMES |= dict.fromkeys("\xa0\u202f", "a no-break space")
+_ODD_NAMES |= dict.fromkeys(map(chr, range(0xFF10, 0xFF1A)), "a full-width digit")
 _PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)  # what pandas and `datasets` put in a CSV file
 
 
@@ -39,8 +38,6 @@ def clean(rows: Rows, request: Request, origin: str) -> Iterator[dict[str, Any]]
             if names := request.label_columns:
                 cells = [*cells[: -len(names)], marked(names, cells[-len(names) :], f"{origin}, {place}")]
             parts = _texts(cells, strip=layout is not SYMBOLS)
-            if layout is LABELLED and wants_pairs:
-                parts[-1] = parts[-1].translate(_PLAIN)
             sources = parts[: len(parts) - wants_pairs]
             row = [_joined(sources), *parts[len(sources) :]]
             text = "".join(row)

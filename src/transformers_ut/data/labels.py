@@ -25,6 +25,7 @@ _AMOUNTS = {
 }
 _CODE = re.compile(r"\d+(\.(0|[1-9]\d*))*")  # of a section or a version
 _NO_LABEL = "-"
+_PLAIN = {0xA0: " ", 0x202F: " "} | {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}  # no-break, full-width
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[\d.]++""")
 _LIST = re.compile(rf"\[(?:\s*+(?:{_ITEM.pattern}),?)*+\s*\]")  # as JSON, Python or NumPy prints one
 
@@ -45,16 +46,20 @@ def parse_labels(rows: Dataset, kind: str | None, report: Report) -> Dataset:
     amounts = [cell for cell in numbers if not _NUMBER_OR_LIST.fullmatch(cell)]
     are_amounts = kind != MULTI and amounts and 2 * len(numbers) > len(cells)
     lists = [[cell] for cell in cells] if are_amounts else _lists(cells, asked=kind == MULTI)
+    # Two spellings of a name are one. A lone odd one stays, since a model may know it so.
+    names = {name for items in lists for name in items}
+    lists = [[plain if (plain := name.translate(_PLAIN)) in names else name for name in items] for items in lists]
     if kind is None:
         kind = _guess(cells, lists, len(rows))
         if kind != SINGLE or (len(cells) > 10 and len(numbers) == len(cells)):
             what = {SINGLE: "classes", MULTI: "lists of labels", REGRESSION: "scores"}[kind]
             report._note(f"Took labels such as {listed(cells[:3])} as {what}. If that is wrong, set `problem_type`.")
     if kind == SINGLE:
+        classes = [items[0] if len(items) == 1 else cell for cell, items in zip(cells, lists, strict=True)]
+        numbers, values = _numbers(classes), pa.array(classes)
         spelling = {number: cell for cell, number in numbers.items()}
         if twins := [(cell, spelling[number]) for cell, number in numbers.items() if spelling[number] != cell]:
             report._note(f"Kept {listed(twins[0])} as two classes. If they are one, write them alike.")
-        values = pa.array([items[0] if len(items) == 1 else cell for cell, items in zip(cells, lists, strict=True)])
     else:
         values = (
             pa.array(lists, pa.list_(pa.string()))
@@ -150,7 +155,7 @@ def _unquoted(item: str) -> str:
 def _numbers(cells: list[str]) -> dict[str, float]:
     """The cells that are numbers, in the one way of writing them that suits the most. 1,200 alone suits two."""
     unit = next((found[0] for cell in cells if (found := _UNIT.search(cell))), "")
-    bare = {cell: cell.replace(unit, "", 1).strip() for cell in cells}
+    bare = {cell: cell.translate(_PLAIN).replace(unit, "", 1).strip() for cell in cells}
     plain = {cell: float(text) for cell, text in bare.items() if _NUMBER.fullmatch(text)}
     first, second = (
         {
