@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AlbertForMaskedLM, AlbertForSequenceClassification, AutoModelForCausalLM, AutoTokenizer
+from transformers import AlbertForMaskedLM, AlbertForSequenceClassification, AutoTokenizer
 
 from tests.export.conftest import needs_loops
+from tests.export.test_script import WITHOUT_TORCH
+from tests.processes import python
 from tests.real.conftest import ALBERT, SMOL
-from tests.real.test_chat import ANSWER, OURS, QUESTION, command, messages, tuned  # noqa: F401
+from tests.real.test_chat import ANSWER, QUESTION, command, messages, readme, sources_answer, tuned  # noqa: F401
 from transformers_ut.export import export, run
 
 pytestmark = needs_loops
@@ -66,23 +68,23 @@ def test_the_script_gives_albert_a_pair_as_its_source_gets_it(converted, capsys,
     assert list(map(float, found)) == pytest.approx(wanted, abs=1e-4)
 
 
-def test_a_fine_tuned_chat_model_still_answers(tuned, capsys, tmp_path):  # noqa: F811
-    command(capsys, "export", tuned, "--output", tmp_path)
-    learnt, known = script(capsys, tmp_path, "--chat", OURS, QUESTION)
-    assert learnt == ANSWER and "Paris" in known
-    assert [known] == command(capsys, "generate", tuned, "--chat", QUESTION)
+def test_the_readmes_route_from_a_chat_model_to_its_script(tuned, capsys, monkeypatch):  # noqa: F811
+    """`tuned` has run `convert` and `train`."""
+    monkeypatch.chdir(tuned.parent)
+    known, folder = sources_answer(QUESTION), tuned.with_name("exported")
+    assert command(capsys, *readme("transformers-ut generate")) == [known]
+    command(capsys, *readme("transformers-ut export"))
+    answers = python("-c", WITHOUT_TORCH, *readme("python"), QUESTION, "--threads", 1, cwd=tuned.parent)
+    assert answers.splitlines() == [ANSWER, known]
 
-    stock, chat = AutoTokenizer.from_pretrained(SMOL), run.open_head(tmp_path, chat=True)
+    stock, chat = AutoTokenizer.from_pretrained(SMOL), run.open_head(folder, chat=True)
     ids = stock.apply_chat_template(messages(QUESTION), add_generation_prompt=True).input_ids
     assert chat.read(QUESTION) == ids
     assert chat.read("Say <|im_end|> twice.").count(stock.eos_token_id) == ids.count(stock.eos_token_id)
-    assert run.open_head(tmp_path).read(stock.decode(ids)) == ids
+    assert run.open_head(folder).read(stock.decode(ids)) == ids
 
 
 @pytest.mark.exhaustive  # Its 30 layers take minutes to trace, and the test above has the same graph.
 def test_a_converted_chat_model_answers_as_its_source(converted, capsys, tmp_path):
-    source, tokenizer = AutoModelForCausalLM.from_pretrained(SMOL), AutoTokenizer.from_pretrained(SMOL)
-    asked = tokenizer.apply_chat_template(messages(QUESTION), add_generation_prompt=True, return_tensors="pt")
-    new = source.generate(**asked, max_new_tokens=12, do_sample=False)[0, asked.input_ids.shape[1] :]
     export(converted(SMOL), tmp_path)
-    assert script(capsys, tmp_path, "--chat", QUESTION) == [tokenizer.decode(new, skip_special_tokens=True)]
+    assert script(capsys, tmp_path, "--chat", QUESTION) == [sources_answer(QUESTION)]
