@@ -31,7 +31,7 @@ from .integrations.remote_code import CODE_FILES, PART_FILES
 _STAGE, _LOCK, WRITTEN = ".publishing", ".transformers-ut.lock", ".transformers-ut.json"
 CHECKPOINTS = "checkpoints"
 # Trainer's pushes in mid-training leave out names that start with an underscore.
-RUN_RECORD = f"{CHECKPOINTS}/_run.json"
+RUN_RECORD, TOKENS = f"{CHECKPOINTS}/_run.json", f"{CHECKPOINTS}/_tokens"
 DRAFT, _OLD, _JOURNAL = f"{_STAGE}/new", f"{_STAGE}/old", f"{_STAGE}/renames.json"
 
 # Transformers would load these with any model in the folder.

@@ -55,9 +55,9 @@ def test_a_new_model_pays_more_for_steps_under_act_alone(given, untied, expected
     ("head", "given", "expected"),
     [
         ("tagger", {}, (True, 0.25, 1, 2)),
-        ("classifier", {"halting_patience": 3}, (True, 0.25, 3, 2)),
-        ("tagger", {"halting_in_training": False}, (False, 0, 1, 2)),
-        ("seq2seq", {}, (False, 0, 2, 0)),
+        ("classifier", {"halting_patience": 3, "num_encoder_steps": 5}, (True, 0.25, 3, 2)),
+        ("tagger", {"halting_in_training": False}, (False, None, 1, 2)),
+        ("seq2seq", {"num_decoder_steps": 4}, (False, None, 2, 0)),
     ],
 )
 def test_a_trained_model_that_gains_the_confidence_rule_learns_to_exit_early(trained, head, given, expected):

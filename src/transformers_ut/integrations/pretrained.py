@@ -61,6 +61,7 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
     _no_split_modules = ["Layer"]
     _skip_keys_device_placement = ["cache", "past_key_values"]
     stacks: tuple[str, ...] = ()  # "encoder", "decoder" or both. With neither, the config says.
+    _has_own_folder = False  # Set in a process that saves where the first one cannot.
 
     def __init__(self, config: UniversalTransformerConfig, *, owner: nn.Module | None = None) -> None:
         """A model keeps a copy of the config, which the caller may go on to change. Only its own head shares that."""
@@ -183,6 +184,10 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
                         f"The model holds a {type(module).__name__}, but `{name}={getattr(config, name)!r}` "
                         f"would reload as {config.part(name).__name__}. Register the class, and name it in the config."
                     )
+
+    def should_save_on_this_rank(self, is_main_process: bool) -> bool:
+        """The stock answer is yes for the first process alone, even under Trainer's `save_on_each_node`."""
+        return self._has_own_folder or super().should_save_on_this_rank(is_main_process)
 
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **kwargs: Any

@@ -6,7 +6,6 @@ So a loop learns to think for many steps, while an update pays for only a few.
 import logging
 from dataclasses import dataclass, fields
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -138,43 +137,25 @@ class CarryingTrainer(CheckedTrainer):
             batch["initial_state"] = padded("initial_state", 0)
         return batch
 
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
+    def one_pass(self, model: Any, inputs: dict[str, Any], **kwargs: Any) -> tuple[Tensor, Any]:
         """The validation loss too is that of one turn, since a loss at each of hundreds of steps would take minutes."""
-        total = 0
-        for part in map(dict, self.passes(inputs)):
-            turns = part.pop("turns", None)
-            if carries := "initial_state" in part:
-                state = part["initial_state"]
-                first = self.model.model.encoder.recurrence.injection.start(torch.zeros_like(state).flatten(0, 1))
-                part["initial_state"] = torch.where(turns[:, None, None] > 0, state, first.view_as(state))
-                part["initial_step"] = turns.to(state.device) * self.steps
-            options = {"num_encoder_steps": self.steps, "output_final_state": carries}
-            loss, output = super(CheckedTrainer, self).compute_loss(model, part | options, True, **kwargs)
-            total = total + loss
-            if carries:
-                right = output.logits.float().softmax(-1).gather(-1, part["labels"].clamp(min=0)[..., None])[..., 0]
-                unsolved = ((right < _SURE) & part["attention_mask"].bool()).any(1)
-                goes_on = (unsolved & (turns + 1 < self.turns)).tolist()
-                rows = _rows(part | {"initial_state": output.final_state.detach().float()})
-                self.carried += [
-                    row | {"turns": turn + 1} for row, turn, on in zip(rows, turns.tolist(), goes_on, strict=True) if on
-                ]
-        return (total, {}) if return_outputs else total
-
-    def _file(self, checkpoint: str | Path) -> Path:
-        return Path(checkpoint, f"carried_{self.args.process_index}.pt")
-
-    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
-        if self.is_in_train and not self.args.save_only_model:  # a checkpoint
-            Path(output_dir).mkdir(parents=True, exist_ok=True)
-            torch.save(self.carried, self._file(output_dir))
-            self.accelerator.wait_for_everyone()  # before the file that marks the checkpoint as whole
-
-    def fit(self, checkpoint: Path | None) -> None:
-        if checkpoint and not self.args.save_only_model:
-            self.carried = torch.load(self._file(checkpoint), map_location="cpu", weights_only=True)
-        super().fit(checkpoint)
+        turns = inputs.pop("turns", None)
+        if carries := "initial_state" in inputs:
+            state = inputs["initial_state"]
+            first = self.model.model.encoder.recurrence.injection.start(torch.zeros_like(state).flatten(0, 1))
+            inputs["initial_state"] = torch.where(turns[:, None, None] > 0, state, first.view_as(state))
+            inputs["initial_step"] = turns.to(state.device) * self.steps
+        options = {"num_encoder_steps": self.steps, "output_final_state": carries}
+        loss, output = super().one_pass(model, inputs | options, **kwargs)
+        if carries:
+            right = output.logits.float().softmax(-1).gather(-1, inputs["labels"].clamp(min=0)[..., None])[..., 0]
+            unsolved = ((right < _SURE) & inputs["attention_mask"].bool()).any(1)
+            goes_on = (unsolved & (turns + 1 < self.turns)).tolist()
+            rows = _rows(inputs | {"initial_state": output.final_state.detach().float()})
+            self.carried += [
+                row | {"turns": turn + 1} for row, turn, on in zip(rows, turns.tolist(), goes_on, strict=True) if on
+            ]
+        return loss, output
 
 
 def _rows(batch: dict[str, Tensor]) -> list[Row]:

@@ -1,16 +1,18 @@
 """The one way from data to a saved model, for a user's rows and for the paper's tasks alike."""
 
 import logging
+import shutil
 from pathlib import Path
 from typing import Any, Protocol
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HTTPError
 from transformers import PreTrainedModel, Trainer, TrainerState, set_seed
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from ..errors import gist
-from ..publishing import DRAFT, Files, publish, writing
+from ..publishing import DRAFT, TOKENS, Files, publish
 from . import checkpoints
 from .settings import Arguments
 from .trainer import CheckedTrainer
@@ -36,29 +38,28 @@ class Job(Protocol):
 
 def run(job: Job, output: Path, overwrite: bool) -> dict[str, Any] | None:
     """Start the job or resume it. Among several processes, only the main one gets the results."""
-    with checkpoints.claim(output):
+    with checkpoints.claim(output) as writes:
         checkpoint = checkpoints.find(output, job.identity, overwrite)
         set_seed(job.args.seed)
+        unset_hf_deepspeed_config()  # or under ZeRO-3 a model would load in shards, and only with all processes
         trainer = job.trainer(job.model(checkpoint), checkpoint)
+        trainer.save_on(writes)
 
         record = {"run": job.identity, "bf16": trainer.args.bf16}
-        checkpoints.begin(output, record, checkpoint)
-        trainer.fit(checkpoint)
-
-        push, trainer.args.push_to_hub = trainer.args.push_to_hub, False  # Trainer's push has a card of its own
-        with writing(output):
-            trainer.save_model(str(output / DRAFT))
-        if not trainer.is_world_process_zero():
+        checkpoints.begin(output, record, checkpoint, writes)
+        trainer.fit(checkpoint, output / DRAFT)
+        if not writes:
             return None
         (output / DRAFT / TRAINING_ARGS_NAME).unlink()  # a pickle, with this machine's paths
         results, report = job.score(output / DRAFT, trainer.state)
 
         files = publish(output, report)
         logger.info(f"Saved the model of update {kept_update(trainer.args, trainer.state):,} in {output}.")
-        if push:
+        if trainer.args.push_to_hub and trainer.is_world_process_zero():
             _push(trainer, output, files)
         checkpoints.write_record(output, record, finished=True)  # last, so that the same call tries a failed push again
-    return results
+        shutil.rmtree(output / TOKENS, ignore_errors=True)
+    return results if trainer.is_world_process_zero() else None
 
 
 def kept_update(args: Arguments, state: TrainerState) -> int:

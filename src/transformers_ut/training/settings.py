@@ -17,7 +17,7 @@ from ..inference.metrics import LOWER_IS_BETTER
 from ..inference.settings import convert, split_config
 from ..integrations.compat import cpu_capabilities
 
-_ARGUMENTS = {field.name: field.type for field in fields(Seq2SeqTrainingArguments)}
+_ARGUMENTS = {field.name: field.type for field in fields(Seq2SeqTrainingArguments)} | {"fsdp": bool | None}
 _REFUSED = {
     "output_dir": "the output folder is given on its own",
     "resume_from_checkpoint": "the same run resumes by itself",
@@ -36,7 +36,7 @@ _OF_A_LOOP = ("halting", "max_extra_steps", "depth_distribution", "backprop_step
 
 _MANY_ROWS, _WIDE = 10_000, 768
 _BFLOAT16_WORK = 2**24  # multiplications in one projection; with fewer, the casts cost more than they save
-_EPOCHS, _MIN_STEPS, _MAX_STEPS = 20, 1_500, 100_000
+BATCH_SIZE, EPOCHS, MIN_STEPS, _MAX_STEPS = 32, 20, 1_500, 100_000
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,8 @@ class Arguments(Seq2SeqTrainingArguments):
     def __post_init__(self) -> None:
         self.muon: bool = self.optim == "muon"
         self.optim: str = "adamw_torch" if self.muon else self.optim
+        self.order_seed = self.seed if self.data_seed is None else self.data_seed
+        self.updates = self.max_steps
         super().__post_init__()
 
 
@@ -130,7 +132,7 @@ def bfloat16_pays(device: torch.device, width: int, tokens: float) -> bool:
 
 def training_arguments(rows: int, given: dict[str, Any]) -> Arguments:
     """The given arguments, over defaults that suit a small model. The schedule follows the number of rows."""
-    batch_size = given.get("per_device_train_batch_size", 32)
+    batch_size = given.get("per_device_train_batch_size", BATCH_SIZE)
     defaults = {
         "per_device_train_batch_size": batch_size,
         "per_device_eval_batch_size": 2 * batch_size,
@@ -160,8 +162,8 @@ def training_arguments(rows: int, given: dict[str, Any]) -> Arguments:
     # Only now is the number of processes known.
     epoch = math.ceil(rows / (args.train_batch_size * args.gradient_accumulation_steps * args.world_size))
     if args.max_steps < 0 and "num_train_epochs" not in given:
-        args.max_steps = min(max(_EPOCHS * epoch, _MIN_STEPS), _MAX_STEPS)
-    total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch)
+        args.max_steps = min(max(EPOCHS * epoch, MIN_STEPS), _MAX_STEPS)
+    args.updates = total = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * epoch)
     interval = interval or min(max(total // 10, min(total, 50)), 2_000)
     for name, steps in (("eval_steps", interval), ("save_steps", interval), ("logging_steps", max(total // 100, 1))):
         if name not in given:
