@@ -30,7 +30,7 @@ def trained_card(name: str, model: PreTrainedModel, head: Any, results: dict[str
     base = Path(source).resolve().name if local else source
     start = f"fine-tuned from {code_span(base)}" if base else "trained from scratch"
     summary = f"A {head.title}: a {PAPER} with {model.num_parameters():,} parameters, {start} on "
-    summary += " ".join([f"{count(run['rows'], head.row)} for {run['updates']:,} updates.", *credit(model.config)])
+    summary += " ".join([f"{run['rows']} for {run['updates']:,} updates.", *credit(model.config)])
     sections = {
         "Results": [
             f"Measured on {count(results['rows'], head.row)} {run['origin']}. By default they also choose the "

@@ -215,6 +215,7 @@ def test_evaluate_sweeps_the_depth_under_another_rule(command, model, data, tmp_
 
 def test_untied_gives_each_step_its_layers_and_no_untrained_rule_is_switched_on(command, data, tmp_path):
     flags = [*TINY, "--layers-per-step", 2, "--halting", "confidence", "--halting-in-training", "--untied"]
+    flags += ["--halting-patience", 1]
     status, _, err = command("train", "--train", data, "--output", tmp_path, *flags)
     config = json.loads((tmp_path / "config.json").read_text())
     assert status == 0 and "without --halting, --halting-in-training" in err
@@ -344,3 +345,28 @@ def test_export_judges_8_bits_on_the_inputs_of_a_file(command, model, data, tmp_
     monkeypatch.setattr("transformers_ut.export.export", lambda *_, **options: given.update(options))
     assert command("export", model, "--output", tmp_path, "--int8", "--data", data, "--source-column", 2).status == 0
     assert given["int8"] and list(given["texts"]) == ["1", "2", "007", "1\n0"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--streaming"]])
+def test_a_corpus_is_any_files_and_globs(command, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.txt", "b.txt", "c.md", "held-1.md", "held-2.md"):
+        Path(name).write_text(f"{name} one\ntwo\n")
+    books = ["--head", "causal", "--running-text"]
+    shown = [json.loads(line) for line in command("preview", "*.txt", "c.md", *books).out.splitlines()]
+    assert "".join(row["source"] + "|" * (not row["goes_on"]) for row in shown) == "".join(
+        f"{name} one\ntwo|" for name in ("a.txt", "b.txt", "c.md")
+    )
+    tiny = ["--hidden-size", 8, "--max-steps", 1, "--packing", *flags]
+    trained = command("train", "--train", "*.txt", "c.md", "--validation", "held-*", "--output", "lm", *books, *tiny)
+    assert trained.status == 0 and ("Streaming from 3 files" if flags else "Packed") in trained.err
+    assert command("evaluate", "lm", "--data", "held-*").status == 0
+
+
+def test_a_streamed_data_set_is_validated_on_a_stream_of_its_other_split(command, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for split, rows in (("train", 5), ("validation", 3)):
+        (data / f"{split}.jsonl").write_text("".join(f'{{"text": "{split} {at}"}}\n' for at in range(rows)))
+    flags = ["--head", "causal", "--streaming", "--validation-split", "validation", "--hidden-size", 8]
+    trained = command("train", "--train", data, "--output", tmp_path / "lm", *flags, "--max-steps", 1)
+    assert trained.err.count("Streaming from 1 file") == 2 and "3 rows from a separate" in trained.err

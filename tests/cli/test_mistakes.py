@@ -61,6 +61,8 @@ def cause(result):
         ),
         ("train --train DATA --output out --head causal --target-column 2", "--target-column does not apply"),
         ("train --train DATA --output out --paragraphs true", "--paragraphs does not apply"),
+        ("train --train DATA --output out --streaming", "--streaming does not apply to --head seq2seq"),
+        ("train --train none*.txt --output out --head causal", "none*.txt matches no file"),
         ("train --train DATA --output out --start-from MODEL", "unrecognized arguments: --start-from"),
         ("train --train DATA --output out --ponder-weight -1e-3", "--ponder-weight must be a number of at least 0"),
         ("generate MODEL one --seed 1", "--seed applies to sampling"),

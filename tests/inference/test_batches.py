@@ -46,7 +46,7 @@ def test_a_long_training_row_gets_its_own_pass_and_the_update_stays_the_same(hea
         rows = Dataset.from_dict(ROWS[head])
         settings = {"hidden_size": 8, "max_steps": 1, "dropout": 0, "optim": "sgd", "warmup_steps": 0}
         settings |= {"learning_rate": 1, "ponder_weight": 0.5, "tokenizer": "characters", "eval_strategy": "no"}
-        settings |= {"max_new_tokens": 1} if head == "seq2seq" else {}
+        settings |= {"max_new_tokens": 1} if head == "seq2seq" else {"packing": False} if head == "causal" else {}
         train(rows, tmp_path / name, validation=rows.select([0]), **settings)
         return load_file(tmp_path / name / "model.safetensors")
 

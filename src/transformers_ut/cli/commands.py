@@ -1,6 +1,7 @@
 """What each command does. Each imports libraries as late as it can, so that a mistake is told at once."""
 
 import copy
+import glob
 import io
 import json
 import os
@@ -19,7 +20,7 @@ from .tables import result_table, score_table, sweep_table
 from .values import import_file, text
 
 _READING: tuple[str, ...] = ("source_column", "target_column", "paragraphs", "problem_type")
-_READING += ("header", "delimiter", "encoding", "subset", "split")
+_READING += ("header", "delimiter", "encoding", "subset", "split", "running_text", "streaming")
 _TRAINING = ("start_from", "tokenizer", "max_source_length", "max_target_length", "ponder_warmup_steps")
 _SAMPLING = ("temperature", "top_k", "top_p")
 _GENERATING = ("num_beams", "max_new_tokens", "num_encoder_steps", "num_decoder_steps", "halting_threshold")
@@ -33,8 +34,9 @@ def train(args: Namespace) -> None:
     rows, validation = _read(head, args.train, reading), None
     if args.validation or args.validation_split:
         reading["split"] = args.validation_split
-        if args.validation and Path(args.validation[0]).expanduser().is_file():
+        if args.validation and _are_files(args.validation):
             reading["subset"] = None
+            reading.pop("streaming", None)
         elif not args.validation_split:
             reading["split"] = "validation"
         if head == "classifier":  # a few rows may not show what their labels are
@@ -48,7 +50,7 @@ def train(args: Namespace) -> None:
     from ..training import train
 
     with _resumable():
-        options = _given(args, *_TRAINING, "overwrite", "untied", "trust_remote_code")
+        options = _given(args, *_TRAINING, "overwrite", "untied", "packing", "trust_remote_code")
         results = train(rows, args.output, validation=validation, curves=True, **options, **settings)
     if results:
         _write(score_table(results))
@@ -160,7 +162,7 @@ def calibrate(args: Namespace) -> None:
 
 
 def _rows_to_score(args: Namespace, head: Any, split: str) -> Any:
-    defaults = {} if Path(args.data[0]).expanduser().is_file() else {"split": split}
+    defaults = {} if _are_files(args.data) else {"split": split}
     defaults |= {"problem_type": head.problem_type} if head.name == "classifier" else {}
     return _read(head.name, args.data, defaults | _grid(head.name, args.settings, args.model) | _given(args, *_READING))
 
@@ -257,17 +259,23 @@ def _given(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
+def _are_files(names: list[str]) -> bool:
+    """And not a data set, which has splits."""
+    path = Path(names[0]).expanduser()
+    return path.is_file() if path.exists() else glob.has_magic(names[0])
+
+
 def _read(head: str, files: list[str], options: dict[str, Any]) -> Any:
-    if len(files) > (1 if head == "causal" else 2):
-        advice = "one" if head == "causal" else "one with both sides, or one of sources and one of targets"
-        raise UsageError(f"Got {len(files)} files. Give {advice}.")
-    applies = {"target_column": head != "causal", "paragraphs": head == "causal", "problem_type": head == "classifier"}
+    if len(files) > 2 and head != "causal":
+        raise UsageError(f"Got {len(files)} files. Give one with both sides, or one of sources and one of targets.")
+    applies = dict.fromkeys(("paragraphs", "running_text", "streaming"), head == "causal")
+    applies |= {"target_column": head != "causal", "problem_type": head == "classifier"}
     if unused := [name for name in options if not applies.get(name, True)]:
         raise UsageError(f"`{unused[0]}` does not apply to --head {head}.")
     import transformers_ut.data as data  # `from .. import data` would load the whole package
 
     rows, report = getattr(data, f"read_{KINDS_OF_DATA[head]}")(*files, **options)
-    logger.info(f"{' and '.join(files)}: {report}")
+    logger.info(f"{' and '.join(files) if len(files) < 3 else f'{len(files):,} files'}: {report}")
     return rows
 
 

@@ -1,6 +1,7 @@
 """Finds a mistyped flag or path before torch is imported, which takes seconds. The library checks all the rest."""
 
 import ast
+import glob
 from argparse import Namespace
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -58,7 +59,9 @@ def _check_model(name: str) -> None:
 
 
 def _check_data(name: str) -> None:
-    """That there is such a file or folder, unless it may be the name of a data set on the Hub."""
+    """That there is such a file or folder, unless it may be a glob or the name of a data set on the Hub."""
+    if glob.has_magic(name):
+        return
     path = Path(name).expanduser()
     if not path.exists() and (len(path.parts) != 2 or path.is_absolute() or path.suffix[1:].isalpha()):
         raise UsageError(f"{path}: no such file. Check the path, or give a data set on the Hub as owner/name.")

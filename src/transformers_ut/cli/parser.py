@@ -30,6 +30,7 @@ such as --length 20, --hidden-size 128 or --max-steps 10. The same command resum
 _TASKS = """copy, reverse, addition, algorithmic (those three), parity, links, neural-gpu, babi, agreement,
 lambada, translation or learning-to-execute"""
 _DATA = "CSV, TSV, JSON Lines, JSON, Parquet, CoNLL or text, two aligned text files, or a data set's folder or Hub name"
+_DATA += ". A causal model takes any number, and globs"
 _HEAD = "text to text, a label for each text, a tag for each word, a symbol for each character, or a language model"
 
 _PAIRS = "for a classifier: a text is two texts, typed as 'a | b'"
@@ -184,6 +185,9 @@ def _train(parser: ArgumentParser) -> None:
     _settings(add, _LOOP)
     add("--ponder-warmup-steps", type=natural, metavar="N", help="raise the ponder weight from 0 over N updates")
     add("--untied", **_SWITCH, help="give each step layers of its own, as a baseline")
+    add = parser.add_argument_group("a corpus, with --head causal").add_argument
+    add("--packing", **_SWITCH, help="fill each row with texts, which do not see each other (default: all but chats)")
+    add("--streaming", **_SWITCH, help="read and tokenize as training goes; needs --max-steps")
     _settings(parser.add_argument_group("puzzles, with --head symbols").add_argument, _PUZZLES)
     _reading(parser)
 
@@ -326,6 +330,7 @@ def _reading(parser: ArgumentParser, pairs: bool = True, split: str = "train") -
         kinds = ("single_label_classification", "multi_label_classification", "regression")
         add("--problem-type", choices=kinds, metavar="NAME", help=f"a classifier's: {', '.join(kinds)}")
         add("--paragraphs", type=boolean, metavar="BOOL", help="whether a causal model's texts run to a blank line")
+        add("--running-text", **_SWITCH, help="for a causal model: each file's lines are one text, as in a book")
     add("--header", type=boolean, metavar="BOOL", help="true or false: whether a table has a row of column names")
     add("--delimiter", metavar="CHAR", help="what separates the cells, such as ';', tab, space, ' => ' or none")
     add("--encoding", metavar="NAME", help="such as cp1251 or shift_jis")

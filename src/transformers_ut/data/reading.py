@@ -1,8 +1,10 @@
 """From a user's file to a memory-mapped `Dataset`: a reader for each head, and one for inputs alone."""
 
 import os
+import re
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, TypedDict, Unpack
 
 from datasets import Dataset
@@ -10,6 +12,7 @@ from datasets import Dataset
 from ..errors import DataError, gist
 from .chat import with_texts
 from .cleaning import clean
+from .corpus import Opener, Texts, files_of, going_on, openers, passage_size, passages, stream
 from .formats import open_rows
 from .labels import PROBLEM_TYPES, parse_labels
 from .layouts import LABELLED, PAIRS, SYMBOLS, TAGGED, TEXTS, Layout
@@ -86,14 +89,52 @@ def read_symbols(
     return _read(data, targets, _request(PairOptions, SYMBOLS, options, grid_shape=grid_shape))
 
 
-def read_texts(data: _Name, *, paragraphs: bool | None = None, **options: Unpack[Options]) -> _Read:
+def read_texts(
+    data: _Name,
+    *more: _Name,
+    paragraphs: bool | None = None,
+    running_text: bool = False,
+    streaming: bool = False,
+    **options: Unpack[Options],
+) -> _Read:
     """Read texts for a causal model into the string column `source`. Empty ones are skipped.
 
-    In plain text, a text is a line or, with `paragraphs`, all the lines up to a blank one. Unless told, a file with
-    blank lines all through it is read by paragraphs. Chats also get the column `chat`, for a chat template.
+    Chats also get the column `chat`, for a chat template.
+
+    Args:
+        data, more: Files, globs such as "books/**/*.txt", or data sets.
+        paragraphs: Whether a text in a plain file is all the lines up to a blank one, and not a line. Unless told, a
+            file with blank lines all through it is read by paragraphs.
+        running_text: Whether a file's lines are one text. It comes in passages, and all but its last are marked in the
+            column `goes_on`.
+        streaming: Whether to give an `IterableDataset`, which reads the files as it is iterated.
     """
-    rows, report = _read(data, None, request := _request(Options, TEXTS, options, paragraphs=paragraphs))
-    return with_texts(rows) if request.chats else rows, report
+    if running_text and paragraphs:
+        raise DataError("Set `running_text` or `paragraphs`, not both.")
+    request = _request(Options, TEXTS, options, paragraphs=False if running_text else paragraphs)
+    names, kinds = files_of((data, *more), request.report), set()
+    size = running_text and passage_size(names)
+
+    def read(name: str, opener: Opener, request: Request) -> Texts:
+        request.chats = False
+        with _reading(name):
+            rows = opener(request)
+            yield from going_on(clean(passages(rows, size), request, name)) if size else clean(rows, request, name)
+        if running_text:  # both go without saying
+            request.report.notes = [
+                note for note in request.report.notes if not re.search("`paragraphs`|line break", note)
+            ]
+        kinds.add(request.chats)
+        if request.chats and running_text:
+            raise DataError(f"{name} holds chats. Leave out `running_text`.")
+        if len(kinds) > 1:
+            raise DataError(f"Of {names[0]} and {name}, only one holds chats. Train on them one after the other.")
+
+    if streaming:
+        return stream(names, request, read), request.report
+    parts = ((name, each) for name in names for each in openers(name, request, by_file=running_text))
+    rows = store(text for part in parts for text in read(*part, request))
+    return with_texts(rows) if request.chats else rows, request.report
 
 
 def read_inputs(
@@ -126,15 +167,21 @@ def _read(data: _Name, targets: _Name | None, request: Request) -> _Read:
     origin = name if targets is None else f"{name} and {targets_name}"
 
     def rows() -> Iterator[dict[str, Any]]:
-        try:
+        with _reading(origin):
             yield from clean(open_rows(name, targets_name, request), request, origin)
-        except UnicodeError as error:
-            cause = gist(error)
-            if isinstance(error, UnicodeDecodeError):  # its position counts from a buffer's start, not the file's
-                near = error.object[max(0, error.start - 20) : error.end + 20].decode("utf-8", "replace")
-                cause = f"not {error.encoding} near {near!r}"
-            raise DataError(f"{origin}: cannot decode it ({cause}). Save it as UTF-8, or set `encoding`.") from error
-        except (OSError, EOFError, zlib.error) as error:
-            raise DataError(f"{origin}: cannot read ({gist(error)}). Check that it is whole and readable.") from error
 
     return store(rows()), request.report
+
+
+@contextmanager
+def _reading(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as error:
+        cause = gist(error)
+        if isinstance(error, UnicodeDecodeError):  # its position counts from a buffer's start, not the file's
+            near = error.object[max(0, error.start - 20) : error.end + 20].decode("utf-8", "replace")
+            cause = f"not {error.encoding} near {near!r}"
+        raise DataError(f"{origin}: cannot decode it ({cause}). Save it as UTF-8, or set `encoding`.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{origin}: cannot read ({gist(error)}). Check that it is whole and readable.") from error

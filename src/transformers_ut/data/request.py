@@ -30,7 +30,7 @@ class Report:
             f"Skipped {count(number, 'row')}: {reason} (first at {self._first_skipped.get(reason)})."
             for reason, number in self.skipped.items()
         ]
-        return "\n".join([f"Read {count(self.rows, 'row')}.", *skips, *self.notes])
+        return "\n".join([*[f"Read {count(self.rows, 'row')}."] * bool(self.rows), *skips, *self.notes])
 
     def _skip(self, reason: str, place: str, rows: int = 1) -> None:
         self.skipped[reason] += rows

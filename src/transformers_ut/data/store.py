@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import chain
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,10 @@ def private_folder() -> Path:
 
 
 def store(rows: Iterator[dict[str, Any]]) -> datasets.Dataset:
-    """Cells are texts or lists of them. Equal rows get an equal fingerprint, by which a resumed run knows its data."""
+    """Cells are texts, lists or flags. Equal rows get an equal fingerprint, by which a resumed run knows its data."""
     first = next(rows)
-    schema = pa.schema(
-        {name: pa.string() if type(cell) is str else pa.list_(pa.string()) for name, cell in first.items()}
-    )
+    kinds = {str: pa.string(), bool: pa.bool_(), list: pa.list_(pa.string())}
+    schema = pa.schema({name: kinds[type(cell)] for name, cell in first.items()})
     try:
         with (
             tempfile.NamedTemporaryFile(suffix=".arrow", dir=private_folder(), delete=False) as sink,
@@ -70,7 +70,7 @@ def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
     batch, characters = [], 0
     for row in rows:
         batch.append(row)
-        characters += sum(map(len, row.values()))
+        characters += sum(map(length_hint, row.values()))
         if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0

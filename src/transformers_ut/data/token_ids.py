@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -128,18 +129,49 @@ def tokenize_texts(dataset: Dataset, tokenizer: "PreTrainedTokenizerBase", *, ma
     last token of the one before, so that every token is predicted exactly once.
     """
     require(dataset, "source")
-    if max_length < 2:
-        raise DataError(f"A length of {max_length} leaves nothing to predict. Set it to 2 or more.")
     if not leaves_open(tokenizer):
         raise DataError("This tokenizer would end every prompt. Pass it through causal_tokenizer first.")
     tokenizer = copy.deepcopy(tokenizer)
 
     def encode(batch: _Batch) -> _Batch:
-        texts = [[*ids, tokenizer.eos_token_id] for ids in tokenizer(batch["source"], verbose=False).input_ids]
-        rows = [ids[start : start + max_length] for ids in texts for start in range(0, len(ids) - 1, max_length - 1)]
+        rows = [row["input_ids"] for ids in text_ids(tokenizer, batch) for row in packed([(ids, ids)], max_length)]
         return {"input_ids": rows, "labels": rows}
 
     return encoded(dataset, encode)
+
+
+def text_ids(tokenizer: "PreTrainedTokenizerBase", batch: _Batch) -> list[list[int]]:
+    """Each `source` with the end token, unless it `goes_on` in another."""
+    texts, options = batch["source"], {"return_attention_mask": False, "verbose": False}
+    rows = [ids for at in range(0, len(texts), 1000) for ids in tokenizer(texts[at : at + 1000], **options).input_ids]
+    goes_on = batch.get("goes_on", [False] * len(rows))
+    return [ids if on else [*ids, tokenizer.eos_token_id] for ids, on in zip(rows, goes_on, strict=True)]
+
+
+def packed(documents: Iterable[tuple[list[int], list[int]]], length: int, divides: bool = True) -> Iterator[_Batch]:
+    """Rows of `input_ids`, `labels` and `position_ids`, whose restarts keep the documents apart.
+
+    A document that does not fit begins the next row, if this one is nearly full or nothing `divides`. Otherwise it goes
+    on there from its last token, so that each label is predicted once.
+    """
+    if length < 2:
+        raise DataError(f"A length of {length} leaves nothing to predict. Set it to 2 or more.")
+    slack = max(length // 25, 1) if divides else length - 1
+    row: _Batch = defaultdict(list)
+    for ids, labels in documents:
+        start = 0
+        while start < len(ids) - 1:
+            room = length - len(row["input_ids"])
+            if room <= slack and room < len(ids) - start:
+                yield dict(row)
+                row, room = defaultdict(list), length
+            end = min(start + room, len(ids))
+            row["input_ids"] += ids[start:end]
+            row["labels"] += [IGNORED, *labels[start + 1 : end]]
+            row["position_ids"] += range(end - start)
+            start = end - 1
+    if row:
+        yield dict(row)
 
 
 def leaves_open(tokenizer: "PreTrainedTokenizerBase") -> bool:

@@ -33,9 +33,8 @@ def without_gross_padding(batch: dict[str, Tensor]) -> Iterator[dict[str, Tensor
 
     Sorting the training rows would do too, but would change what an update sees.
     """
-    lengths = dict.fromkeys(
-        ("input_ids", "attention_mask", "token_type_ids", "initial_state"), batch["attention_mask"].sum(1)
-    )
+    by_place = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "initial_state")
+    lengths = dict.fromkeys(by_place, batch["attention_mask"].sum(1))
     by_token = (labels := batch["labels"]).dim() == 2 and not labels.is_floating_point()  # and not by class
     if by_token and labels.shape == batch["input_ids"].shape and "decoder_input_ids" not in batch:
         lengths["labels"] = lengths["input_ids"]

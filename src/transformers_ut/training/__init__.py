@@ -4,8 +4,8 @@ from ..inference.calibration import calibrate, compare_settings
 from ..inference.evaluation import evaluate, generate, sweep_steps, sweep_threshold
 from ..inference.loading import load_model
 from ..inference.metrics import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
+from .entry import train
 from .ponder import PonderCallback
-from .user_job import train
 
 __all__ = [
     "Bleu",

@@ -18,7 +18,7 @@ from ..inference.heads import Head, saved_head
 from ..inference.heads.base import within_positions
 from ..inference.loading import LABELS, open_model, saved_config, saved_labels
 from ..inference.settings import check_parts
-from .rows import default_tokenizer
+from .rows import default_tokenizer, spells_all
 from .settings import applicable, default_config, trial_config, untie
 
 # The confidence rule's settings for a pretrained block, whose late steps know the most and so count the most.
@@ -85,7 +85,7 @@ def trained_model(
 def grow(tokenizer: PreTrainedTokenizerBase, rows: Dataset, vocab_size: int | None) -> None:
     if vocab_size is not None and vocab_size < len(tokenizer):
         raise UsageError(f"The tokenizer has {len(tokenizer):,} tokens already. Raise `vocab_size`, or leave it out.")
-    if added := grow_vocabulary(tokenizer, rows, vocab_size):
+    if not spells_all(tokenizer) and (added := grow_vocabulary(tokenizer, rows, vocab_size)):
         logger.info(f"Added {count(added, 'token')} that the tokenizer did not know.")
 
 
@@ -100,7 +100,10 @@ def own_weights(model: PreTrainedModel) -> PreTrainedModel:
 def prepare_generation(model: PreTrainedModel, encoded: Dataset, length: int | None, beams: int | None) -> None:
     """By default an output may be twice as long as the longest target, or as long as a causal model's longest row."""
     generation = model.generation_config
-    longest = pc.max(pc.list_value_length(encoded.data.column("labels"))).as_py()
+    if "position_ids" in encoded.column_names:  # the longest of the texts that share a row
+        longest = pc.max(pc.list_flatten(encoded.data.column("position_ids"))).as_py() + 1
+    else:
+        longest = pc.max(pc.list_value_length(encoded.data.column("labels"))).as_py()
     earlier = generation.max_new_tokens + 1 if generation.max_new_tokens else generation.max_length or 0
     length = length or within_positions(model.config, max((1 + model.config.is_encoder_decoder) * longest + 1, earlier))
     generation.max_length, generation.max_new_tokens = None, max(length - 1, 1)

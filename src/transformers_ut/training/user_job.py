@@ -1,13 +1,13 @@
-"""`train`: the job of learning a user's rows, with the head that their columns choose."""
+"""The job of learning a user's rows, with the head that their columns choose."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
+from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import PreTrainedModel, TrainerCallback, TrainerState
 
@@ -16,16 +16,16 @@ from ..configuration_universal_transformer import check_count
 from ..errors import UsageError, count
 from ..inference.batches import without_gross_padding
 from ..inference.evaluation import evaluate, spread
-from ..inference.heads import Head, head_for
+from ..inference.heads import Head
 from ..inference.heads.base import Lengths
 from ..inference.loading import load_model, open_model
 from ..publishing import CHECKPOINTS, RUN_RECORD, Files, read_json
 from .callbacks import KeepBest
 from .carry import CarryingTrainer, take_recipe
-from .checkpoints import describe
+from .checkpoints import describe, differences
 from .models import new_model, own_weights, prepare_generation, trained_model
-from .rows import CUT, split, tokenize
-from .runner import kept_update, run
+from .rows import CUT, digest, encode, fit_tokenizer, split, warn_of_unknown
+from .runner import kept_update
 from .settings import Arguments, bfloat16_pays, fine_tuning_rate, sort_settings, training_arguments
 from .trainer import CheckedTrainer
 
@@ -34,63 +34,6 @@ _CARD_ARGUMENTS = ("per_device_train_batch_size", "learning_rate", "bf16", "seed
 _ROWS_IF_DEEP = 250
 
 logger = logging.getLogger(__name__)
-
-
-def train(
-    pairs: Dataset,
-    output: str | os.PathLike[str],
-    *,
-    validation: Dataset | None = None,
-    start_from: str | os.PathLike[str] | None = None,
-    trust_remote_code: bool = False,
-    untied: bool = False,
-    tokenizer: str | os.PathLike[str] | None = None,
-    max_source_length: int | None = None,
-    max_target_length: int | None = None,
-    ponder_warmup_steps: int = 0,
-    overwrite: bool = False,
-    curves: bool = False,
-    callbacks: Sequence[TrainerCallback] = (),
-    **settings: Any,
-) -> dict[str, Any] | None:
-    """Train a model, and save the best that it was with its tokenizer and card. The same call resumes a stopped run.
-
-    Args:
-        pairs: The data, whose columns choose the head: `read_pairs` gives those for a text-to-text model,
-            `read_labelled` for a classifier, `read_tagged` for a tagger, `read_symbols` for a model of symbols
-            and `read_texts` for a causal model.
-        output: A new or empty folder.
-        validation: Rows to score on, less those whose source is in `pairs`. By default 5% of `pairs`, up to 1,000.
-        start_from: A model of any head to fine-tune, as a folder or a name on the Hub.
-        trust_remote_code: Whether to run the file of a user's own parts that `start_from` carries.
-        untied: Whether each step gets layers of its own, as a baseline for the looped model.
-        tokenizer: "characters", "words" or "subwords" to learn one, or the name of a pretrained one.
-        max_source_length, max_target_length: Longer texts are cut to this many tokens, by default 512. A causal
-            model's go on in a further row. Unless they are given, a text of over 8,192 tokens is refused.
-        ponder_warmup_steps: The number of updates over which the ponder weight rises from 0.
-        overwrite: Whether to replace the model in `output`. It stays until the new one is whole.
-        curves: Whether to draw the learning curves for the card.
-        callbacks: Further callbacks for Trainer.
-        settings: Fields of `UniversalTransformerConfig` and of `Seq2SeqTrainingArguments`; `optim` may be "muon".
-            Unless `bf16` or `fp16` is given, training uses bfloat16 where that is quicker.
-            A model of symbols also takes `steps_per_update`, `carry_updates`, `carry_pool`, `reveal` and
-            `permute_symbols`.
-
-    Returns:
-        What `evaluate` gives for the validation rows. Among several processes, all but the main one get None.
-    """
-    output, head = Path(output).expanduser(), head_for(pairs)
-    if start_from is not None and (untied or tokenizer is not None):
-        raise UsageError(
-            f"A trained model keeps its layers and tokens. Leave out `{'untied' if untied else 'tokenizer'}`."
-        )
-    if start_from is None and trust_remote_code:
-        raise UsageError("`trust_remote_code` applies only to the model of `start_from`.")
-    whole = [pairs] if validation is None else [pairs, validation]
-    lengths = {"max_source_length": max_source_length, "max_target_length": max_target_length}
-    start = (start_from, trust_remote_code, tokenizer, untied)
-    job = UserJob(head, whole, output, *start, lengths, ponder_warmup_steps, curves, callbacks, settings)
-    return run(job, output, overwrite)
 
 
 @dataclass
@@ -115,11 +58,15 @@ class UserJob:
         named = self.config | self.given | ({} if self.tokenizer is None else {"tokenizer": self.tokenizer})
         _check_settings(head, self.lengths, named)
         head.check(self.whole[-1])
-        self.data, self.origin = split(*self.whole)
+        self.data, self.origin = self.split()
 
         cuts = {name: self.lengths[name] or CUT for name in head.lengths} | ({"untied": True} if self.untied else {})
         self.chosen = describe(**self.config, **self.given, **own, **cuts, ponder_warmup_steps=self.warmup)
-        self.args = self._arguments(len(self.data[0]))
+        self.args = self.arguments(len(self.data[0]))
+        if self.args.world_size > 1:  # each node reads its own copy, and an unequal number of updates would hang
+            first, *others = gather_object([{"their data": list(map(digest, self.data)), **self.chosen}])
+            if differ := next(filter(None, (differences(first, other) for other in others)), None):
+                raise UsageError(f"The nodes differ in {differ}. Give each the same files and the same command.")
         self.identity = {
             "the training data": self.data[0]._fingerprint,
             "the validation data": self.data[1]._fingerprint,
@@ -127,6 +74,9 @@ class UserJob:
             **describe(start_from=self.start_from, tokenizer=self.tokenizer),
             **self.chosen,
         }
+
+    def split(self) -> tuple[list[Dataset], str]:
+        return split(*self.whole)
 
     def model(self, checkpoint: Path | None) -> PreTrainedModel:
         if checkpoint:  # not `start_from`, which may be the folder that this run has replaced
@@ -143,16 +93,20 @@ class UserJob:
 
     def trainer(self, model: PreTrainedModel, checkpoint: Path | None) -> CheckedTrainer:
         head, config = self.head, model.config
-        tokenizer, (training, validation) = tokenize(head, self.whole, self.data, self.tokenizer, config, self.lengths)
-        chosen = {} if self.start_from is None else {"learning_rate": fine_tuning_rate(config.hidden_size)}
-        chosen["bf16"] = self._wants_bfloat16(config, training, checkpoint)
-        self.args = args = self._arguments(len(training), **chosen)  # long texts have become several rows
+        self.tokenizer = tokenizer = fit_tokenizer(head, self.whole, self.tokenizer, config, self.lengths)
+        training, chosen = self.training_rows(config)
+        validation = encode(head, "validation", self.data[1], tokenizer, config, self.lengths)
+        for role, rows in (("training", training), ("validation", validation)):
+            warn_of_unknown(head, role, rows, tokenizer)
+        chosen |= {} if self.start_from is None else {"learning_rate": fine_tuning_rate(config.hidden_size)}
+        chosen["bf16"] = self._wants_bfloat16(config, training, self.arguments(len(training), **chosen), checkpoint)
+        self.args = args = self.arguments(len(training), **chosen)
         if config.is_decoder:  # Trainer would do it, with a warning
             config.bos_token_id = model.generation_config.bos_token_id = tokenizer.bos_token_id
         if model.can_generate():
             prepare_generation(model, training, args.generation_max_length, args.generation_num_beams)
         logger.info(
-            f"Training {model.num_parameters():,} parameters on {count(len(self.data[0]), 'row')}, with "
+            f"Training {model.num_parameters():,} parameters on {self.learnt('row')}, with "
             f"{len(tokenizer):,} tokens{', in bfloat16' * args.bf16}. "
             f"Validating on {count(len(self.data[1]), 'row')} {self.origin}."
         )
@@ -166,9 +120,19 @@ class UserJob:
             "data_collator": head.collator(tokenizer, model),
             "processing_class": tokenizer,
         }
+        return self.new_trainer(model, args, **parts)
+
+    def training_rows(self, config: Any) -> tuple[Dataset, dict[str, Any]]:
+        """Their token ids, and the training arguments that suit those."""
+        return encode(self.head, "training", self.data[0], self.tokenizer, config, self.lengths), {}
+
+    def new_trainer(self, *args: Any, **parts: Any) -> CheckedTrainer:
         if self.recipe:
-            return CarryingTrainer(model, args, recipe=self.recipe, rows=self.data[0], **parts)
-        return CheckedTrainer(model, args, **parts)
+            return CarryingTrainer(*args, recipe=self.recipe, rows=self.data[0], **parts)
+        return CheckedTrainer(*args, **parts)
+
+    def learnt(self, noun: str) -> str:
+        return count(len(self.data[0]), noun)
 
     def score(self, saved: Path, state: TrainerState) -> tuple[dict[str, Any], Files]:
         head, args = self.head, self.args
@@ -177,26 +141,31 @@ class UserJob:
         shown = {name: getattr(model.config, name) for name in _CARD_CONFIG if name not in head.unused}
         shown |= {name: getattr(args, name) for name in _CARD_ARGUMENTS} | self.chosen
         pictures = _curves(state) if self.curves else {}
-        trained = {"rows": len(self.data[0]), "updates": kept_update(args, state), "origin": self.origin}
+        trained = {"rows": self.learnt(head.row), "updates": kept_update(args, state), "origin": self.origin}
         trained |= {"start_from": self.identity["start_from"], "settings": shown, "curves": bool(pictures)}
         return results, {CARD: trained_card(args.hub_model_id, model, head, results, trained), **pictures}
 
-    def _arguments(self, rows: int, **chosen: Any) -> Arguments:
+    def arguments(self, rows: int, **chosen: Any) -> Arguments:
         defaults: dict[str, Any] = {"ponder_warmup_steps": self.warmup, **self.head.arguments, **chosen}
         defaults |= {"output_dir": str(self.output / CHECKPOINTS), "hub_model_id": self.output.resolve().name}
         if "num_train_epochs" in self.given:
             defaults.pop("max_steps", None)
         return training_arguments(rows, defaults | self.given)
 
-    def _wants_bfloat16(self, config: Any, rows: Dataset, checkpoint: Path | None) -> bool:
+    def _wants_bfloat16(self, config: Any, rows: Dataset, args: Arguments, checkpoint: Path | None) -> bool:
         if checkpoint:
             return read_json(self.output / RUN_RECORD).get("bf16", False)
-        # A launcher may have set the precision too. A regression's scores need more than three digits.
-        if "fp16" in self.given or self.args.mixed_precision != "no" or config.problem_type == "regression":
+        # A launcher or DeepSpeed's config may have set the precision too. A regression's scores need more digits.
+        if (
+            "fp16" in self.given
+            or args.deepspeed
+            or args.mixed_precision != "no"
+            or config.problem_type == "regression"
+        ):
             return False
         length = pc.mean(pc.list_value_length(rows.data.column("input_ids"))).as_py()
-        tokens = length * min(self.args.per_device_train_batch_size, len(rows))
-        return bfloat16_pays(self.args.device, config.hidden_size, tokens)
+        tokens = length * min(args.per_device_train_batch_size, len(rows))
+        return bfloat16_pays(args.device, config.hidden_size, tokens)
 
     def _validate(self, model: PreTrainedModel, tokenizer: Any) -> dict[str, Any]:
         head, args, rows, options, results = self.head, self.args, self.data[1], {}, {}

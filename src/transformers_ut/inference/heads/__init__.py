@@ -17,10 +17,11 @@ HEADS: dict[str, type[Head]] = {head.name: head for head in (Seq2Seq, Classifier
 
 def head_for(rows: Dataset) -> type[Head]:
     """The head that learns from these columns."""
-    columns = set(getattr(rows, "column_names", ()))
+    columns = set(getattr(rows, "column_names", None) or ())
     fitting = (head for head in HEADS.values() if columns >= set(head.columns))
     head = next(fitting, Seq2Seq)
-    head = Seq2Seq if head is Causal and columns - {"source", "chat"} else head  # pairs with a misnamed target
+    if head is Causal and columns - {"source", "chat", "goes_on"}:  # pairs with a misnamed target
+        head = Seq2Seq
     head = classifier_for(problem_type(rows)) if head is Classifier else head
     head.check(rows)
     return head

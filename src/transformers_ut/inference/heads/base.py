@@ -77,7 +77,7 @@ class Head:
 
     @classmethod
     def check(cls, rows: Dataset) -> None:
-        if not set(cls.columns) <= set(getattr(rows, "column_names", ())) or not len(rows):
+        if not set(cls.columns) <= set(getattr(rows, "column_names", None) or ()) or not len(rows):
             names = ("column " if len(cls.columns) == 1 else "columns ") + " and ".join(map(repr, cls.columns))
             raise UsageError(f"Pass a data set with rows in the {names}, as `{cls.reader}` gives it.")
 

@@ -48,9 +48,13 @@ class Causal(Head):
 
     @classmethod
     def encode(cls, rows: Dataset, tokenizer: Any, config: Any, lengths: Lengths) -> tuple[Dataset, int]:
-        if _are_chats(rows, tokenizer):
+        if are_chats(rows, tokenizer):
             return tokenize_chats(rows, tokenizer, tokenizer.model_max_length)
         return tokenize_texts(rows, tokenizer, max_length=tokenizer.model_max_length), 0
+
+    @classmethod
+    def collator(cls, tokenizer: PreTrainedTokenizerBase, model: Any) -> Any:
+        return partial(_collate, tokenizer.pad_token_id)
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -137,8 +141,9 @@ class Causal(Head):
                 steps += int(output.ponder_steps[real].sum())
                 tokens += len(wanted)
         scores = {"perplexity": math.exp(min(loss / tokens, 700))}  # more would overflow
-        if not _are_chats(rows, tokenizer):
+        if not are_chats(rows, tokenizer):
             characters = sum(len(text) + 1 for text in rows["source"])
+            characters -= sum(rows["goes_on"]) if "goes_on" in rows.column_names else 0  # they have no end
             if not tokenizer("").input_ids:
                 firsts = (ids[:1] for batch in rows.iter(1000) for ids in tokenizer(batch["source"]).input_ids)
                 characters -= sum(len(decode(tokenizer, ids)) for ids in firsts)
@@ -180,5 +185,12 @@ class Chat(Causal):
         return self.continuation(row, new).strip()
 
 
-def _are_chats(rows: Dataset, tokenizer: PreTrainedTokenizerBase) -> bool:
+def _collate(padding: int, rows: list[dict[str, list[int]]]) -> dict[str, Tensor]:
+    """The stock collators do not pad `position_ids`."""
+    fillers = {"input_ids": padding, "labels": IGNORED, "position_ids": 0, "attention_mask": 0}
+    rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows]
+    return {name: pad_sequence([torch.tensor(row[name]) for row in rows], True, fillers[name]) for name in rows[0]}
+
+
+def are_chats(rows: Dataset, tokenizer: PreTrainedTokenizerBase) -> bool:
     return "chat" in rows.column_names and bool(tokenizer.chat_template)
