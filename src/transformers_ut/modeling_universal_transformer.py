@@ -484,13 +484,12 @@ class _ModelWithHead(UniversalTransformerPreTrainedModel):
 
             fields = {name: value for name, value in base.items() if name not in _ONLY_WITHOUT_HEAD}
             fields["logits"], losses = self._score(steps[-1], tokens, targets, smoothing)
-            step_logits, step_losses = [], []
+            step_logits, step_losses, last = [], [], (fields["logits"], losses)
             for each in steps:
-                scored = (
-                    (fields["logits"], losses) if each is steps[-1] else self._score(each, tokens, targets, smoothing)
-                )
-                step_logits += scored[:1] * bool(shows_steps)
-                step_losses.append(scored[1])
+                logits, step_loss = last if each is steps[-1] else self._score(each, tokens, targets, smoothing)
+                step_losses.append(step_loss)
+                if shows_steps:
+                    step_logits.append(logits)
         fields |= {"step_logits": tuple(step_logits) or None, "ponder_loss": base.ponder_loss}
         if targets is not None:
             losses = self._over_steps(torch.stack(step_losses, -1), base.loss_weights, is_token) if stepwise else losses
@@ -834,9 +833,8 @@ class UniversalTransformerForQuestionAnswering(_EncoderWithHead):
             ends = torch.stack((start_positions.flatten(), end_positions.flatten()), dim=1)
         elif start_positions is not None or end_positions is not None:
             raise UsageError("Pass both `start_positions` and `end_positions`, or neither.")
-        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
-        inputs |= {"position_ids": position_ids, "token_type_ids": token_type_ids}
-        output = self._run(ClassifierOutput, ends, **inputs, **kwargs)
+        kwargs |= {"input_ids": input_ids, "attention_mask": attention_mask, "inputs_embeds": inputs_embeds}
+        output = self._run(ClassifierOutput, ends, position_ids=position_ids, token_type_ids=token_type_ids, **kwargs)
         fields = {**output, "ponder_loss": output.ponder_loss}
         fields["start_logits"], fields["end_logits"] = (each.contiguous() for each in fields.pop("logits").unbind(-1))
         return new_output(AnswerOutput, fields, "ponder_loss" in output)

@@ -26,7 +26,7 @@ def is_sharded(module: nn.Module) -> bool:
     return hasattr(module, "_is_fsdp_managed_module") or hasattr(next(module.parameters(), None), "ds_id")
 
 
-def class_of(module: nn.Module) -> type:
+def class_of(module: object) -> type:
     """The class as it was written. FSDP gives each of its units a subclass."""
     mixin, *others = type(module).__bases__
     return others[0] if mixin.__name__ == "FSDPModule" else type(module)
@@ -63,7 +63,7 @@ def sharded_pass(loop: Any, cap: int, device: torch.device) -> dict[str, Any]:
             continue
         for name in _ENTRIES:
             if hasattr(module, name) and name not in vars(module):
-                register_fsdp_forward_method(module, name)
+                register_fsdp_forward_method(module, name)  # type: ignore[arg-type]
         if isinstance(module, Coordinates | Part | Layers):  # A policy by size may wrap these, which are never called.
             module.set_reshard_after_forward(False, recurse=False)
             module.unshard()

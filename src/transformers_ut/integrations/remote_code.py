@@ -108,7 +108,8 @@ def _globals_read(code: str) -> set[str]:
 
 def _statements(source: str) -> dict[str, tuple[int, str]]:
     """For each name that a file imports, defines or sets to a constant: the line and the text that do only that."""
-    tree, lines, found = ast.parse(source), source.split("\n"), {}
+    tree, lines = ast.parse(source), source.split("\n")
+    found: dict[str, tuple[int, str]] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
             origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""

@@ -118,7 +118,7 @@ class Attention(nn.Module):
 
 
 def _in_blocks(
-    function: Any, mask: Any, module: Any, query: Tensor, keys: Tensor, values: Tensor, _: None, **settings: Any
+    function: Any, mask: Any, module: Any, query: Tensor, keys: Tensor, values: Tensor, _: Any, **settings: Any
 ) -> tuple[Tensor, None]:
     """Long rows, a block of queries at a time. The backward pass makes each block's mask again."""
 

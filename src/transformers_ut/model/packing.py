@@ -33,7 +33,8 @@ class Tokens:
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Tokens":
         """For a layer on another device."""
-        return replace(self, **{name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)})
+        moved: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **moved)
 
     def pack(self, grid: Tensor) -> Tensor:
         """(batch or 1, length, ...) -> (count, ...)"""

@@ -258,7 +258,8 @@ class Recurrence(nn.Module):
 
     def _start(self, embeddings: Tensor, initial_state: Tensor | None, context: Pass) -> tuple[LoopState, KeyValues]:
         """The loop's first state, and the keys and values of the prelude."""
-        metadata, position, key_values = context.metadata, context.position, ()
+        metadata, position = context.metadata, context.position
+        key_values: KeyValues = ()
         positions, mask = metadata.new(metadata.positions), metadata.padding.mask
         if hasattr(position, "check_positions"):
             position.check_positions(positions)
