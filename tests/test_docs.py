@@ -32,6 +32,7 @@ def test_the_examples_run(page, hub, tmp_path, monkeypatch):
     for part in (tiny.model(), tiny.tokenizer()):
         part.push_to_hub("me/my-model")
         part.save_pretrained("runs/quickstart")
+        part.save_pretrained("runs/dates")
     for name in ("dates.csv", "test.csv"):
         Path(name).write_text("source,target\n" + "".join(f"{day} May 2020,2020-05-{day}\n" for day in range(10, 20)))
     monkeypatch.setattr(training, "train", partial(training.train, max_steps=1, hidden_size=16))
@@ -40,7 +41,10 @@ def test_the_examples_run(page, hub, tmp_path, monkeypatch):
         exec(compile(example, page, "exec"), names)
 
 
-def test_the_commands_parse():
+def test_the_commands_parse(tmp_path, monkeypatch):
+    monkeypatch.setitem(PARTS, "halting", dict(PARTS["halting"]))
+    monkeypatch.chdir(tmp_path)
+    Path("settled.py").write_text(re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)[0])
     manual = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
     lines = re.findall(r"^transformers-ut (.+)", manual, re.M)
     assert len([parse(shlex.split(line, comments=True)) for line in lines]) > 10

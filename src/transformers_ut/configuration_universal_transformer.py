@@ -46,8 +46,8 @@ _READ_ELSEWHERE = re.compile(
 )
 
 
-def _field(default: Any, accepted: str, holds: Callable[[Any], bool] = lambda value: True) -> Any:
-    return field(default=default, metadata={"accepted": accepted, "holds": holds})
+def _field(default: Any, accepted: str, holds: Callable[[Any], bool] = lambda value: True, **more: Any) -> Any:
+    return field(default=default, metadata={"accepted": accepted, "holds": holds, **more})
 
 
 def _integer(default: int | None, least: int = 1) -> Any:
@@ -69,7 +69,7 @@ def _fraction(default: float | None) -> Any:
 
 def _choice(*choices: str | None) -> Any:
     """The first is the default."""
-    return _field(choices[0], "one of " + ", ".join(map(repr, choices)), choices.__contains__)
+    return _field(choices[0], "one of " + ", ".join(map(repr, choices)), choices.__contains__, choices=choices)
 
 
 def _switch(default: bool) -> Any:

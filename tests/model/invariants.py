@@ -163,6 +163,24 @@ def survives_saving(case):
     assert not case.sources or torch.equal(encoder_steps_after, encoder_steps)
 
 
+def every_weight_is_drawn_and_learns(case):
+    """Loading draws the weights that a checkpoint lacks, and DDP waits for a gradient of each."""
+    with torch.device("meta"), tiny.quietly():
+        model = type(case.model)(case.model.config)
+    model.to_empty(device="cpu").tie_weights()
+    for weight in model.parameters():
+        weight.data.fill_(torch.nan)
+        weight._is_hf_initialized = False
+    for module in model.modules():
+        module._is_hf_initialized = False
+    model.initialize_weights()
+    assert [name for name, weight in model.named_parameters() if weight.isnan().any()] == []
+    model.config.halting_threshold = 1e-6  # All tokens halt together, if the rule lets them.
+    row = case.targets[0][None, :5]
+    model.train()(row, labels=row).loss.backward()
+    assert [name for name, weight in model.named_parameters() if weight.grad is None] == []
+
+
 INVARIANTS = [
     cache_is_exact,
     rows_are_independent,
@@ -170,6 +188,7 @@ INVARIANTS = [
     size_is_independent_of_steps,
     equals_the_plain_loop,
     survives_saving,
+    every_weight_is_drawn_and_learns,
 ]
 
 

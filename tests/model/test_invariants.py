@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import fields
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.model.invariants import FURTHER, INVARIANTS, Case, dense_layout, packed
-from transformers_ut import UniversalTransformerForTokenClassification
+from transformers_ut import UniversalTransformerConfig, UniversalTransformerForTokenClassification
 from transformers_ut.configuration_universal_transformer import PARTS
 from transformers_ut.model.parts.registry import is_built_in
 
@@ -142,6 +143,12 @@ def pairwise():
                 chosen.append(max(drawn, key=lambda options: len(pairs(options) - met)))
                 met |= pairs(chosen[-1])
     return chosen
+
+
+def test_every_choice_of_the_loop_is_combined():
+    for field in fields(UniversalTransformerConfig):
+        if "choices" in field.metadata and field.name not in ("hidden_act", "pooling", "depth_distribution"):
+            assert set(field.metadata["choices"]) - {None} <= set((OPTIONS | MORE_OPTIONS)[field.name]), field.name
 
 
 @pytest.mark.parametrize("options", cases_of(pairwise()))
