@@ -167,6 +167,7 @@ def test_what_does_not_go_with_packing_or_a_stream_is_refused(tmp_path):
     for rows, settings, cause in [
         (pairs(), {"packing": True}, "`packing` does not apply"),
         (stream, {}, "give `max_steps`"),
+        (stream, {"max_steps": 1, "save_strategy": "epoch"}, "no epochs"),
         (stream, {"max_steps": 1, "dataloader_num_workers": 2}, "`dataloader_num_workers` does not apply"),
         (pairs().to_iterable_dataset(), {"max_steps": 1}, "its only column"),
     ]:

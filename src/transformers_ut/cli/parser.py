@@ -330,7 +330,9 @@ def _reading(parser: ArgumentParser, pairs: bool = True, split: str = "train") -
         kinds = ("single_label_classification", "multi_label_classification", "regression")
         add("--problem-type", choices=kinds, metavar="NAME", help=f"a classifier's: {', '.join(kinds)}")
         add("--paragraphs", type=boolean, metavar="BOOL", help="whether a causal model's texts run to a blank line")
-        add("--running-text", **_SWITCH, help="for a causal model: each file's lines are one text, as in a book")
+        # Where files follow without a flag, a switch would take the first for its value.
+        switch = _SWITCH if "--config" in parser._option_string_actions else {"action": "store_const", "const": True}
+        add("--running-text", **switch, help="for a causal model: each file's lines are one text, as in a book")
     add("--header", type=boolean, metavar="BOOL", help="true or false: whether a table has a row of column names")
     add("--delimiter", metavar="CHAR", help="what separates the cells, such as ';', tab, space, ' => ' or none")
     add("--encoding", metavar="NAME", help="such as cp1251 or shift_jis")

@@ -101,7 +101,8 @@ class StreamJob(CorpusJob):
 
     def __post_init__(self) -> None:
         self.stream = self.whole[0]
-        if "max_steps" not in self.settings or "num_train_epochs" in self.settings:
+        by_epochs = "num_train_epochs" in self.settings or "epoch" in self.settings.values()
+        if by_epochs or "max_steps" not in self.settings:
             raise UsageError("A stream's length is unknown. With `streaming`, give `max_steps` and no epochs.")
         if unused := [name for name in self.settings if name.startswith(("dataloader_", "train_sampling", "ignore_d"))]:
             raise UsageError(f"`{unused[0]}` does not apply to `streaming`.")

@@ -21,6 +21,7 @@ _ARGUMENTS = {field.name: field.type for field in fields(Seq2SeqTrainingArgument
 _REFUSED = {
     "output_dir": "the output folder is given on its own",
     "resume_from_checkpoint": "the same run resumes by itself",
+    "save_on_each_node": "a node that cannot see the first one's folder saves in its own by itself",
     "hub_token": "Trainer would save it in every checkpoint. Use HF_TOKEN or 'hf auth login'",
 }
 _POSITIVE = (

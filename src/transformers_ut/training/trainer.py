@@ -99,7 +99,10 @@ class CheckedTrainer(Seq2SeqTrainer):
         self.check("the validation loss", self.prediction_step(self.model.eval(), batch, prediction_loss_only=True)[0])
         self.model.config.use_cache = self.use_cache  # Trainer turned it off
         with writing(folder.parents[1]):
-            self._save(str(folder)) if ended else self.save_model(str(folder), _internal_call=True)  # without a push
+            if not ended:
+                self.save_model(str(folder), _internal_call=True)  # without a push
+            elif self.args.should_save:  # no weights are sharded
+                self._save(str(folder))
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         """Each pass is divided by the whole batch's number of labels.
