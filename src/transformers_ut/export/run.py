@@ -177,9 +177,13 @@ class Head:
         """Trimmed and composed, as the texts that the model was trained on."""
         return unicodedata.normalize("NFC", text.strip())
 
-    def encode(self, *texts: str) -> Encoding:
+    def sides(self, text: Any) -> tuple[str, str | None]:
+        """The text to tokenize, and its pair."""
+        return text, None
+
+    def encode(self, text: Any) -> Encoding:
         self.tokenizer.enable_truncation(self.limit, direction=self.settings["truncation_side"])
-        return self.tokenizer.encode(*texts)
+        return self.tokenizer.encode(*self.sides(text))
 
     def read(self, text: str) -> list[int]:
         encoded = self.encode(text)
@@ -214,8 +218,8 @@ class Head:
 
 
 class Seq2Seq(Head):
-    def encode(self, *texts: str) -> Encoding:
-        return super().encode(self.settings["prefix"] + texts[0])
+    def sides(self, text: Any) -> tuple[str, str | None]:
+        return self.settings["prefix"] + text, None
 
     def limits(self, row: list[int]) -> tuple[int, int]:
         """The most new tokens that the settings allow, and the most that the model's positions do."""
@@ -281,13 +285,13 @@ class Chat(Causal):
 
 
 class Classifier(Head):
-    def encode(self, *texts: Any) -> Encoding:
+    def sides(self, text: Any) -> tuple[str, str | None]:
         """Takes a text, or a pair as a tuple. A bar separates only for a model that is known to take pairs."""
-        [text], has_form = texts, self.settings["has_pair_form"]
+        has_form = self.settings["has_pair_form"]
         if isinstance(text, str) and self.settings["pairs"] and has_form:
             text = [part.strip() for part in text.partition(_BAR)[::2]]
-        parts = [text] if isinstance(text, str) else [text[0], *filter(None, text[1:])]
-        return super().encode(*parts) if has_form else super().encode(_BAR.join(parts))
+        first, second = (text, "") if isinstance(text, str) else text
+        return (first + _BAR + second, None) if second and not has_form else (first, second or None)
 
     def types(self, text: str) -> list[int] | None:
         return self.encode(text).type_ids if self.settings["token_types"] else None
