@@ -253,7 +253,7 @@ class Stack(nn.Module):
         return given, unread
 
     def _cap(self, steps: int | None, extra_steps: int) -> int:
-        if steps is not None:
+        if not isinstance(steps, torch.SymInt | None):  # In an export, the input's length is a symbol.
             check_field(self.steps_name, steps)
         cap = (getattr(self.config, self.steps_name) if steps is None else steps) + extra_steps
         table = self.recurrence.coordinates.steps
