@@ -71,7 +71,8 @@ def open_model(
     given = ", ".join(f"`{field}`" for field in changes if field not in LABELS)
     given = given and f" with the given {given}"
     with _blaming(f"The config in {name} cannot be used{given}", ValueError, StrictDataclassError):
-        config = UniversalTransformerConfig.from_dict(as_loaded(saved, changes) | changes)
+        # Not `from_dict`, which would take an idle change for a saved key, and drop it before it can be refused.
+        config = UniversalTransformerConfig(**as_loaded(saved, changes) | changes)
     if (path := Path(name, GENERATION_CONFIG_NAME)).exists():  # Transformers would go on without a damaged one
         with _blaming(f"{path} is damaged", OSError, TypeError, ValueError):
             generation = GenerationConfig.from_pretrained(name)
