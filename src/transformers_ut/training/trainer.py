@@ -64,9 +64,11 @@ class CheckedTrainer(Seq2SeqTrainer):
         for name, kind in (("deepspeed", DistributedType.DEEPSPEED), ("fsdp", DistributedType.FSDP)):
             if getattr(self.args, name) and state.distributed_type != kind:
                 raise UsageError(f"`{name}` needs GPUs and a launcher, such as torchrun. Here it would be ignored.")
-        if (self.is_deepspeed_enabled or self.is_fsdp_enabled) and (self.args.muon or folders > 1):
-            cause = "`optim=muon`, which needs whole matrices" if self.args.muon else "nodes that share no folder"
-            raise UsageError(f"DeepSpeed and FSDP do not work with {cause}. Use plain torchrun.")
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            if self.args.muon:
+                raise UsageError("Muon needs whole matrices, which DeepSpeed and FSDP shard. Set `optim=adamw_torch`.")
+            if folders > 1:
+                raise UsageError("DeepSpeed and FSDP need an output folder that all nodes share.")
         if self.is_fsdp_enabled:
             if not self.accelerator.is_fsdp2 or "FULL" not in str(state.fsdp_plugin.state_dict_type):
                 raise UsageError("Set version to 2 and state_dict_type to FULL_STATE_DICT in `fsdp_config`.")
