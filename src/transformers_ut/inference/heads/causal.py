@@ -17,7 +17,7 @@ from ... import UniversalTransformerForCausalLM
 from ...configuration_universal_transformer import CALL_SETTINGS, check_count
 from ...data import causal_tokenizer, tokenize_texts
 from ...data.chat import Template, tokenize_chats
-from ...data.token_ids import IGNORED, leaves_open
+from ...data.token_ids import IGNORED, leaves_open, text_ids
 from ...errors import UsageError
 from ...model.outputs import CACHE
 from ..batches import by_length
@@ -145,7 +145,7 @@ class Causal(Head):
             characters = sum(len(text) + 1 for text in rows["source"])
             characters -= sum(rows["goes_on"]) if "goes_on" in rows.column_names else 0  # they have no end
             if not tokenizer("").input_ids:
-                firsts = (ids[:1] for batch in rows.iter(1000) for ids in tokenizer(batch["source"]).input_ids)
+                firsts = (ids[:1] for batch in rows.iter(1000) for ids in text_ids(tokenizer, batch))
                 characters -= sum(len(decode(tokenizer, ids)) for ids in firsts)
             scores["bits_per_character"] = loss / math.log(2) / characters
         return scores | {"token_accuracy": right / tokens, "mean_steps": steps / tokens}
