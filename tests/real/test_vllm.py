@@ -149,7 +149,9 @@ def test_eight_chats_stream_at_once(converted, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--data-parallel-size", 2, "--api-server-count", 1), ("--tensor-parallel-size", 2)], ids=["data", "tensor"]
+    "flags",
+    [("--data-parallel-size", 2, "--api-server-count", 1), ("--tensor-parallel-size", 2)],
+    ids=["data", "tensor"],
 )
 def test_two_processes_serve_a_users_part_at_the_depth_and_threshold_of_the_start(flags, tmp_path):
     model = save_halting_model(folder := tmp_path / "model")

@@ -94,7 +94,11 @@ class LoopedForCausalLM(nn.Module):
         return self.looped.get_input_embeddings()(input_ids)
 
     def forward(
-        self, input_ids: Tensor, positions: Tensor, intermediate_tensors: Any = None, inputs_embeds: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Tensor | None = None,
     ) -> Tensor:
         embeddings = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         return run_in_engine(self.looped, self.slots, embeddings, positions, self.steps)
