@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM
 from tests import tiny
 from tests.real.conftest import SMOL
 from tests.real.engines import (
-    DEEP,
     FAMILIES,
     FOLDED,
     REQUESTS,

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention.attention import Attention, unified_kv_cache_update
-from vllm.model_executor.models.transformers.utils import init_on_device_without_buffers, replace_linear_class
+from vllm.model_executor.models.transformers.utils import replace_linear_class
 from vllm.model_executor.models.utils import AutoWeightsLoader
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from ..errors import UsageError
 from ..integrations.paged import Engine, run_in_engine, slots_of_layers
 from ..model.attention import SelfAttention
+from ..model.parts.registry import Part, fill_as_written, is_built_in
 from ..model.parts.transitions import FeedForward, GatedFeedForward
 from ..modeling_universal_transformer import UniversalTransformerForCausalLM
 from .vllm_plugin import hub_arguments, load_own_parts
@@ -62,7 +63,7 @@ class LoopedForCausalLM(nn.Module):
         if config.step_embedding == "learned":  # The table has the saved depth, whichever is asked for.
             saved = UniversalTransformerConfig.get_config_dict(model_config.model, **hub_arguments(model_config))[0]
             config.num_decoder_steps = saved["num_decoder_steps"]
-        with init_on_device_without_buffers("meta"):
+        with torch.device("meta"):  # so that no process ever holds the whole of a layer that is split
             self.looped = UniversalTransformerForCausalLM(config)
         decoder = self.looped.model.decoder
         slots = slots_of_layers(config, decoder._cap(self.steps, 0))
@@ -71,6 +72,7 @@ class LoopedForCausalLM(nn.Module):
         self.slots = Slots(vllm_config, sum(map(len, slots)))
         self._allocate(vllm_config.quant_config)
 
+    @torch.no_grad()
     def _allocate(self, quant_config: Any) -> None:
         model = self.looped
         model.lm_head = replace_linear_class(model.lm_head, prefix="lm_head")
@@ -79,9 +81,11 @@ class LoopedForCausalLM(nn.Module):
                 linear = replace_linear_class(getattr(module, name), split, quant_config, prefix=f"{path}.{name}")
                 setattr(module, name, linear)
         for module in model.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                if weight.is_meta:
-                    setattr(module, name, nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), False))
+            if any(tensor.is_meta for tensor in (*module.parameters(False), *module.buffers(False))):
+                module.to_empty(device=torch.get_default_device(), recurse=False)
+        for module in model.modules():
+            if isinstance(module, Part) and not is_built_in(type(module)):
+                fill_as_written(module)
         if model.config.tie_word_embeddings:
             model.lm_head.weight = model.get_input_embeddings().weight
 
