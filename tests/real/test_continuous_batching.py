@@ -21,8 +21,10 @@ from tests.real.engines import (
 )
 from transformers_ut.configuration_universal_transformer import PARTS
 from transformers_ut.errors import UsageError
+from transformers_ut.integrations import compat
 from transformers_ut.model.parts.registry import is_built_in
 
+pytest.importorskip("transformers", minversion="5.19")
 SMALL = {"page_size": 8, "num_blocks": 32}
 PROMPTS = [prompt for prompt, _ in REQUESTS[:3]]
 
@@ -102,6 +104,12 @@ def test_a_request_that_would_run_out_of_positions_is_refused_alone():
 def test_what_the_cache_cannot_hold_is_refused_by_name(settings, named):
     with pytest.raises(UsageError, match=named):
         batch(random_model(**settings))
+
+
+def test_an_older_transformers_is_named(monkeypatch):
+    monkeypatch.setattr(compat.transformers, "__version__", "5.17.0")
+    with pytest.raises(UsageError, match=r"needs Transformers 5\.19"):
+        batch(random_model())
 
 
 def test_a_seq2seq_model_and_compilation_are_refused():

@@ -6,11 +6,18 @@ from inspect import signature
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import modeling_utils, pipelines
 from transformers.utils.deprecation import deprecate_kwarg
 
+from ..errors import UsageError
 from ..model.outputs import CACHE
+
+
+def require_transformers(oldest: tuple[int, int], purpose: str) -> None:
+    if tuple(map(int, (version := transformers.__version__).split(".")[:2])) < oldest:
+        raise UsageError(f"{purpose} needs Transformers {oldest[0]}.{oldest[1]} or later, but {version} is installed.")
 
 
 def warns_of_old_cache_name(forward: Any) -> Any:

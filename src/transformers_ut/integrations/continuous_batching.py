@@ -10,6 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..errors import UsageError
 from .attention import attention_function
+from .compat import require_transformers
 from .onednn import cpu_kernels
 from .paged import Engine, check_servable, run_in_engine, slots_of_layers
 
@@ -102,6 +103,7 @@ class BoundedManager(ContinuousBatchingManager):
 
 def new_manager(model: Any, settings: dict[str, Any], *args: Any, **kwargs: Any) -> ContinuousBatchingManager:
     """The stock `init_continuous_batching`, with the depth and the threshold of `settings`."""
+    require_transformers((5, 19), "Continuous batching")
     paged = PagedModel(model, settings)
     manager = paged.init_continuous_batching(*args, **kwargs)
     batching = manager.continuous_batching_config

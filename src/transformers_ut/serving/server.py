@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from transformers import ContinuousBatchingConfig
-from transformers.utils.versions import require_version
 
 from ..errors import UsageError
+from ..integrations.compat import require_transformers
 from ..integrations.paged import check_servable
 
 Load = Callable[[], tuple[Any, Any]]
@@ -47,7 +47,7 @@ def serve(
     name: str, load: Load, host: str, port: int, cache_tokens: int | None, max_model_len: int | None, **settings: Any
 ) -> None:
     """Runs until it is stopped. `load` is pickled, and called again in the model's own process."""
-    require_version("transformers>=5.27")
+    require_transformers((5, 27), "Serving")
     from transformers.cli.serve import Serve
     from transformers.utils.import_utils import is_serve_available
 

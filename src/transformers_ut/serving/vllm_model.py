@@ -1,4 +1,4 @@
-"""The causal model as vLLM runs it: our modules, around vLLM's attention and linear layers."""
+"""The causal model as vLLM runs it: our modules, around vLLM's attention, linear layers and norms."""
 
 import copy
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention.attention import Attention, unified_kv_cache_update
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.models.transformers.utils import replace_linear_class
 from vllm.model_executor.models.utils import AutoWeightsLoader
 
@@ -14,6 +15,7 @@ from ..configuration_universal_transformer import UniversalTransformerConfig
 from ..errors import UsageError
 from ..integrations.paged import Engine, run_in_engine, slots_of_layers
 from ..model.attention import SelfAttention
+from ..model.layer import Layer
 from ..model.parts.registry import Part, fill_as_written, is_built_in
 from ..model.parts.transitions import FeedForward, GatedFeedForward
 from ..modeling_universal_transformer import UniversalTransformerForCausalLM
@@ -80,6 +82,9 @@ class LoopedForCausalLM(nn.Module):
             for name, split in _SPLITS.get(type(module), {}).items():
                 linear = replace_linear_class(getattr(module, name), split, quant_config, prefix=f"{path}.{name}")
                 setattr(module, name, linear)
+            if isinstance(module, Layer) and model.config.norm_type == "rms":
+                for name in module.norm_names.values():
+                    setattr(module, name, RMSNorm(model.config.hidden_size, model.config.norm_eps))
         for module in model.modules():
             if any(tensor.is_meta for tensor in (*module.parameters(False), *module.buffers(False))):
                 module.to_empty(device=torch.get_default_device(), recurse=False)
