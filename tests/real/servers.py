@@ -43,7 +43,8 @@ def running(folder, *arguments, **variables):
                     client.models.list()
                     break
                 time.sleep(0.5)
-            sockets = psutil.Process(server.pid).net_connections()
+            processes = [parent := psutil.Process(server.pid), *parent.children(recursive=True)]
+            sockets = [each for process in processes for each in process.net_connections()]
             assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
             yield client
         finally:
