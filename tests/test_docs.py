@@ -25,6 +25,8 @@ CARDS = sorted(ROOT.glob("model_cards/*/README.md"))
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_the_examples_run(page, hub, tmp_path, monkeypatch):
+    if page.name == "serving.md":
+        pytest.importorskip("transformers", minversion="5.19")
     for field, parts in PARTS.items():
         monkeypatch.setitem(PARTS, field, dict(parts))
     monkeypatch.chdir(tmp_path)
