@@ -124,6 +124,7 @@ def test_another_rule_takes_the_saved_ones_place(engine, tmp_path):
         ({"num_key_value_heads": 1}, {"tensor_parallel_size": 2}, "must divide the 1 key heads"),
         ({"qk_norm": "full"}, {"tensor_parallel_size": 2}, "qk_norm"),
         ({}, {"pipeline_parallel_size": 2}, "Pipeline parallelism is not supported"),
+        ({}, {"enable_lora": True}, "does not support LoRA"),
     ],
 )
 def test_what_vllm_cannot_serve_is_refused_by_name(settings, options, named, engine, tmp_path):
