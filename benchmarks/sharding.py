@@ -1,7 +1,4 @@
-"""A rank's peak memory while FSDP2 trains a block of 8 layers. Start it with `torchrun --nproc-per-node 2`, on Linux.
-
-`--unit Recurrence` shards the whole loop as one, for comparison.
-"""
+"""A rank's peak memory while FSDP2 trains a block of 8 layers. Run it on Linux, under `torchrun`."""
 
 import argparse
 import ctypes
@@ -12,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from transformers_ut import UniversalTransformerConfig, UniversalTransformerForCausalLM
 
@@ -25,15 +23,16 @@ def megabytes(field: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--unit", help="the class to shard; by default, the one that the model names")
-    unit = parser.parse_args().unit
+    parser.add_argument("--llama", action="store_true", help="a stock model of the same size, whose layers run once")
+    stock = parser.parse_args().llama
     ctypes.CDLL("libc.so.6").mallopt(M_MMAP_THRESHOLD, 2**16)  # Freed tensors go back to the system at once.
     dist.init_process_group("gloo")
     empty = megabytes("VmRSS")
     config = UniversalTransformerConfig(**SHAPE, layers_per_step=8, num_decoder_steps=4, halting="none")
-    model = UniversalTransformerForCausalLM(config).train()
+    llama = LlamaConfig(**SHAPE | {"intermediate_size": 2730}, num_hidden_layers=8)
+    model = (LlamaForCausalLM(llama) if stock else UniversalTransformerForCausalLM(config)).train()
     for module in list(model.modules()):
-        if type(module).__name__ in ([unit] if unit else model._no_split_modules):
+        if type(module).__name__ in model._no_split_modules:
             fully_shard(module)
     fully_shard(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)

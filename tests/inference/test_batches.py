@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from tests.training.conftest import TINY, WORDS, pairs
 from transformers_ut.inference.batches import by_length, without_gross_padding
-from transformers_ut.training import evaluate, generate, train
+from transformers_ut.training import evaluate, generate, load_model, train
 
 
 @given(st.lists(st.integers(1, 30) | st.integers(1, 8192), max_size=80), st.integers(1, 40))
@@ -18,6 +18,11 @@ def test_each_row_is_in_one_batch_of_little_padding(lengths, size):
         real = [lengths[row] for row in batch]
         assert len(batch) <= size and max(real) <= 2 * sum(real) / len(real) + 32
         assert len(batch) == 1 or max(real) * len(batch) <= 512 * size
+
+
+def test_loading_names_a_setting_that_has_no_effect(trained):
+    with pytest.warns(UserWarning, match="`halting_patience` has no effect"):
+        load_model(trained[0], halting_patience=3)
 
 
 def test_a_long_input_runs_alone_and_keeps_its_place(loaded):

@@ -299,12 +299,12 @@ def _head_in(model: str) -> Any:
 
 def _load(args: Namespace) -> tuple[Any, Any]:
     _hide_loading_bars()
-    from ..inference.loading import load_model
+    from ..inference.loading import open_to_run
     from ..inference.settings import check_parts, split_config
 
     config = split_config(args.settings)[0]
     options = _given(args, "device", "trust_remote_code")
-    model, tokenizer = load_model(args.model, new_parts=False, **options, **config)
+    model, tokenizer = open_to_run(args.model, config, **options)
     asked = copy.copy(model.config)  # loading drops what has no effect
     asked.update(config := config | _given(args, "halting_threshold"))
     check_parts(asked, config)

@@ -28,7 +28,7 @@ from .batches import by_length
 from .budget import TIE, Budget
 from .evaluation import Result, call_setting, distinct_thresholds, new_head, score, spread
 from .heads import Head, head_of
-from .loading import head_in, load_model
+from .loading import head_in, open_to_run
 from .settings import check_parts, split_config
 
 Settings = dict[str, Any]  # config fields
@@ -83,8 +83,7 @@ def calibrate(
         rule = options.pop("halting", None)
         start = _changed(trained, options)
         changes = {name: value for name, value in start.items() if value != saved.get(name)}
-        opening = {"device": device, "trust_remote_code": trust_remote_code, "new_parts": False}
-        model, tokenizer = load_model(folder, **opening, **changes)
+        model, tokenizer = open_to_run(folder, changes, device, trust_remote_code)
         asked = copy.copy(model.config)  # loading drops what has no effect under the trained rule
         asked.update(options | {"halting": rule or model.config.halting})
         asked.check_fields()

@@ -33,7 +33,6 @@ def load_model(
     *,
     device: str | torch.device | None = None,
     trust_remote_code: bool = False,
-    new_parts: bool = True,
     **config: Any,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Open a model of any head with its tokenizer, from a folder or the Hub.
@@ -41,15 +40,27 @@ def load_model(
     Args:
         device: Where to put the model. By default it goes to the accelerator, if there is one.
         trust_remote_code: Whether to run the file of a user's own parts that the model carries.
-        new_parts: Whether another halting rule or injection may bring untrained weights.
         config: Config fields to change. They must fit the saved weights.
 
     Raises:
         ValueError: There is no such model, or it is damaged or of another kind.
     """
+    model, tokenizer = open_to_run(name, config, device, trust_remote_code, new_parts=True)
+    model.config.warn_of_idle(config)
+    return model, tokenizer
+
+
+def open_to_run(
+    name: str | os.PathLike[str],
+    changes: dict[str, Any],
+    device: str | torch.device | None = None,
+    trust_remote_code: bool = False,
+    new_parts: bool = False,
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """With `new_parts`, another halting rule or injection may bring untrained weights."""
     device = _usable(device)
     head_in(name)
-    model, tokenizer = open_model(name, config, trust_remote_code, new_parts)
+    model, tokenizer = open_model(name, changes, trust_remote_code, new_parts)
     return model.to(device), tokenizer
 
 
