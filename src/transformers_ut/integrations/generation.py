@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList
 from transformers.cache_utils import Cache, StaticCache
 
@@ -16,7 +16,7 @@ from ..errors import UsageError
 from ..model.cache import MIN_DEPTH, StaticStepCacheLayer, cache_depths, new_cache, open_cache, own_cache
 from ..model.outputs import CACHE
 from .continuous_batching import new_manager
-from .onednn import cpu_kernels
+from .onednn import cpu_kernels, is_hooked
 
 
 class GenerationState:
@@ -91,6 +91,19 @@ class DecodedStopStrings(StoppingCriteria):
         return torch.tensor(found, device=input_ids.device)
 
 
+def _only_ids_come_out(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether no tensor of the call can reach other code: no hook, wrapper, callback, cache or detailed output."""
+    defaults = model.generation_config
+    return (
+        all(value is None or isinstance(value, Tensor | int | float) for value in (*args, *kwargs.values()))
+        and not (kwargs.get("return_dict_in_generate") or defaults.return_dict_in_generate)
+        and defaults.cache_implementation is None
+        and type(model).__module__.endswith("modeling_universal_transformer")
+        and not any(map(is_hooked, model.modules()))
+        and all(type(weight) is nn.Parameter for weight in model.parameters())
+    )
+
+
 def _call_settings(generation_config: GenerationConfig | None) -> dict[str, Any]:
     return {name: value for name in CALL_SETTINGS if (value := getattr(generation_config, name, None)) is not None}
 
@@ -113,6 +126,11 @@ class UniversalTransformerGenerationMixin(GenerationMixin):
         try:
             # A compiled loop cannot take a float as a symbol, which it becomes if another model's differs.
             with cpu_kernels(self, constant_weights=True), torch._dynamo.config.patch(specialize_float=True):
+                if _only_ids_come_out(self, args, kwargs):
+                    # Up to a fifth quicker for a narrow model. Its tensors cannot be trained on, but a copy can.
+                    with torch.inference_mode():
+                        ids = super().generate(*args, **kwargs)
+                    return ids.clone()
                 output = super().generate(*args, **kwargs)
         finally:
             _generation_state.reset(earlier)
