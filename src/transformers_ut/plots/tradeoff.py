@@ -14,7 +14,7 @@ from .labels import readable
 from .picture import Picture
 from .style import BLUE, INK, MUTED, ORANGE, styled
 
-_LABEL_ROOM = (0.065, 0.06)  # As shares of the axes' width and height.
+_LABEL_ROOM = (0.13, 0.06)  # As shares of the axes' width and height.
 _CAPS = ("num_encoder_steps", "num_decoder_steps")
 _COSTS = {
     "steps": "most steps for each token",
@@ -66,13 +66,17 @@ def _draw_settings(axes: Axes, results: list[Mapping[str, Any]], points: np.ndar
         rule = str(result.get("halting", "halting"))
         first = series.get((rule, False), [at])[0]
         series.setdefault((rule, rule == "none" or caps[at] != caps[first]), []).append(at)
+    axes.update_datalim(points)  # The labels' room follows from the final limits.
     for (rule, by_cap), places in series.items():
         name, colour = ("fixed depth", ORANGE) if rule == "none" else (readable(rule, 40), BLUE)
         if by_cap:
             name += "" if rule == "none" else ", lower cap"
             axes.plot(*points[places].T, "s", color=colour, markersize=5, label=name)
             for at in places if rule == "none" else ():
-                axes.annotate(readable(caps[at]), tuple(points[at]), (6, -12), textcoords="offset points", color=colour)
+                gaps = (points[at] - points[places]) / _room(axes)
+                taken = ((gaps[:, 0] > 0) & (abs(gaps) < 0.8).all(1)).any()  # by another point on its left
+                side: dict[str, Any] = {"xytext": (6, -3)} if taken else {"xytext": (-6, -3), "ha": "right"}
+                axes.annotate(readable(caps[at]), tuple(points[at]), textcoords="offset points", c=colour, **side)
         elif len(places) == 1 and "halting" in results[0]:
             axes.plot(*points[places].T, "D", color=MUTED, markersize=5, label=name)
         else:
@@ -94,10 +98,13 @@ def _number(result: Any, key: str, at: int) -> float:
     return float(value)
 
 
+def _room(axes: Axes) -> np.ndarray:
+    return np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1) * _LABEL_ROOM
+
+
 def _label(axes: Axes, thresholds: list[float], points: np.ndarray) -> None:
     """Names each point's threshold. Neighbours too close for a label each share one."""
-    room = np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1) * _LABEL_ROOM
-    groups = [[0]]
+    room, groups = _room(axes), [[0]]
     for at in range(1, len(points)):
         if (abs(points[at] - points[groups[-1][0]]) < room).all():
             groups[-1].append(at)
