@@ -53,7 +53,8 @@ def test_the_commands_parse(tmp_path, monkeypatch):
 
 
 def test_the_reference_has_every_config_field_with_its_default():
-    rows = re.findall(r"^\| `([a-z_]+)` \| `([^`]+)` \|", (ROOT / "docs/reference.md").read_text(), re.M)
+    tables = (ROOT / "docs/reference.md").read_text().partition("## Arguments")[0]
+    rows = re.findall(r"^\| `([a-z_]+)` \| `([^`]+)` \|", tables, re.M)
     ours = {field.name for field in fields(UniversalTransformerConfig)} - {f.name for f in fields(PreTrainedConfig)}
     defaults = {name: getattr(UniversalTransformerConfig(), name) for name in ours | {"is_encoder_decoder"}}
     assert {name: ast.literal_eval(value) for name, value in rows} == defaults

@@ -86,7 +86,8 @@ def test_a_mistake_gets_one_line_and_changes_nothing(command, hub, source, monke
     monkeypatch.chdir(source.parent)
     before = sorted(source.parent.rglob("*"))
     result = command("convert", *words.split())
-    assert result.status == 1 and result.err.startswith("error: ") and result.err.count("\n") == 1
+    assert result.status == (2 if "argument --" in result.err else 1)  # as argparse has it
+    assert result.err.startswith("error: ") and result.err.count("\n") == 1
     assert message in result.err and sorted(source.parent.rglob("*")) == before
 
 

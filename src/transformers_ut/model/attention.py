@@ -65,6 +65,8 @@ def eager_attention(
     scores = (query * settings["scaling"]) @ key.transpose(2, 3)
     scores = scores if mask is None else scores + mask
     weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
+    if (runs := settings.get("runs")) is not None:  # Here, so that the weights that a caller sees get a gradient.
+        weights = weights * runs
     return (F.dropout(weights, settings["dropout"]) @ value).transpose(1, 2), weights
 
 
@@ -111,7 +113,11 @@ class Attention(nn.Module):
         scaling, dropout = self.head_size**-0.5, self.dropout.p if self.training else 0.0
         settings = {"dropout": dropout, "scaling": scaling, "is_causal": mask.is_causal, "slot": slot}
         function = running.attention if mask.of_block is None else partial(_in_blocks, running.attention, mask)
+        if running.shows_weights:  # A token that does not run looks nowhere.
+            settings["runs"] = running.tokens.padding_mask(query.device).view(mask.grid.batch, 1, -1, 1)
         mixed, weights = function(self, query, keys, values, mask.bias, **settings)
+        if running.shows_weights and weights is not None and function is not eager_attention:
+            weights = weights * settings["runs"]
         if mask.attention_sink and weights is not None:
             weights = weights[..., 1:]
         return self.out_proj(mask.grid.pack(mixed).flatten(1)), weights

@@ -38,6 +38,7 @@ class Running(NamedTuple):
     rotary: tuple[Tensor, Tensor] | None  # cos and sin, (count, 1, head size)
     self_mask: Mask | None
     cross_mask: Mask | None
+    shows_weights: bool  # Whether the caller asked for attention's weights.
 
 
 def running_tokens(tokens: Tokens, context: Any, earlier: Running | None = None) -> Running:
@@ -50,7 +51,7 @@ def running_tokens(tokens: Tokens, context: Any, earlier: Running | None = None)
     else:
         own = _self_attention_mask(tokens, context) if context.config.self_attention else None
         cross = None if context.source is None else _cross_attention_mask(tokens, context)
-    return Running(tokens, context.metadata, context.attention, rotary, own, cross)
+    return Running(tokens, context.metadata, context.attention, rotary, own, cross, context.recorder.attentions)
 
 
 def _self_attention_mask(tokens: Tokens, context: Any) -> Mask:

@@ -37,15 +37,16 @@ class Recorder:
         if running.self_mask is None:  # Without self-attention, each token looks at itself.
             keys = torch.arange(running.metadata.positions.shape[1], device=state.device)
             itself = (keys == running.metadata.columns()[:, None]).to(state.dtype)
-            weights = itself.expand(1, self.config.num_attention_heads, -1, -1)
+            runs = tokens.padding_mask(state.device)[:, None, :, None]
+            weights = itself.expand(1, self.config.num_attention_heads, -1, -1) * runs
         if weights is None:
             name = self.config._attn_implementation
             raise UsageError(f"`attn_implementation={name!r}` returns no weights, which `output_attentions` needs.")
-        runs = tokens.padding_mask(state.device)[:, None, :, None]
-        self.layers["attentions"].append(weights * runs)
-        if cross_weights is not None:  # Rows that share a source lie side by side in its grid.
-            by_row = cross_weights.unflatten(2, (-1, tokens.length)).transpose(1, 2).flatten(0, 1)
-            self.layers["cross_attentions"].append(by_row * runs)
+        self.layers["attentions"].append(weights)
+        if cross_weights is not None:
+            if cross_weights.shape[0] != tokens.batch:  # Rows that share a source lie side by side in its grid.
+                cross_weights = cross_weights.unflatten(2, (-1, tokens.length)).transpose(1, 2).flatten(0, 1)
+            self.layers["cross_attentions"].append(cross_weights)
 
     def add_verdict(self, verdict: Verdict, state: Tensor, tokens: Tokens) -> None:
         if verdict.loss_weight is not None:

@@ -170,8 +170,9 @@ class Babi(Task):
         return {"attention.png": plot_facts(title, row["lines"], row["supporting"], weights, steps)}
 
     def _error(self, model: PreTrainedModel, rows: Sequence[Row]) -> float:
-        wrong = [output.logits.argmax(-1) != batch["labels"] for batch, output in self.passes(model, rows)]
-        return fmean(torch.cat(wrong).tolist())
+        """By name, since a model of all tasks numbers the answers otherwise than one task does."""
+        labels = torch.cat([output.logits.argmax(-1) for _, output in self.passes(model, rows)]).tolist()
+        return fmean(model.config.id2label[label] != row["answer"] for label, row in zip(labels, rows, strict=True))
 
     def _encode(self, line: str) -> np.ndarray:
         ids = self.tokenizer(line, add_special_tokens=False).input_ids
