@@ -147,6 +147,9 @@ class Stack:
 
     def show(self, name, x, running, held):
         """What the other tokens see: a halted token's last."""
+        if name.startswith("layers."):  # Blocks that take turns share what is held, layer by layer.
+            _, number, rest = name.split(".", 2)
+            name = f"layers.{int(number) % self.config.layers_per_step}.{rest}"
         held[name] = torch.where(running, x, held.get(name, x))
         return held[name]
 
@@ -178,14 +181,17 @@ class Stack:
             inner = inner * self.linear(f"{name}.up", read)
         return self.add(name, x, self.linear(f"{name}.fc2", self.convolve(f"{name}.depthwise2", inner, running, held)))
 
-    def layers(self, name, count, x, running=None, held=None):
+    def layers(self, name, count, x, running=None, held=None, first=0):
         running, held = (torch.tensor(True), {}) if running is None else (running, held)
-        for number in range(count):
+        for number in range(first, first + count):
             x = self.layer(f"{name}.{number}", x, running, held)
         return x
 
-    def block(self, x, running=None, held=None):
-        x = self.layers("layers", self.config.layers_per_step, x, running, held)
+    def first_layer(self, step):
+        return (step - 1) % self.config.num_blocks * self.config.layers_per_step
+
+    def block(self, x, step, running=None, held=None):
+        x = self.layers("layers", self.config.layers_per_step, x, running, held, self.first_layer(step))
         return self.norm("final_norm", x) if self.config.norm_between_steps else x
 
     def finish(self, x, running=None, held=None):
@@ -213,7 +219,7 @@ class Stack:
         output = torch.zeros_like(state)
         for step in range(1, self.cap + 1):
             x = self.step_input(state, step)
-            p, state = self.linear("halting.unit", x).sigmoid(), self.block(x)
+            p, state = self.linear("halting.unit", x).sigmoid(), self.block(x, step)
             halts = running & self.passes(total + p, running)
             steps, remainder, running = steps + running, remainder + halts * (1 - total), running & ~halts
             weight = running * p + halts * remainder
@@ -235,6 +241,8 @@ class Stack:
             state = state + self.weights["coordinates.position.table.weight"][positions]
         if self.config.embedding_size:
             state = self.linear("entry.1", self.norm("entry.0", state))
+        elif self.config.embedding_norm:
+            state = self.norm("entry.0", state)
         if self.config.num_prelude_layers:
             state = self.layers("prelude", self.config.num_prelude_layers, state + self.coordinate(0))
         self.inputs, self.starts_from_input = state, initial_state is None and self.config.state_init == "input"
@@ -242,14 +250,26 @@ class Stack:
             state = torch.zeros_like(state) if initial_state is None else initial_state
         return self.transform_all(state) if self.rule in ("basic", "accumulated") else self.loop(state)
 
+    def show_halted(self, following, halted, step, held):
+        """The block of this step makes keys and values from what the tokens' next step would have read."""
+        for number in range(self.config.layers_per_step):
+            name, place = f"layers.{self.first_layer(step) + number}.self_attn", f"layers.{number}.self_attn"
+            held[place] = torch.where(halted, self.keys_and_values(name, self.read(name, following)), held[place])
+
     def loop(self, state):
         cap = len(state) if self.rule == "input_length" else self.cap
         running = torch.ones(len(state), 1, dtype=torch.bool)
         total = steps = remainder = torch.zeros(len(state), 1)
-        output, held, distribution = torch.zeros_like(state), {}, None
+        output, held, distribution, following = torch.zeros_like(state), {}, None, torch.zeros_like(state)
         for step in range(1, cap + 1):
             self.step, previous = step, state
-            state = torch.where(running, self.block(self.step_input(state, step), running, held), state)
+            if (
+                self.config.num_blocks > 1 < step
+                and self.config.halted_keys == "projected"
+                and self.config.self_attention
+            ):
+                self.show_halted(following, ~running, step, held)
+            state = torch.where(running, self.block(self.step_input(state, step), step, running, held), state)
             steps, halts, weight = steps + running, running & (step == cap), None
             if self.head is not None:
                 earlier, distribution = distribution, (self.finish(state, running, held) @ self.head.T).softmax(-1)
@@ -275,12 +295,12 @@ class Stack:
             output = torch.where(running, state if weight is None else output + weight * state, output)
             running = running & ~halts
             if step < cap and self.config.halted_keys == "projected" and self.config.self_attention:
-                for name in (f"layers.{number}.self_attn" for number in range(self.config.layers_per_step)):
-                    projected = self.keys_and_values(name, self.read(name, self.step_input(state, step + 1)))
-                    held[name] = torch.where(halts, projected, held[name])
+                following = torch.where(halts, self.step_input(state, step + 1), following)
+                if self.config.num_blocks == 1:
+                    self.show_halted(following, halts, step + 1, held)
             if self.truncates(step):
                 state, output, total, remainder = state.detach(), output.detach(), total.detach(), remainder.detach()
-                held = {name: value.detach() for name, value in held.items()}
+                held, following = {name: value.detach() for name, value in held.items()}, following.detach()
         return self.result(state, output, steps, (steps + remainder).mean() if self.rule == "act" else torch.zeros(()))
 
 
@@ -293,7 +313,8 @@ class DecodingWithSlots(Stack):
 
     def show(self, name, x, running, held):
         x = super().show(name, x, running, held)
-        slot = name, self.step and (self.step - 1) % self.config.cache_steps + 1
+        turn = (self.step - 1) // (self.config.num_blocks if name.startswith("layers.") else 1)
+        slot = name, self.step and turn % self.config.cache_steps + 1
         self.newest[slot] = x[-1]
         return torch.stack([*(token[slot] for token in self.written), x[-1]])
 

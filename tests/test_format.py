@@ -15,37 +15,13 @@ from tests import tiny
 from transformers_ut.configuration_universal_transformer import FORMAT_VERSION
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
-LOOPED = {"position_embedding": "rotary", "step_embedding": "none", "norm_type": "rms", "use_bias": False}
 MODELS = {
-    "gate": (
-        ut.UniversalTransformerForCausalLM,
-        LOOPED
-        | {
-            "halting": "gate",
-            "halting_threshold": 0.8,
-            "halted_keys": "last",
-            "norm_position": "sandwich",
-            "norm_between_steps": True,
-            "layers_per_step": 2,
-        },
-    ),
-    "concat": (
-        ut.UniversalTransformerForCausalLM,
-        LOOPED
-        | {
-            "halting": "none",
-            "input_injection": "concat",
-            "state_init": "zeros",
-            "norm_position": "pre_post",
-            "norm_before_coda": True,
-            "num_coda_layers": 1,
-            "qk_bias": True,
-        },
-    ),
-    "grid": (
+    "blocks": (
         ut.UniversalTransformerForTokenClassification,
-        {"position_embedding": "grid", "norm_position": "output", "qk_norm": "head", "keep_pooler": True},
+        {"num_blocks": 3, "embedding_norm": True, "halting": "confidence", "halting_threshold": 0.6}
+        | {"halting_neighbours": 1, "halting_patience": 1},
     ),
+    "pooler": (ut.UniversalTransformerForSequenceClassification, {"pooling": "first", "pooler_act": "relu"}),
 }
 
 

@@ -26,7 +26,7 @@ from transformers.activations import ACT2CLS  # noqa: E402
 
 from .errors import UsageError  # noqa: E402
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_STEPS = 100_000
 CALL_SETTINGS = ("num_encoder_steps", "num_decoder_steps", "halting_threshold")  # One call can override these.
 
@@ -131,14 +131,17 @@ class UniversalTransformerConfig(PreTrainedConfig):
     tie_word_embeddings: bool = _switch(True)
     scale_embedding: bool = _switch(True)
     embedding_size: int | None = _integer(None)
+    embedding_norm: bool = _switch(False)
     type_vocab_size: int = _integer(0, least=0)
     pooling: str = _choice("mean", "first")
+    pooler_act: str = _choice("tanh", "relu")
     keep_pooler: bool = _switch(False)
     join_pairs: bool = _switch(False)  # Whether a classifier gets a pair of texts as one, `a | b`.
 
     num_encoder_steps: int = _steps(6)
     num_decoder_steps: int = _steps(6)
     layers_per_step: int = _integer(1)
+    num_blocks: int = _integer(1)
     num_prelude_layers: int = _integer(0, least=0)
     num_coda_layers: int = _integer(0, least=0)
     input_injection: bool | str = _field(False, "True, False or a name")
@@ -195,7 +198,7 @@ class UniversalTransformerConfig(PreTrainedConfig):
                     f"This checkpoint has `format_version` {value}, but this release of transformers-ut reads "
                     f"versions up to {FORMAT_VERSION}. Upgrade transformers-ut."
                 )
-            value = FORMAT_VERSION  # Version 2 only adds fields, whose defaults give the model of version 1.
+            value = FORMAT_VERSION  # Each version only adds fields, whose defaults give the earlier model.
         super().__setattr__(name, value)
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -251,13 +254,15 @@ class UniversalTransformerConfig(PreTrainedConfig):
             add(
                 self.is_decoder,
                 "without an encoder",
-                "num_encoder_steps pooling keep_pooler join_pairs classifier_dropout",
+                "num_encoder_steps pooling pooler_act keep_pooler join_pairs classifier_dropout",
             )
             add(not self.is_decoder, "without a decoder", "num_decoder_steps cache_steps use_cache")
         attention = "num_key_value_heads head_size qk_norm qk_bias attention_dropout"
         add(not self._has_attention, "without attention", attention)
         add(not self.self_attention, "without `self_attention`", "halted_keys")
         add(self.use_bias, "with `use_bias`, which gives every layer a bias", "qk_bias")
+        add(self.embedding_size, "with `embedding_size`, which brings that norm", "embedding_norm")
+        add(self.pooling != "first", "unless `pooling` is 'first'", "pooler_act")
         add(self.state_init != "random", "unless `state_init` is 'random'", "state_init_std")
         scores = self.problem_type in ("regression", "multi_label_classification")
         add(scores, f"where `problem_type` is {self.problem_type!r}", "label_smoothing")
@@ -269,7 +274,15 @@ class UniversalTransformerConfig(PreTrainedConfig):
         """A message for each of these settings whose value was chosen in vain."""
         idle = self.idle_settings()
         chosen = [name for name in names if name in idle and getattr(self, name, None) != self._default(name)]
-        return [f"`{name}` has no effect {idle[name]}." for name in chosen]
+        messages = [f"`{name}` has no effect {idle[name]}." for name in chosen]
+        has_encoder, has_decoder = (
+            self.is_encoder_decoder or not self.is_decoder,
+            self.is_encoder_decoder or self.is_decoder,
+        )
+        most = max(self.num_encoder_steps * has_encoder, self.num_decoder_steps * has_decoder) + self.max_extra_steps
+        if "num_blocks" in names and self.num_blocks > most:  # Not among the idle ones, since it shapes the weights.
+            messages.append(f"`num_blocks` has no effect above {most}, the most steps that a token takes.")
+        return messages
 
     def warn_of_idle(self, names: Any) -> None:
         for message in self.without_effect(names):

@@ -14,7 +14,7 @@ from transformers.activations import ACT2FN
 from transformers.cache_utils import Cache
 from transformers.utils import ModelOutput, can_return_tuple, logging
 
-from .configuration_universal_transformer import MAX_STEPS, UniversalTransformerConfig, check_field
+from .configuration_universal_transformer import UniversalTransformerConfig, check_field
 from .errors import UsageError
 from .integrations.attention import attention_function
 from .integrations.compat import slice_logits_to_keep, warns_of_old_cache_name
@@ -57,6 +57,7 @@ from .model.validation import (
     can_read,
     check_call_threshold,
     check_grid,
+    check_initial_step,
     check_keywords,
     check_positions,
     check_same_config,
@@ -273,8 +274,7 @@ class Stack(nn.Module):
         if asked.get("halting_threshold") is not None:
             check_call_threshold(config, asked["halting_threshold"])
         if (earlier := asked.get("initial_step")) is not None:
-            check_shape("initial_step", earlier, embeddings.shape[0])
-            inspect_inputs(Ids("initial_step", earlier, "MAX_STEPS", MAX_STEPS))
+            check_initial_step(config, earlier, embeddings.shape[0])
         recorder = Recorder(config, asked, asked.get("has_labels", False))
         if "attention" not in asked:
             asked["attention"] = attention_function(config._attn_implementation, embeddings.is_cpu, recorder.attentions)
@@ -757,6 +757,7 @@ class UniversalTransformerForSequenceClassification(_EncoderWithHead):
         self.num_labels = config.num_labels
         if config.pooling == "first":
             self.pooler = nn.Linear(config.hidden_size, config.hidden_size)
+            self.pooler_act = ACT2FN[config.pooler_act]
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self._check_problem()
         self.post_init()
@@ -771,7 +772,7 @@ class UniversalTransformerForSequenceClassification(_EncoderWithHead):
         if self.config.pooling == "mean":
             return self.classifier(self.drop((states / is_token.sum(1).clamp(min=1)[:, None, None]).sum(1)))
         first = is_token.int().argmax(1)[:, None, None].expand(-1, 1, states.shape[2])
-        return self.classifier(self.drop(self.pooler(states.gather(1, first)[:, 0]).tanh()))
+        return self.classifier(self.drop(self.pooler_act(self.pooler(states.gather(1, first)[:, 0]))))
 
     def logits_of(self, states: Tensor, tokens: Tokens) -> Tensor:
         """Each token gets its row's, so a row halts as a whole."""

@@ -9,7 +9,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests import tiny
+from tests import reference, tiny
 from tests.model.invariants import FURTHER, INVARIANTS, Case, dense_layout, packed
 from transformers_ut import UniversalTransformerConfig, UniversalTransformerForTokenClassification
 from transformers_ut.configuration_universal_transformer import PARTS
@@ -84,6 +84,7 @@ MORE_OPTIONS = {
     "norm_position": [*OPTIONS["norm_position"], "sandwich", "pre_post", "output"],
     "step_embedding": OPTIONS["step_embedding"],
     "layers_per_step": [1, 2],
+    "num_blocks": [1, 2, 5],
     "input_injection": [False, True, "concat"],
     "state_init": ["input", "zeros", "random"],
     "given_state": [False, True],
@@ -98,6 +99,7 @@ MORE_OPTIONS = {
     "num_coda_layers": [0, 2],
     "num_key_value_heads": [None, 2, 1],
     "embedding_size": [None, 6],
+    "embedding_norm": [False, True],
     "type_vocab_size": [0, 2],
     "max_extra_steps": [0, 2],
     "attn_implementation": ["sdpa", "eager"],
@@ -147,7 +149,12 @@ def pairwise():
 
 def test_every_choice_of_the_loop_is_combined():
     for field in fields(UniversalTransformerConfig):
-        if "choices" in field.metadata and field.name not in ("hidden_act", "pooling", "depth_distribution"):
+        if "choices" in field.metadata and field.name not in (
+            "hidden_act",
+            "pooling",
+            "pooler_act",
+            "depth_distribution",
+        ):
             assert set(field.metadata["choices"]) - {None} <= set((OPTIONS | MORE_OPTIONS)[field.name]), field.name
 
 
@@ -191,7 +198,7 @@ OF_PARTS = [
 
 def test_every_setting_of_every_part_has_its_case():
     ours = [part for parts in PARTS.values() for part in parts.values() if is_built_in(part)]
-    named = {name for options in (*OF_PARTS, WHOLE_ROWS) for name in options}
+    named = {name for options in (*OF_PARTS, WHOLE_ROWS, NEIGHBOURS) for name in options}
     assert {name for part in ours for name in part.settings} <= named
 
 
@@ -220,6 +227,44 @@ def test_whole_rows_which_only_an_encoder_has(layout, tmp_path):
     with layout():
         tiny.close(type(model).from_pretrained(tmp_path)(ids, mask).logits[mask == 1], expected)
         tiny.close(model(joined, position_ids=positions).logits[0], expected)
+
+
+NEIGHBOURS = {"halting": "confidence", "halting_neighbours": 1, "halting_patience": 1, "halting_threshold": 0.5}
+
+
+def with_neighbours(model, row):
+    """A tagger's logits and steps, from the reference's block."""
+    stack, config = reference.Stack(model, "encoder"), model.config
+    stack.positions, stack.offset, stack.source = torch.arange(len(row)), 0, None
+    state = model.get_input_embeddings()(row)
+    running, steps, held, following = torch.ones(len(row), 1, dtype=torch.bool), 0, {}, state
+    for step in range(1, config.num_encoder_steps + 1):
+        if step > 1:
+            stack.show_halted(following, ~running, step, held)
+        state = torch.where(running, stack.block(stack.step_input(state, step), step, running, held), state)
+        logits, steps = model.classifier(stack.finish(state)), steps + running[:, 0]
+        unsure = running[:, 0] & (logits.softmax(-1).amax(-1) <= config.halting_threshold)
+        reach = config.halting_neighbours
+        waits = torch.tensor([[unsure[max(at - reach, 0) : at + reach + 1].any()] for at in range(len(row))])
+        following, running = torch.where(running, stack.step_input(state, step + 1), following), running & waits
+    return logits, steps
+
+
+@pytest.mark.parametrize("layout", [torch.enable_grad, dense_layout])
+@pytest.mark.parametrize("more", [{}, {"num_blocks": 5}, {"num_blocks": 2, "halting_neighbours": 2}])
+def test_neighbours_which_only_an_encoder_has(layout, more):
+    model = tiny.model(UniversalTransformerForTokenClassification, num_labels=3, **NEIGHBOURS | more)
+    rows = tiny.rows(12, 2, 9, 3, 1, 14)
+    logits, steps = map(torch.cat, zip(*(with_neighbours(model, row) for row in rows), strict=True))
+    (ids, mask), (joined, positions) = tiny.pad(rows, side="left"), packed(rows)
+    with layout():
+        padded, together = model(ids, mask), model(joined, position_ids=positions)
+        model.config.halting_neighbours = 0
+        alone = model(ids, mask).ponder_steps[mask == 1]
+    tiny.close(padded.logits[mask == 1], logits)
+    tiny.close(together.logits[0], logits)
+    assert padded.ponder_steps[mask == 1].tolist() == steps.tolist() != alone.tolist()
+    assert len(steps.unique()) > 1
 
 
 @st.composite

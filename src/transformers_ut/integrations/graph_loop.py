@@ -28,7 +28,15 @@ def _can_loop(recurrence: Any, loop: Any, context: Any) -> bool:
     if recurrence.training or not (HAS_LOOPS and plain and context.cap > 1):
         return False
     fits = is_exporting() or (loop.state.is_cpu and not torch.is_grad_enabled())
-    return fits and all(hasattr(cache, "carried") for cache in context.block.caches)
+    if len(context.blocks) > 1:
+        if _is_fixed(recurrence) and context.cap <= len(context.blocks):  # There is nothing to repeat or to skip.
+            return False
+        fits = fits and (is_exporting() or not context.is_cached)  # A block's first write would make its buffers.
+    return fits and all(hasattr(cache, "carried") for cache in _caches(context))
+
+
+def _is_fixed(recurrence: Any) -> bool:
+    return recurrence.is_built_in and not (recurrence.halting.adaptive or recurrence.halting.sets_depth)
 
 
 def _given(record: Any, *names: str) -> Carried:
@@ -108,15 +116,16 @@ class Together(Masked):
 
 
 def _caches(context: Any) -> list[Any]:
-    return [*context.block.caches, *(context.coda_in_loop.caches if context.coda_in_loop else ())]
+    return [cache for block in (*context.blocks, context.coda_in_loop) if block for cache in block.caches]
 
 
 def _with_caches(context: Any, carried: list[Any]) -> Any:
-    def block(given: Any, carried: list[Any]) -> Any:
-        return given._replace(caches=[cache.carrying(x) for cache, x in zip(given.caches, carried, strict=False)])
-
-    coda = context.coda_in_loop and block(context.coda_in_loop, carried[len(context.block.caches) :])
-    return context._replace(block=block(context.block, carried), coda_in_loop=coda)
+    blocks, first = [], 0
+    for block in (*context.blocks, context.coda_in_loop):
+        caches = [cache.carrying(x) for cache, x in zip(block.caches if block else (), carried[first:], strict=False)]
+        blocks.append(block and block._replace(caches=caches))
+        first += len(caches)
+    return context._replace(blocks=blocks[:-1], coda_in_loop=blocks[-1])
 
 
 def _copied(carried: Carried) -> Carried:
@@ -127,14 +136,26 @@ def _copied(carried: Carried) -> Carried:
 def loop_in_graph(recurrence: Any, loop: Any, context: Any) -> Any:
     if not _can_loop(recurrence, loop, context):
         return recurrence.loop(loop, context)
-    first, rule = loop._replace(number=loop.state.new_zeros((), dtype=torch.int64)), recurrence.halting
-    is_fixed = recurrence.is_built_in and not (rule.adaptive or rule.sets_depth)
-    kind = Skipping if is_exporting() else Masked
-    form = (Together if is_fixed or statically_known_true(loop.state.shape[0] == 1) else kind)(recurrence, first)
+    first, blocks = loop._replace(number=loop.state.new_zeros((), dtype=torch.int64)), len(context.blocks)
+    together = _is_fixed(recurrence) or statically_known_true(loop.state.shape[0] == 1)
+    form = (Together if together else Skipping if is_exporting() else Masked)(recurrence, first)
 
-    def step(carried: Carried) -> Carried:
-        inner = _with_caches(context, carried["caches"])
+    def step(carried: Carried, block: int = 0) -> Carried:
+        inner = _with_caches(context._replace(graph_block=block), carried["caches"])
         return _copied(form.step(carried, inner) | {"caches": [cache.carried for cache in _caches(inner)]})
+
+    def turn(carried: Carried, block: int) -> Carried:
+        """A graph cannot choose weights by a tensor. So each block has a loop, which runs once if a token is left."""
+
+        def is_due(carried: Carried) -> Tensor:
+            return carried["runs"].any() & (carried["loop"]["number"] % blocks == block)
+
+        return torch.while_loop(is_due, lambda carried: (step(carried, block),), (carried,))[0]
+
+    def in_turn(carried: Carried) -> Carried:
+        for block in range(min(blocks, context.cap)):
+            carried = turn(carried, block)
+        return carried
 
     # The first step runs by itself, which gives every carried tensor its shape.
     start = form.start() | {"caches": [cache.carried for cache in _caches(context)]}
@@ -144,7 +165,13 @@ def loop_in_graph(recurrence: Any, loop: Any, context: Any) -> Any:
         blank = tree_map(lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), carried)
         carried = _copied(blank | start | {"loop": blank["loop"] | _given(first, "state", "memory")})
 
-    [carried] = torch.while_loop(lambda carried: carried["runs"].any(), lambda carried: (step(carried),), (carried,))
+    body = step if blocks == 1 else in_turn
+    if context.cap <= blocks:
+        carried = body(carried)
+    else:
+        [carried] = torch.while_loop(
+            lambda carried: carried["runs"].any(), lambda carried: (body(carried),), (carried,)
+        )
     for cache, values in zip(_caches(context), carried["caches"], strict=True):
         if values:
             cache.carried = values

@@ -10,9 +10,9 @@ from transformers.cache_utils import Cache
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from ..errors import UsageError
-from ..model.cache import cache_depths
 from ..model.metadata import AttentionMetadata
 from ..model.packing import Packed, Rows, Tokens
+from ..model.parts.halting import reads_coda
 from ..model.parts.transitions import FeedForward, GatedFeedForward
 from ..model.validation import Padding
 
@@ -58,13 +58,13 @@ class Scheduled(Packed):
 
 def slots_of_layers(config: UniversalTransformerConfig, steps: int) -> list[range]:
     """The slots of each of `cache_depths`' layers, numbered as `Block` does."""
-    depths, first = cache_depths(config, steps), 0
-    layers: list[range] = []
-    for size in (config.num_prelude_layers, config.layers_per_step, config.num_coda_layers, config.num_coda_layers):
-        if size and len(layers) < len(depths):
-            end = first + size * depths[len(layers)][0]
-            layers += [range(first + index, end, size) for index in range(size)]
-            first = end
+    prelude, size, coda = config.num_prelude_layers, config.layers_per_step, config.num_coda_layers
+    # For each part of the stack: how many layers it has, and how many times a token passes one of them.
+    parts = [(prelude, prelude), (size * config.num_blocks, size * steps), (coda, coda)]
+    layers, first = [], 0
+    for count, passes in parts + [(coda, coda * steps)] * reads_coda(config):
+        layers += [range(first + index, first + passes, count) for index in range(count)]
+        first += passes
     return layers
 
 

@@ -104,9 +104,8 @@ def parameters_at_work(model: Any, once: int) -> int:
     for loop, steps in zip(loops, getattr(base, "latest_steps", None) or [None] * 2, strict=False):
         cap = model.config.num_decoder_steps if loop.causal else model.config.num_encoder_steps
         mean = cap if steps is None else steps.sum().item() / max(steps.count_nonzero().item(), 1)
-        once += round(
-            (mean - 1) * sum(getattr(weight, "ds_numel", weight.numel()) for weight in loop.layers.parameters())
-        )
+        looped = sum(getattr(weight, "ds_numel", weight.numel()) for weight in loop.layers.parameters())
+        once += round((mean / model.config.num_blocks - 1) * looped)
     return once
 
 

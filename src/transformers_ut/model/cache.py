@@ -216,11 +216,17 @@ class SourceCacheLayer(DynamicLayer):
         self.copies, self.known = 1, None
 
 
+def turns_of(block: int, blocks: int, steps: Any) -> Any:
+    """How many of so many steps run this one of the blocks, counted from 0."""
+    return steps if blocks == 1 else (steps + (blocks - 1 - block)) // blocks
+
+
 def cache_depths(config: UniversalTransformerConfig, steps: int) -> list[tuple[int, int]]:
     """The steps and slots of each layer: prelude, loop, coda, and the coda as a halting rule reads it in mid-loop."""
-    once, looped, coda = (1, 1), (steps, min(steps, config.cache_steps or steps)), config.num_coda_layers
-    layers = [once] * config.num_prelude_layers + [looped] * config.layers_per_step + [once] * coda
-    return layers + [looped] * coda if reads_coda(config) else layers
+    looped = [turns_of(block, config.num_blocks, steps) for block in range(config.num_blocks)]
+    turns = [1] * config.num_prelude_layers + [each for each in looped for _ in range(config.layers_per_step)]
+    turns += [1] * config.num_coda_layers + [steps] * config.num_coda_layers * reads_coda(config)
+    return [(each, max(min(each, config.cache_steps or each), 1)) for each in turns]
 
 
 def new_cache(cross_attention: bool) -> Cache:
@@ -244,24 +250,24 @@ def open_cache(cache: Cache, config: UniversalTransformerConfig, steps: int, dev
     depths = cache_depths(config, steps)
     first = own.layers[0] if own.layers else None
     ours = isinstance(first, StepCacheLayer | StaticStepCacheLayer) and len(own.layers) == len(depths)
-    looped = own.layers[config.num_prelude_layers] if ours else None
-    if looped is not None and (looped.steps, looped.slots) == depths[config.num_prelude_layers]:
+    start, size = config.num_prelude_layers, config.layers_per_step
+    of_blocks = slice(start, start + config.num_blocks * size, size)  # the first layer of each
+    looped = [(layer.steps, layer.slots) for layer in own.layers[of_blocks]] if ours else None
+    if looped == depths[of_blocks]:
         if isinstance(first, StaticStepCacheLayer) or own.get_seq_length():
             return first
     elif first is not None and first.is_initialized and own.get_seq_length():
         if looped is None:
             raise UsageError("This cache was filled by another model, or by prefix tuning, which is not supported.")
-        if looped.steps == steps:
-            raise UsageError(f"The cache was filled with {looped.slots} slots, and `cache_steps` has changed since.")
-        raise UsageError(
-            f"The cache was filled with `num_decoder_steps` {looped.steps} and cannot continue with {steps}."
-        )
+        if (earlier := sum(turns for turns, _ in looped)) == steps:
+            raise UsageError(f"The cache was filled with {looped[0][1]} slots, and `cache_steps` has changed since.")
+        raise UsageError(f"The cache was filled with `num_decoder_steps` {earlier} and cannot continue with {steps}.")
     if isinstance(own, StaticCache):
         own.layers = [StaticStepCacheLayer(*depth, own.layers[0].max_cache_len, device) for depth in depths]
     else:
         own.layers = [StepCacheLayer(*depth) for depth in depths]
     if paired:
-        count = config.num_prelude_layers + config.layers_per_step + config.num_coda_layers
+        count = of_blocks.stop + config.num_coda_layers
         cache.cross_attention_cache.layers = [SourceCacheLayer() for _ in range(count)]
     return own.layers[0]
 

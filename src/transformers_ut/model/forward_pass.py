@@ -36,13 +36,24 @@ class Pass(NamedTuple):
     lay_out: Callable[..., Tokens]
     attention: Callable[..., Any]
     prelude: Block
-    block: Block
+    blocks: list[Block]  # of the loop, which take turns
     coda: Block
     coda_in_loop: Block | None  # if the halting rule reads the head through the coda
     head: Head | None
     # What comes out:
     has_labels: bool
     recorder: Recorder
+    graph_block: int = 0  # In a graph's loop, where a step's number is a tensor: the block that is being traced.
+
+    @property
+    def is_cached(self) -> bool:
+        return bool(self.blocks[0].caches)
+
+    def block_after(self, steps: Any) -> tuple[Block, Any]:
+        """The block that runs after so many steps, and which of its turns that is."""
+        if (count := len(self.blocks)) == 1:
+            return self.blocks[0], steps + 1
+        return self.blocks[self.graph_block if isinstance(steps, Tensor) else steps % count], steps // count + 1
 
 
 def new_pass(
@@ -72,7 +83,7 @@ def new_pass(
         cos, sin = ((wave * position.rotary_scale).to(dtype) for wave in (angles.cos(), angles.sin()))
         rotary = torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
 
-    prelude, block, coda, coda_in_loop = _blocks(recurrence, cap, source, cache, recorder)
+    prelude, blocks, coda, coda_in_loop = _blocks(recurrence, cap, source, cache, recorder)
     decides = cache is not None or not recurrence.training or recurrence.halting.decides_in_training
     return Pass(
         config=config,
@@ -89,7 +100,7 @@ def new_pass(
         lay_out=lay_out,
         attention=attention,
         prelude=prelude,
-        block=block,
+        blocks=blocks,
         coda=coda,
         coda_in_loop=coda_in_loop if coda.layers and recurrence.is_last and decides and reads_coda(config) else None,
         head=head,
@@ -100,8 +111,8 @@ def new_pass(
 
 def _blocks(
     recurrence: Any, cap: int, source: tuple[Tensor, AttentionMetadata] | None, cache: Cache | None, recorder: Recorder
-) -> tuple[Block, Block, Block, Block]:
-    """The prelude, the looped block, the coda, and the coda again for reading the head in mid-loop."""
+) -> tuple[Block, list[Block], Block, Block]:
+    """The prelude, the loop's blocks, the coda, and the coda again for reading the head in mid-loop."""
     layers = [*recurrence.prelude, *recurrence.layers, *recurrence.coda]
     caches, source_caches = ([], []) if cache is None else cache_layers(cache)
     sources: list[tuple[Tensor, ...]] = [()] * len(layers)
@@ -114,13 +125,18 @@ def _blocks(
         for index, kept in enumerate(source_caches):
             sources[index] = kept.keep(*sources[index], seen.copies)
     looped, coda, end = len(recurrence.prelude), len(layers) - len(recurrence.coda), len(layers)
-    coda_slot, watcher = (
-        looped + cap * (coda - looped),
+    size, watcher = (
+        recurrence.config.layers_per_step,
         recorder if recorder.attentions or recorder.hidden_states else None,
     )
+    coda_slot, starts = looped + cap * size, range(looped, coda, size)
+
+    def block(start: int, stop: int, slot: int, stride: int = 1) -> Block:
+        return Block(layers[start:stop], tuple(sources[start:stop]), caches[start:stop], slot, watcher, stride)
+
     return (
-        Block(layers[:looped], tuple(sources[:looped]), caches[:looped], 0, watcher),
-        Block(layers[looped:coda], tuple(sources[looped:coda]), caches[looped:coda], looped, watcher),
-        Block(layers[coda:], tuple(sources[coda:]), caches[coda:end], coda_slot, watcher),
+        block(0, looped, 0),
+        [block(start, start + size, start, len(starts)) for start in starts],
+        block(coda, end, coda_slot),
         Block(layers[coda:], tuple(sources[coda:]), caches[end:], coda_slot + end - coda, None),
     )

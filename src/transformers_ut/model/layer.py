@@ -102,13 +102,15 @@ class Block(NamedTuple):
     caches: Sequence[Any]  # empty without a cache
     first_slot: int  # A slot is a layer at a step. They are numbered in the order in which a token passes them.
     recorder: Any  # if the caller asked for the layers' states or weights
+    stride: int = 1  # how many blocks take turns
 
     def __call__(
-        self, x: Tensor, running: Running, key_values: KeyValues = (), step: Any = 1
+        self, x: Tensor, running: Running, key_values: KeyValues = (), turn: Any = 1
     ) -> tuple[Tensor, KeyValues]:
-        updated, slot = [], self.first_slot + (step - 1) * len(self.layers)
+        """`turn` counts this block's own steps, from 1."""
+        updated, slot = [], self.first_slot + (turn - 1) * self.stride * len(self.layers)
         for index, layer in enumerate(self.layers):
-            update_cache = partial(self.caches[index].write, step) if self.caches else None
+            update_cache = partial(self.caches[index].write, turn) if self.caches else None
             earlier, source = key_values[index] if key_values else (), self.source_key_values[index]
             x, latest, *weights = layer(x, running, earlier, source, update_cache, slot + index)
             updated.append(latest)
@@ -124,7 +126,10 @@ class Block(NamedTuple):
             for layer, (held, *others) in zip(self.layers, key_values, strict=True)
         )
 
-    def close(self, step: int, key_values: KeyValues, length: int) -> None:
-        """Ends the pass after `step`. Later tokens may think longer, and find these keys and values in the cache."""
-        for cache, channels in zip(self.caches, key_values, strict=False):
-            cache.close(step, [grid.transpose(1, 2) for grid in channels], length)
+    def close(self, turns: Any, key_values: KeyValues, length: int) -> None:
+        """Ends the pass. Later tokens may think longer, and find these keys and values in the cache."""
+        for cache, channels in zip(self.caches, key_values or [()] * len(self.caches), strict=True):
+            frozen = [grid.transpose(1, 2) for grid in channels]
+            for channel, grid in enumerate(frozen if (turns == 0) is True else ()):  # Only a write makes room.
+                cache.write(1, channel, grid)
+            cache.close(turns, frozen, length)

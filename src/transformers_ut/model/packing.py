@@ -68,6 +68,10 @@ class Tokens:
         """The matrix for one part of a split. Rows that are held outside the part take their value in `otherwise`."""
         raise NotImplementedError
 
+    def at(self, places: Tensor) -> "Tokens | None":
+        """The tokens where (batch, length) is true, in a layout of this kind, or None if it can tell there are none."""
+        return Dense(self.batch, self.length, places.flatten())
+
     def compact(self, copies: int = 1, shrink: bool = True) -> tuple["Tokens", Rows]:
         """The grid in which attention takes these tokens as queries, and the rows that it keeps.
 
@@ -132,6 +136,10 @@ class Packed(Tokens):
     def narrow(self, part: Any, matrix: Tensor, otherwise: Tensor | None = None) -> Tensor:
         return matrix if part is self else matrix.index_select(0, part.origin)
 
+    def at(self, places: Tensor) -> Tokens | None:
+        index = places.flatten().nonzero().flatten()
+        return Packed(self.batch, self.length, index=index) if len(index) else None
+
     def compact(self, copies: int = 1, shrink: bool = True) -> tuple[Tokens, Rows]:
         batch, length, index, lengths = self.batch // copies, self.length * copies, self.index, self.lengths or []
         whole = self if copies == 1 else type(self)(batch, length, index=index)
@@ -170,6 +178,9 @@ class Gathered(Packed):
         halts = halts.flatten().expand(self.index.shape)
         leaving, staying = halts.nonzero().flatten(), (~halts).nonzero().flatten()
         return self._gathered(leaving), self._gathered(staying)
+
+    def at(self, places: Tensor) -> Tokens | None:
+        return Gathered(self.batch, self.length, index=places.flatten().nonzero().flatten())
 
     def _gathered(self, origin: Tensor) -> "Gathered":
         return type(self)(self.batch, self.length, None, take(self.index, origin), origin)  # type: ignore[arg-type]

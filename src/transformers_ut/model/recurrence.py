@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..configuration_universal_transformer import UniversalTransformerConfig
 from ..errors import UsageError
+from .cache import turns_of
 from .forward_pass import Pass, new_pass
 from .layer import Block, KeyValues, Layer, Layers
 from .masks import Running, running_tokens
@@ -59,7 +60,7 @@ def _depending_on(idle: list[Tensor], output: Tensor) -> Tensor:
 
 
 class Recurrence(nn.Module):
-    """Runs one block again and again, on the tokens that have not halted."""
+    """Runs one block again and again, or several in turn, on the tokens that have not halted."""
 
     def __init__(self, config: UniversalTransformerConfig, steps: int, causal: bool) -> None:
         super().__init__()
@@ -69,9 +70,11 @@ class Recurrence(nn.Module):
         self.entry = None
         if (size := config.embedding_size) is not None:
             self.entry = nn.Sequential(new_norm(config, size), nn.Linear(size, config.hidden_size, config.use_bias))
+        elif config.embedding_norm:
+            self.entry = nn.Sequential(new_norm(config))
         self.prelude = Layers(Layer(config, causal) for _ in range(config.num_prelude_layers))
         self.injection = config.part("input_injection")(config)
-        self.layers = Layers(Layer(config, causal) for _ in range(config.layers_per_step))
+        self.layers = Layers(Layer(config, causal) for _ in range(config.num_blocks * config.layers_per_step))
         self.coda = Layers(Layer(config, causal) for _ in range(config.num_coda_layers))
         self.halting = config.part("halting")(config)
         self.is_built_in = is_built_in(type(self.halting)) and is_built_in(type(self.injection))
@@ -102,7 +105,8 @@ class Recurrence(nn.Module):
     def advance(self, loop: LoopState, context: Pass) -> tuple[LoopState, Verdict]:
         """Runs the block, asks the halting rule, and adds to the weighted sum."""
         before = self._step_input(loop.state, loop.running.tokens, loop, context)
-        state, key_values = context.block(before, loop.running, loop.key_values, loop.number + 1)
+        block, turn = context.block_after(loop.number)
+        state, key_values = block(before, loop.running, self._shown_to(block, loop, loop.running.tokens, context), turn)
         if self.norm_between_steps:
             state = self.final_norm(state)
         loop = loop._replace(number=loop.number + 1, state=state, key_values=key_values)
@@ -110,6 +114,17 @@ class Recurrence(nn.Module):
         verdict, loop = self._ask_halting_rule(before, loop, context)
         output = None if verdict.weight is None else weighted_sum(loop.output, state, verdict)
         return loop._replace(output=output, memory=verdict.memory), verdict
+
+    def _shown_to(self, block: Block, loop: LoopState, tokens: Tokens, context: Pass) -> KeyValues:
+        """Where blocks take turns, each makes its own keys and values of the halted tokens that `tokens` may see."""
+        if "following" not in loop.halted:
+            return loop.key_values
+        seen = loop.halted["steps"][..., 0] > 0
+        if not context.is_cached:
+            seen = seen & tokens.padding_mask(seen.device).any(1, keepdim=True)
+        if (halted := tokens.at(seen)) is None:
+            return loop.key_values
+        return block.halt(halted.pack(loop.halted["following"]), halted, context.rotary, loop.key_values)
 
     def loop(self, loop: LoopState, context: Pass) -> LoopState:
         """Steps until no token runs. Only the last `backprop_steps` of the cap carry gradients."""
@@ -168,7 +183,7 @@ class Recurrence(nn.Module):
             threshold=context.threshold,
             before=before,
             state=state,
-            cached=bool(context.block.caches),
+            cached=context.is_cached,
             has_labels=context.has_labels,
             head=None if context.head is None else head,
             running=loop.running,
@@ -195,18 +210,21 @@ class Recurrence(nn.Module):
             results["cost"] = verdict.cost
         if context.recorder.final_state and self.is_last:
             results["state"] = state
-        if loop.halted and loop.halted.keys() != results.keys():
+        if loop.halted and ("cost" in loop.halted) != ("cost" in results):
             raise UsageError("A halting rule must give a `cost` at every step or at none.")
-        halted = {
+        halted = loop.halted | {
             name: halting.overwrite(loop.halted.get(name), tokens.narrow(halting, x)) for name, x in results.items()
         }
 
         # Tokens that still run, or that come later through the cache, go on attending to the halted ones.
         key_values = loop.key_values
-        attended = others_run or (context.block.caches and (number == context.cap) is not True)
+        attended = others_run or (context.is_cached and (number == context.cap) is not True)
         if attended and self.config.self_attention and self.config.halted_keys != "last":
             following = self._step_input(tokens.narrow(halting, state), halting, loop, context)
-            key_values = context.block.halt(following, halting, context.rotary, key_values)
+            if len(context.blocks) == 1:
+                key_values = context.blocks[0].halt(following, halting, context.rotary, key_values)
+            else:  # Not now, since the row may be done before a block has its turn.
+                halted["following"] = halting.overwrite(halted.get("following"), following)
         return loop._replace(halted=halted, key_values=key_values)
 
     def _read_out(
@@ -235,15 +253,22 @@ class Recurrence(nn.Module):
 
         tokens, recorder, skipped = first.running.tokens, context.recorder, context.cap - loop.number
         if not recorder.is_idle:
-            recorder.skip(skipped * len(self.layers))
+            recorder.skip(skipped * self.config.layers_per_step)
         output, cut_off = loop.halted["output"], self.config.backprop_steps or initial_state is not None
-        if (cut_off or "cost" not in loop.halted) and self.training and not tokens.in_lockstep:
+        if self.training and not tokens.in_lockstep:
+            idle = [
+                weight
+                for block in context.blocks[loop.number :]
+                for layer in block.layers
+                for weight in layer.parameters()
+            ]
+            idle += [] if "cost" in loop.halted else self.halting.parameters()
             inputs = [first.inputs, *settings.get("source", ())[:1]]
-            output = _depending_on([*self.parameters(), *inputs] if cut_off else [*self.halting.parameters()], output)
+            output = _depending_on([*self.parameters(), *inputs] if cut_off else idle, output)
         output, coda_key_values = self._read_out(tokens.pack(output).to(context.dtype), first.running, context.coda)
-        if context.block.caches:
+        if context.is_cached:
             context.prelude.close(1, prelude_key_values, metadata.length)
-            context.block.close(loop.number, loop.key_values, metadata.length)
+            self._close_blocks(loop, tokens, context)
             context.coda.close(1, coda_key_values, metadata.length)
             if context.coda_in_loop is not None:
                 context.coda_in_loop.close(loop.number, loop.coda_key_values, metadata.length)
@@ -255,6 +280,12 @@ class Recurrence(nn.Module):
             early = self._step_states(first.running, context)
             fields["step_states"] = (*early, *[fields["last_hidden_state"]] * (skipped + 1))
         return fields | self._costs(loop.halted, context)
+
+    def _close_blocks(self, loop: LoopState, tokens: Tokens, context: Pass) -> None:
+        for number, block in enumerate(context.blocks):
+            turns, most = (turns_of(number, len(context.blocks), steps) for steps in (loop.number, context.cap))
+            is_full = most == 0 or (turns == most) is True
+            block.close(turns, () if is_full else self._shown_to(block, loop, tokens, context), context.metadata.length)
 
     def _start(self, embeddings: Tensor, initial_state: Tensor | None, context: Pass) -> tuple[LoopState, KeyValues]:
         """The loop's first state, and the keys and values of the prelude."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..configuration_universal_transformer import UniversalTransformerConfig, check_field
+from ..configuration_universal_transformer import MAX_STEPS, UniversalTransformerConfig, check_field
 from ..errors import UsageError
 
 IGNORED = -100  # The label that Transformers leaves out of a loss.
@@ -23,7 +23,8 @@ _ARCHITECTURE = """
     hidden_size intermediate_size num_attention_heads num_key_value_heads head_size hidden_act transition self_attention
     qk_norm qk_bias norm_position norm_type norm_eps use_bias scale_embedding embedding_size type_vocab_size pooling
     keep_pooler layers_per_step num_prelude_layers num_coda_layers input_injection norm_between_steps norm_before_coda
-    halting position_embedding step_embedding sinusoid_base is_encoder_decoder is_decoder
+    halting position_embedding step_embedding sinusoid_base is_encoder_decoder is_decoder num_blocks embedding_norm
+    pooler_act
 """
 
 is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)  # Old torch lacks it.
@@ -183,6 +184,16 @@ def check_positions(name: str, positions: Tensor, batch: int, length: int) -> Te
     if positions.shape != (1, length):
         check_shape(name, positions, batch, length)
     return positions
+
+
+def check_initial_step(config: UniversalTransformerConfig, earlier: Tensor, batch: int) -> None:
+    check_shape("initial_step", earlier, batch)
+    inspect_inputs(Ids("initial_step", earlier, "MAX_STEPS", MAX_STEPS))
+    if config.num_blocks > 1 and can_read(earlier) and (earlier % config.num_blocks).any():
+        raise UsageError(
+            f"A pass begins with the first block, so a row can go on only after a multiple of `num_blocks` "
+            f"({config.num_blocks}) steps. `initial_step` holds {earlier[earlier % config.num_blocks > 0][0]}."
+        )
 
 
 def check_call_threshold(config: UniversalTransformerConfig, threshold: float | Tensor) -> None:

@@ -33,7 +33,7 @@ _POSITIVE = (
     "generation_num_beams",
 )
 # What has no meaning for layers that run once.
-_OF_A_LOOP = ("halting", "max_extra_steps", "depth_distribution", "backprop_steps", "cache_steps")
+_OF_A_LOOP = ("halting", "max_extra_steps", "depth_distribution", "backprop_steps", "cache_steps", "num_blocks")
 
 _MANY_ROWS, _WIDE = 10_000, 768
 _BFLOAT16_WORK = 2**24  # multiplications in one projection; with fewer, the casts cost more than they save

@@ -15,6 +15,7 @@ from .registry import Part, register_part
 
 Memory = dict[str, Tensor]  # A rule's own state. Each tensor has a row for each running token.
 _WIDE = torch.float32  # at least, since half floats cannot add up many small probabilities
+_MAX_NEIGHBOURS = 64
 
 
 class Step(NamedTuple):
@@ -53,6 +54,13 @@ class Step(NamedTuple):
     def lengths(self) -> Tensor:
         """(count, 1): how many tokens each one's document has."""
         return self.running.tokens.pack(self.running.metadata.segment_lengths())[:, None]
+
+    def with_neighbours(self, holds: Tensor, reach: int) -> Tensor:
+        """(count, 1): whether `holds` is true for all running tokens within `reach` of each, in its document."""
+        tokens = self.running.tokens
+        places, inside = self.running.metadata.windows(tokens.batch, reach, reach)
+        missing = tokens.unpack((~holds).int()).flatten()[tokens.pack(places)] * tokens.pack(inside)
+        return missing.sum(1, keepdim=True) == 0
 
     def whole_rows(self, holds: Tensor) -> Tensor:
         """(count, 1): whether `holds` is true for all running tokens of each one's document."""
@@ -249,6 +257,7 @@ class Confidence(HaltingRule):
 
     In training it halts only with `halting_in_training`, from which the others learn to attend to halted tokens.
     With `halting_whole_rows` a row's tokens halt together, so that each can change its answer until all are sure.
+    With `halting_neighbours` a token waits only for so many on each side, whose answers depend on it the most.
     `halting_dropout` is the share of training rows that run on regardless, so that late steps know easy tokens too.
     Step t's share of the loss goes with t ** `step_loss_exponent`.
     """
@@ -258,10 +267,11 @@ class Confidence(HaltingRule):
         "halting_patience": 2,
         "halting_in_training": False,
         "halting_whole_rows": False,
+        "halting_neighbours": 0,
         "halting_dropout": None,
         "step_loss_exponent": 0.0,
     }
-    live_settings = ("halting_patience", "halting_dropout", "step_loss_exponent")
+    live_settings = ("halting_patience", "halting_neighbours", "halting_dropout", "step_loss_exponent")
 
     def __init__(self, config: UniversalTransformerConfig) -> None:
         super().__init__(config)
@@ -278,6 +288,8 @@ class Confidence(HaltingRule):
             if type(value := getattr(config, name) or 0) not in (int, float) or not 0 <= value <= most:
                 raise UsageError(f"`{name}` must be a number from 0 to {most}, got {value!r}.")
         check_count("halting_patience", config.halting_patience)
+        if type(reach := config.halting_neighbours) is not int or not 0 <= reach <= _MAX_NEIGHBOURS:
+            raise UsageError(f"`halting_neighbours` must be an integer from 0 to {_MAX_NEIGHBOURS}, got {reach!r}.")
 
     @classmethod
     def halts_rows(cls, config: UniversalTransformerConfig) -> bool:
@@ -291,6 +303,7 @@ class Confidence(HaltingRule):
     def idle_settings(cls, config: UniversalTransformerConfig) -> dict[str, str]:
         read = config.halting_in_training or config.halting_dropout == 0
         idle = {} if read else {"halting_dropout": "without `halting_in_training`"}
+        idle |= {"halting_neighbours": "with `halting_whole_rows`"} if config.halting_whole_rows else {}
         return super().idle_settings(config) | idle
 
     def start(self, state: Tensor) -> Memory:
@@ -325,12 +338,12 @@ class Confidence(HaltingRule):
         )
         streak = (memory["streak"] + 1) * sure
         halts = streak >= self.config.halting_patience
-        if self.config.halting_whole_rows:
+        whole, reach = self.config.halting_whole_rows, self.config.halting_neighbours
+        if whole or reach:
             if step.causal:
-                raise UsageError(
-                    "`halting_whole_rows` is for an encoder. A decoder's token cannot wait for later ones."
-                )
-            halts = step.whole_rows(halts)
+                name = "halting_whole_rows" if whole else "halting_neighbours"
+                raise UsageError(f"`{name}` is for an encoder. A decoder's token cannot wait for later ones.")
+            halts = step.whole_rows(halts) if whole else step.with_neighbours(halts, reach)
         return Verdict(halts, {"streak": streak})
 
 
