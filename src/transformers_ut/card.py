@@ -155,6 +155,8 @@ def _shape(config: Any) -> str:
     most = "" if config.halting == "none" else "at most "
     ends = (("after", "first", config.num_prelude_layers), ("before", "last", config.num_coda_layers))
     parts = [f"A block of {count(config.layers_per_step, 'layer')} runs for {most}{count(steps, 'step')}"]
+    if config.num_blocks > 1:
+        parts = [f"Each of its {steps} steps has a layer of its own, and a token runs {most or 'all '}{steps}"]
     parts += [f"{when} the source's {which} {count(number, 'layer')}" for when, which, number in ends if number]
     return ", ".join(parts) + "."
 

@@ -1,4 +1,4 @@
-"""Tiny random models of ALBERT and the Llama family, saved as Transformers saves them."""
+"""Tiny random models of the BERT and Llama families, saved as Transformers saves them."""
 
 import json
 import re
@@ -13,12 +13,16 @@ from transformers_ut.convert import convert
 SHAPE = {"vocab_size": tiny.VOCABULARY, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4}
 SHAPE |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 1}
 ALBERT = {**SHAPE, "embedding_size": 6, "num_hidden_layers": 3, "max_position_embeddings": 20}
+BERT = {**SHAPE, "num_hidden_layers": 3, "max_position_embeddings": 20}
+ROBERTA = {**BERT, "max_position_embeddings": 22, "pad_token_id": 1, "type_vocab_size": 1}
+DISTILBERT = {name: value for name, value in BERT.items() if name != "intermediate_size"} | {"hidden_dim": 24}
+ENCODERS = {"Albert": ALBERT, "Bert": BERT, "DistilBert": DISTILBERT, "Roberta": ROBERTA, "XLMRoberta": ROBERTA}
 LLAMA = {**SHAPE, "num_key_value_heads": 2, "num_hidden_layers": 2, "max_position_embeddings": 64}
 
 
 def save(folder, architecture, seed=0, **settings):
     kind = getattr(transformers, architecture)
-    defaults = ALBERT if architecture.startswith("Albert") else LLAMA
+    defaults = ENCODERS.get(kind.config_class.__name__.removesuffix("Config"), LLAMA)
     defaults = defaults | ({"sliding_window": None} if architecture.startswith("Mistral") else {})
     defaults |= {"head_dim": 4} if architecture.startswith("Qwen3") else {}
     model = tiny.scramble(kind(kind.config_class(**defaults | settings)), seed).eval()

@@ -267,7 +267,9 @@ def _convert(parser: ArgumentParser) -> None:
         "--output", required=True, type=folder, metavar="DIR", help="a new or empty folder for the model"
     )
     parser.add_argument(
-        "--halting", choices=("none", "act", "confidence"), help="for ALBERT or a fold, to fine-tune (default: none)"
+        "--halting",
+        choices=("none", "act", "confidence"),
+        help="for an encoder or a fold, to fine-tune (default: none)",
     )
     add = parser.add_argument_group("folding T5 or the Llama family (default: the model as it is)").add_argument
     add("--layers-per-step", type=positive, metavar="K", help="make a block of K layers that loops to the same depth")

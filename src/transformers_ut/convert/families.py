@@ -13,7 +13,7 @@ from ..card import CARD, converted_card
 from ..data.configs import read_config
 from ..errors import UsageError
 from ..publishing import check_empty, claim, save
-from . import albert, llama, looped, t5
+from . import encoders, llama, looped, t5
 from .hparams import HPARAMS
 from .licence import licence_files, origin_of
 from .source import model_type, read_tokenizer
@@ -21,7 +21,8 @@ from .tensor2tensor import from_tensor2tensor
 
 # Each family's converter, and the model types that it takes.
 _FAMILIES: dict[str, tuple[Callable[..., PreTrainedModel], Iterable[str]]] = {
-    "ALBERT": (albert.from_albert, albert.KINDS),
+    "ALBERT": (encoders.from_albert, encoders.ALBERT_KINDS),
+    "BERT": (encoders.from_bert, encoders.BERT_KINDS),
     "Llama": (llama.from_llama, llama.KINDS),
     "T5": (t5.from_t5, t5.KINDS),
     "looped models": (looped.from_looped, looped.KINDS),
@@ -35,8 +36,8 @@ def convert(source: str | os.PathLike[str], output: str | os.PathLike[str], **op
     """Convert a model, and save it with a card and with its tokenizer, if it has one.
 
     Args:
-        source: A model that `from_albert`, `from_llama`, `from_looped` or `from_t5` takes, as a folder or a name on
-            the Hub, or a tensor2tensor folder with `hparams.json`.
+        source: A model that `from_albert`, `from_bert`, `from_llama`, `from_looped` or `from_t5` takes, as a folder or
+            a name on the Hub, or a tensor2tensor folder with `hparams.json`.
         output: A new or empty folder.
         options: Keywords of the source's function, such as `layers_per_step` or `halting`. Any other is refused.
 
