@@ -29,7 +29,7 @@ _LINE_BREAK = re.compile("\r\n|[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
 def train(args: Namespace) -> None:
-    head = args.head or (_head_in(args.start_from).name if args.start_from else "seq2seq")
+    head = args.head or (_head_to_tune(args.start_from) if args.start_from else "seq2seq")
     reading = _given(args, *_READING) | _grid(head, args.settings, args.start_from)
     rows, validation = _read(head, args.train, reading), None
     if args.validation or args.validation_split:
@@ -283,10 +283,11 @@ def _grid(head: str, settings: dict[str, Any], model: str | None) -> dict[str, A
     """The shape that rows of symbols must fill. The reader is told, as it can name the line of one that does not."""
     if head != "symbols":
         return {}
+    from ..convert import ENCODER_TYPES
     from ..inference.loading import saved_config
     from ..inference.settings import convert
 
-    saved = saved_config(model) if model else {}
+    saved = saved_config(model, ENCODER_TYPES) if model else {}
     shape = settings.get("grid_shape", saved.get("grid_shape") if saved.get("position_embedding") == "grid" else None)
     return {} if shape is None else {"grid_shape": convert("grid_shape", shape, list)}
 
@@ -295,6 +296,13 @@ def _head_in(model: str) -> Any:
     from ..inference.loading import head_in
 
     return head_in(model)
+
+
+def _head_to_tune(model: str) -> str:
+    from ..convert import ENCODER_TYPES
+    from ..inference.loading import head_in
+
+    return head_in(model, ENCODER_TYPES).name
 
 
 def _load(args: Namespace) -> tuple[Any, Any]:

@@ -174,7 +174,7 @@ def _train(parser: ArgumentParser) -> None:
     add("--head", choices=commands.KINDS_OF_DATA, help=f"{_HEAD} (default: that of --from, or seq2seq)")
     add("--validation", nargs="+", metavar="FILE", help="data to score on (default: 5%% of the rows, up to 1,000)")
     add("--validation-split", metavar="NAME", help="the split of a data set to score on")
-    add("--from", dest="start_from", metavar="MODEL", help="a model of any head to fine-tune")
+    add("--from", dest="start_from", metavar="MODEL", help="a model to fine-tune: ours, or of the BERT family")
     add("--trust-remote-code", **_SWITCH, help=_TRUST)
     add("--tokenizer", metavar="NAME", help="characters, words, subwords or a pretrained one (default: by text length)")
     add("--max-source-length", type=positive, metavar="N", help="cut sources to this many tokens (default: 512)")

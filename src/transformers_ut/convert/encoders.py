@@ -18,6 +18,7 @@ from .. import (
     UniversalTransformerForTokenClassification,
 )
 from ..errors import UsageError
+from .embedders import reranker_fields
 from .folding import halting_fields, halting_unit
 from .source import Source
 from .weights import EMBEDDING, OUTPUT_LAYER, State, Weights, blank, under
@@ -238,6 +239,7 @@ def _config(source: Source, family: _Family, halting: str) -> UniversalTransform
         is_encoder_decoder=False,
         **halting_fields(halting, theirs.num_hidden_layers),
         **source.token_ids(),
+        **reranker_fields(source.settings),
     )
 
 

@@ -3,8 +3,11 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
@@ -12,8 +15,10 @@ from transformers.utils import CONFIG_NAME
 from ..card import CARD, converted_card
 from ..data.configs import read_config
 from ..errors import UsageError
+from ..inference.loading import saved_config
 from ..publishing import check_empty, claim, save
 from . import encoders, llama, looped, t5
+from .embedders import Modules
 from .hparams import HPARAMS
 from .licence import licence_files, origin_of
 from .source import model_type, read_tokenizer
@@ -55,18 +60,39 @@ def convert(source: str | os.PathLike[str], output: str | os.PathLike[str], **op
             takers = takers or ["no family"]
             raise UsageError(f"`{name}` applies to {', '.join(takers)}, but {source} is of the family {family}.")
 
-    model = _FAMILIES[family][0](source, **options)
-    tokenizer = None if family == "tensor2tensor" else read_tokenizer(source)
-    origin = origin_of(source)
-    model.config.converted_from = origin  # A card is left behind by `save_pretrained` and `push_to_hub`.
-    files = licence_files(source)
-    files[CARD] = converted_card(output.resolve().name, model, source, options, tokenizer, list(files)).encode()
-    save([model] if tokenizer is None else [model, tokenizer], files, output)
+    model, tokenizer = _write(source, family, output, options)
     logger.info(f"Saved a model of {model.num_parameters():,} parameters in {output}.")
-    if "license" not in origin:
+    if "license" not in model.config.converted_from:
         logger.warning(f"{source} has no card that names a licence. Add it to the new card before sharing the model.")
     if tokenizer is None:
         logger.warning("It has no tokenizer, so it takes token ids. For text, save the model's tokenizer there too.")
+
+
+@contextmanager
+def as_universal(name: str | os.PathLike[str]) -> Iterator[str]:
+    """The name of a Universal Transformer as it is, or a passing folder with the conversion of another encoder."""
+    name = os.path.expanduser(name)
+    if saved_config(name, encoders.ENCODER_TYPES)["model_type"] not in encoders.ENCODER_TYPES:
+        yield name
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows keeps a file that is mapped.
+        _write(name, _family(name), Path(folder), {})
+        try:
+            yield folder
+        except UsageError as error:  # The user knows the model by its own name.
+            error.args = (str(error).replace(folder, name),)
+            raise
+
+
+def _write(source: str, family: str, output: Path, options: dict[str, Any]) -> tuple[PreTrainedModel, Any]:
+    model = _FAMILIES[family][0](source, **options)
+    tokenizer = None if family == "tensor2tensor" else read_tokenizer(source)
+    model.config.converted_from = origin_of(source)  # A card is left behind by `save_pretrained` and `push_to_hub`.
+    files = licence_files(source)
+    files[CARD] = converted_card(output.resolve().name, model, source, options, tokenizer, list(files)).encode()
+    modules = Modules(source) if family in ("ALBERT", "BERT") else None
+    save([part for part in (model, tokenizer, modules) if part is not None], files, output)
+    return model, tokenizer
 
 
 def _family(source: str) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from json import JSONDecodeError
 from pathlib import Path
@@ -64,8 +64,13 @@ def open_to_run(
     return model.to(device), tokenizer
 
 
-def head_in(name: str | os.PathLike[str]) -> type[Head]:
-    if head := saved_head(saved_config(name)):
+def head_in(name: str | os.PathLike[str], encoder_types: Collection[str] = ()) -> type[Head]:
+    """For another encoder of these types, the head that it has once it is converted."""
+    saved = saved_config(name, encoder_types)
+    if saved["model_type"] in encoder_types:
+        kinds = [re.sub(".*For", "UniversalTransformerFor", str(kind)) for kind in saved.get("architectures") or ()]
+        saved = {"is_encoder_decoder": False, "architectures": kinds}
+    if head := saved_head(saved):
         return head
     raise UsageError(f"{name} has no head that gives texts, labels or tags. Fine-tune it, and choose a `head`.")
 
@@ -126,7 +131,7 @@ def open_model(
     return model, tokenizer
 
 
-def saved_config(name: str | os.PathLike[str]) -> dict[str, Any]:
+def saved_config(name: str | os.PathLike[str], other_types: Collection[str] = ()) -> dict[str, Any]:
     path = Path(name := os.path.expanduser(name))
     if path.is_dir() and not (path / CONFIG_NAME).is_file():
         if is_unfinished(path):
@@ -137,8 +142,10 @@ def saved_config(name: str | os.PathLike[str]) -> dict[str, Any]:
         PreTrainedConfig(**{field: value for field, value in saved.items() if field in (*LABELS, "dtype")})
     if not isinstance(kinds := saved.get("architectures"), list | None):
         raise UsageError(f"{name} has a damaged config: architectures is {kinds!r}.")
-    if (found := saved.get("model_type")) != UniversalTransformerConfig.model_type:
-        raise UsageError(f"{name} is not a Universal Transformer: its model type is {found!r}.")
+    if (found := saved.get("model_type")) not in (UniversalTransformerConfig.model_type, *other_types):
+        raise UsageError(
+            f"{name} is not a Universal Transformer: its model type is {found!r}. Run 'transformers-ut convert' first."
+        )
     return saved
 
 

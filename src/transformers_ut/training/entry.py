@@ -43,7 +43,8 @@ def train(
         output: A new or empty folder.
         validation: Rows to score on, less those whose source is in `pairs`. By default 5% of `pairs`, up to 1,000.
             Beside a stream it may be one too, of which the beginning is taken.
-        start_from: A model of any head to fine-tune, as a folder or a name on the Hub.
+        start_from: A model of any head to fine-tune, as a folder or a name on the Hub. One that `from_albert` or
+            `from_bert` takes is converted on the way.
         trust_remote_code: Whether to run the file of a user's own parts that `start_from` carries.
         untied: Whether each step gets layers of its own, as a baseline for the looped model.
         tokenizer: "characters", "words" or "subwords" to learn one, or the name of a pretrained one.

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerState
 
 from ..card import CARD, CURVES, trained_card
 from ..configuration_universal_transformer import check_count
+from ..convert.families import as_universal
 from ..errors import UsageError, count
 from ..inference.batches import without_gross_padding
 from ..inference.evaluation import evaluate, spread
@@ -83,7 +84,8 @@ class UserJob:
             model, self.tokenizer = open_model(checkpoint, {}, self.trusted)
             own_weights(model)
         elif self.start_from is not None:
-            model, self.tokenizer = trained_model(self.head, self.data, self.start_from, self.config, self.trusted)
+            with as_universal(self.start_from) as name:
+                model, self.tokenizer = trained_model(self.head, self.data, name, self.config, self.trusted)
         else:
             model, self.tokenizer = new_model(self.head, self.data, self.tokenizer, self.config, self.untied)
         model.config.use_cache = self.config.get("use_cache", True)  # a checkpoint has it turned off
