@@ -10,7 +10,8 @@ from transformers import TrainerCallback
 
 from tests.convert.sources import save
 from transformers_ut.cli import main
-from transformers_ut.convert import convert
+from transformers_ut.convert import ENCODER_TYPES, convert
+from transformers_ut.inference.loading import head_in
 from transformers_ut.training import train
 
 ROWS = Dataset.from_dict({"source": ["a b", "c d e", "f", "g h"], "label": ["yes", "no", "yes", "no"]})
@@ -45,6 +46,18 @@ def test_a_stopped_run_ends_as_one_from_the_conversion_does(architecture, tmp_pa
     found, wanted = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "wanted"))
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
     assert "Its weights come from `source`, whose licence is `mit`." in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("settings", "title"),
+    [
+        ({"num_labels": 1}, "regression model"),
+        ({"problem_type": "multi_label_classification"}, "multi-label classifier"),
+    ],
+)
+def test_the_kind_of_classifier_is_known_before_converting(settings, title, tmp_path):
+    save(tmp_path, "XLMRobertaForSequenceClassification", **settings)
+    assert head_in(tmp_path, ENCODER_TYPES).title == title
 
 
 def command(folder, rows, *flags):

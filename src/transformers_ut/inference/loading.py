@@ -69,7 +69,7 @@ def head_in(name: str | os.PathLike[str], encoder_types: Collection[str] = ()) -
     saved = saved_config(name, encoder_types)
     if saved["model_type"] in encoder_types:
         kinds = [re.sub(".*For", "UniversalTransformerFor", str(kind)) for kind in saved.get("architectures") or ()]
-        saved = {"is_encoder_decoder": False, "architectures": kinds}
+        saved |= {"is_encoder_decoder": False, "architectures": kinds}
     if head := saved_head(saved):
         return head
     raise UsageError(f"{name} has no head that gives texts, labels or tags. Fine-tune it, and choose a `head`.")
