@@ -133,6 +133,7 @@ def further_runs(folder, **split):
     smoothed = tiny.model(label_smoothing=0.1)
     # Without checkpointing DDP would search for unused weights, and forgive them.
     truncated = {"backprop_steps": 2, "input_injection": "concat", "state_init": "zeros", "norm_between_steps": True}
+    early = {"num_blocks": 5, "halting_threshold": 0.3}
     return {
         "smoothing": (
             lambda: trainer(tiny.model(), folder, label_smoothing_factor=0.1, **split),
@@ -149,6 +150,10 @@ def further_runs(folder, **split):
         "truncated": (
             lambda: trainer(tiny.model(**truncated), folder, **checkpointing(), **split),
             lambda: trainer(tiny.model(**truncated), folder),
+        ),
+        "idle-blocks": (
+            lambda: trainer(tiny.model(**early), folder, **checkpointing(), **split),
+            lambda: trainer(tiny.model(**early), folder),
         ),
         "causal": (lambda: causal_trainer(folder, **split), lambda: causal_trainer(folder)),
         "sft": (

@@ -1,7 +1,11 @@
 """The graphs against the model. `write` raises unless they agree, and a test here shows that it can."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 
@@ -85,6 +89,30 @@ def test_every_rule(tmp_path, rule):
     """An encoder is the quickest to trace. Fixed steps have a loop of their own, which must also fill a cache."""
     write(tiny.model(CAUSAL if rule == "none" else TAGGER, halting=rule), None, tmp_path)
     assert [len(each) for each in loops(tmp_path)] == [1]
+
+
+def test_in_blocks_that_take_turns_only_running_tokens_pass_the_dense_layers(tmp_path):
+    halting = {"halting": "confidence", "halting_neighbours": 1, "halting_patience": 1, "halting_threshold": 0.5}
+    model = tiny.model(TAGGER, num_labels=3, num_blocks=3, num_encoder_steps=3, **halting)
+    write(model, None, tmp_path)
+    ids, mask = tiny.pad(tiny.rows(12, 2, 9, 14))
+    steps = model(ids, mask).ponder_steps
+
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
+    inputs = {"input_ids": ids.numpy(), "attention_mask": mask.numpy(), "halting_threshold": np.array(0.5, np.float32)}
+    assert session.run(["ponder_steps"], inputs)[0].tolist() == steps.tolist()
+    calls = [each["args"] for each in json.loads(Path(session.end_profiling()).read_text()) if each["cat"] == "Node"]
+    shapes = [call["output_type_shape"][0].get("float") for call in calls if "Gemm" in call["op_name"]]
+    rows = [count for count, width in shapes if width == model.config.intermediate_size]
+    assert rows == [(steps >= step).sum() for step in (1, 2, 3)] and rows[0] > rows[1] > rows[2]
+
+
+def test_a_language_model_whose_blocks_come_round_again(tmp_path):
+    write(tiny.model(CAUSAL, num_blocks=2), None, tmp_path)
+    [[body]] = loops(tmp_path)
+    assert operators(body).count("Loop") == 2
 
 
 class Twice(ut.HaltingRule):

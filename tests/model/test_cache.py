@@ -166,8 +166,20 @@ def test_a_prompts_cache_can_be_copied_repeated_selected_and_reset():
     close(model(ids, cache=cache).logits, whole)
 
 
-def test_a_cache_refuses_another_depth():
-    model, ids = tiny.model(UniversalTransformerForCausalLM), tiny.rows(3)[0][None]
+@HEADS
+@pytest.mark.parametrize(("blocks", "steps"), [(2, 40), (3, 5), (5, 2)])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}])
+def test_the_cache_changes_no_token_where_blocks_take_turns(head, blocks, steps, options):
+    model, asked = tiny.model(head, num_blocks=blocks), {**prompts(), **VARIED, **DETAILS, "num_decoder_steps": steps}
+    cached = model.generate(**asked, **options)
+    plain = model.generate(**asked, num_beams=options.get("num_beams", 1), use_cache=False)
+    assert torch.equal(cached.sequences, plain.sequences)
+    close(cached.logits[:8], plain.logits[:8])
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 6])
+def test_a_cache_refuses_another_depth(blocks):
+    model, ids = tiny.model(UniversalTransformerForCausalLM, num_blocks=blocks), tiny.rows(3)[0][None]
     with pytest.raises(ValueError, match="`num_decoder_steps` 5 and cannot continue with 6"):
         model(ids, cache=model(ids).cache, num_decoder_steps=6)
 

@@ -134,6 +134,17 @@ def test_a_graph_holds_a_real_loop(settings, graphs):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="An older torch unrolls the loop")
+@torch.no_grad()
+def test_a_graph_has_a_loop_for_each_block(graphs):
+    model, (made, compiler) = tiny.model(ut.UniversalTransformerEncoderModel, num_blocks=3, **SHALLOW), graphs
+    wanted, found = (forward(**tiny.inputs()) for forward in (model.forward, compiler(model.forward)))
+    close((found[0], found.ponder_steps), (wanted[0], wanted.ponder_steps))
+    assert len(wanted.ponder_steps.unique()) > 2
+    assert [sum("while_loop" in str(node.target) for node in graph.graph.nodes) for graph in made] == [3]
+
+
+@pytest.mark.slow
 @TRACED_WHOLE
 def test_the_manuals_recipe_serves_prompts_as_they_come_and_a_second_model(graphs):
     made, compiler = graphs

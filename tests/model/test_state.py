@@ -101,6 +101,15 @@ def test_each_row_goes_on_from_its_initial_step(step_embedding, monkeypatch):
         model(**tiny.inputs(), initial_step=taken[:2])
 
 
+def test_among_several_blocks_a_row_goes_on_only_after_whole_rounds():
+    model = tiny.model(ut.UniversalTransformerEncoderModel, halting="none", num_blocks=2)
+    state = model(**tiny.inputs(), num_encoder_steps=2, output_final_state=True).final_state
+    going_on = {**tiny.inputs(), "num_encoder_steps": 3, "initial_state": state}
+    close(model(**going_on, initial_step=torch.tensor([2, 2, 2]))[0], model(**tiny.inputs())[0])
+    with pytest.raises(ValueError, match=r"multiple of `num_blocks` \(2\) steps. `initial_step` holds 3"):
+        model(**going_on, initial_step=torch.tensor([2, 3, 2]))
+
+
 @HEADS
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}])
 def test_generate_takes_a_first_state_for_all_tokens(head, options):
@@ -197,10 +206,18 @@ def test_huginns_depth_has_its_mean_and_spread():
     st.sampled_from(["act", "none"]),
     st.sampled_from(["projected", "last"]),
     st.booleans(),
+    st.integers(1, 2),
 )
 @torch.no_grad()
-def test_fewer_cache_slots_are_used_in_turn(slots, cap, halting, keys, static):
-    options = {"halting": halting, "halted_keys": keys, "layers_per_step": 2, "num_coda_layers": 1}
+def test_fewer_cache_slots_are_used_in_turn(slots, cap, halting, keys, static, blocks):
+    cap *= blocks
+    options = {
+        "halting": halting,
+        "halted_keys": keys,
+        "layers_per_step": 2,
+        "num_coda_layers": 1,
+        "num_blocks": blocks,
+    }
     model = tiny.model(CAUSAL, cache_steps=slots, num_decoder_steps=cap, transition="sepconv", **options)
     ids, cache, outputs = tiny.rows(5)[0], StaticCache(model.config, max_cache_len=6) if static else None, []
     for token in ids:

@@ -19,6 +19,7 @@ RULES = {
     "none": {**DEEP, "halting": "none", "num_key_value_heads": 1},
     "act": {"position_embedding": "sinusoidal"},
     "act-deep": {**DEEP, "position_embedding": "learned", "step_embedding": "learned"},
+    "blocks": {"num_blocks": 3, "num_prelude_layers": 1, "num_coda_layers": 1},
     "basic": {"halting": "basic"},
     "accumulated": {"halting": "accumulated", "norm_position": "post"},
     "confidence": {**DEEP, "halting": "confidence", "halting_threshold": 0.17},

@@ -27,7 +27,10 @@ def check(engines, folder):
             first, second = (json.loads((place / f"rank-{rank}.json").read_text()) for rank in range(2))
             assert first["sharded"] == (engine != "zero2")
             assert first["wrapper"].startswith("FSDP" if engine in WRAPPING else "DeepSpeedEngine")
-            assert (first["depths"] != second["depths"]) == case.endswith(("act", "confidence")), (engine, case)
+            assert (first["depths"] != second["depths"]) == case.endswith(("act", "confidence", "blocks")), (
+                engine,
+                case,
+            )
 
             saved = type(expected).from_pretrained(place)
             torch.testing.assert_close(

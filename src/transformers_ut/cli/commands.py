@@ -9,12 +9,12 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
+from ..errors import DataError, UsageError, listed
 from .messages import logger
 from .tables import result_table, score_table, sweep_table
 from .values import import_file, text
@@ -159,6 +159,38 @@ def calibrate(args: Namespace) -> None:
     first = args.metric or next(name for name in head.scores if name in sweep[0])
     mixed = not args.metric and any(abs(each["merit"]) != abs(each[first]) for each in sweep)
     _show(args, sweep, [first, "merit"] if mixed else [first], "merit" if mixed else None)
+
+
+def distill(args: Namespace) -> None:
+    _hide_loading_bars()
+    from ..training.distillation import distill, head_to_distill
+
+    head, labels = head_to_distill(args.source)
+    rows = _lessons(args, args.data, head, labels)
+    validation = args.validation and _lessons(args, args.validation, head, labels)
+    with _resumable():
+        options = _given(args, "max_drop", "overwrite") | _settings(args, "rows")
+        results = distill(args.source, rows, args.output, validation=validation, **options)
+    if results:
+        _write(score_table(results))
+
+
+def _lessons(args: Namespace, file: str, head: Any, labels: list[str]) -> Any:
+    """The file's texts, with its labels if they are the model's. In plain text, what follows a comma is no label."""
+    from .. import data
+    from ..training.distillation import unknown_labels
+
+    kind, reading = KINDS_OF_DATA[head.name], _given(args, *_READING)
+    if "target_column" in reading:
+        return _read(head.name, [file], reading)
+    with suppress(DataError):
+        rows, report = getattr(data, f"read_{kind}")(file, **reading)
+        if not unknown_labels(rows, head, labels):
+            logger.info(f"{file}: {report}\nIt has the model's labels, so the drop counts in its score.")
+            return rows
+    rows, report = data.read_inputs(file, like=kind, **reading)  # type: ignore[arg-type]
+    logger.info(f"{file}: {report}\nIt is not labelled with {listed(labels)}, so the drop counts in agreement.")
+    return rows
 
 
 def _rows_to_score(args: Namespace, head: Any, split: str) -> Any:

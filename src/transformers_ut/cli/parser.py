@@ -27,6 +27,8 @@ Seq2SeqTrainingArguments are flags too, such as --hidden-size 256, --vocab-size 
 1e-3, --optim muon and --push-to-hub. After Ctrl-C or a kill, the same command resumes."""
 _TASK_SETTINGS = """Any setting of the task, of UniversalTransformerConfig or of Seq2SeqTrainingArguments is a flag too,
 such as --length 20, --hidden-size 128 or --max-steps 10. The same command resumes, and skips finished runs."""
+_TAUGHT = """The confidence rule's settings and the fields of Seq2SeqTrainingArguments are flags too, such as
+--num-train-epochs 3. With --halting none --num-encoder-steps N it makes a cut model. The same command resumes."""
 _TASKS = """copy, reverse, addition, algorithmic (those three), parity, links, neural-gpu, babi, agreement,
 lambada, translation or learning-to-execute"""
 _DATA = "CSV, TSV, JSON Lines, JSON, Parquet, CoNLL or text, two aligned text files, or a data set's folder or Hub name"
@@ -92,6 +94,7 @@ def parse(argv: list[str]) -> Namespace:
     _calibrate(
         command(commands.calibrate, "save in a model the quickest setting that scores nearly as well as its best")
     )
+    _distill(command(commands.distill, "teach a fine-tuned tagger or classifier to halt, from texts", epilog=_TAUGHT))
     _preview(command(commands.preview, "show the rows that are read from a file, as JSON Lines"))
     _plot(command(commands.plot, "draw how a model thinks about a text"))
     _reproduce(command(commands.reproduce, "run one of the paper's experiments", epilog=_TASK_SETTINGS))
@@ -102,7 +105,9 @@ def parse(argv: list[str]) -> Namespace:
     if not argv or argv[0] not in subparsers.choices:
         return parser.parse_args(argv or ["--help"])
     chosen, flags = subparsers.choices[argv[0]], argv[1:]
-    args = _with_any_setting(chosen, flags) if argv[0] in ("train", "reproduce") else _with_texts(chosen, flags)
+    args = (
+        _with_any_setting(chosen, flags) if argv[0] in ("train", "reproduce", "distill") else _with_texts(chosen, flags)
+    )
     given = {name.removeprefix(_SETTING): value for name, value in vars(args).items() if name.startswith(_SETTING)}
     args.settings = {
         name: value if isinstance(value, str) or value[1:] else value[0] if value else "true"
@@ -220,6 +225,18 @@ def _calibrate(parser: ArgumentParser) -> None:
     add = _scoring(parser, split="validation")
     add("--max-drop", required=True, type=float, metavar="X", help="in the metric's units: 0.01 of accuracy, 1 of bleu")
     add("--metric", metavar="NAME", help="the score to keep (default: the first, plus chrf / 100 for text to text)")
+
+
+def _distill(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a fine-tuned BERT, RoBERTa, DistilBERT, MiniLM or ALBERT, or one of ours")
+    add("--data", required=True, metavar="FILE", help="texts like those that it will get: one a line, or a table")
+    add("--output", required=True, type=folder, metavar="DIR", help="a new or empty folder for the model")
+    about = "the agreement with the source that may be lost, or the score if the data has labels (default: 0.02)"
+    add("--max-drop", type=float, metavar="X", help=about)
+    add("--validation", metavar="FILE", help="texts to calibrate on (default: up to a quarter of the data)")
+    add("--overwrite", action="store_true", help="replace the folder's model")
+    _reading(parser)
 
 
 def _scoring(parser: ArgumentParser, split: str) -> Callable[..., Any]:

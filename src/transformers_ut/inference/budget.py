@@ -25,6 +25,7 @@ class Budget:
     max_drop: float
     metric: str | None  # Without one, it counts in the merit by which training keeps its best checkpoint.
     merit: Callable[[Result], float]
+    baseline: float | None = None  # The score that the drop counts from, if not the best setting's.
 
     def worth(self, result: Result) -> float:
         """The score, with the sign that makes more better."""
@@ -35,8 +36,16 @@ class Budget:
         return -result[self.metric] if self.metric in LOWER_IS_BETTER else result[self.metric]
 
     def allows(self, results: list[Result]) -> list[bool]:
-        best = max(map(self.worth, results))
-        return [best - self.worth(result) <= self.max_drop + 1e-12 for result in results]
+        least = self._least(max(map(self.worth, results)))
+        if not any(allowed := [self.worth(result) >= least - 1e-12 for result in results]):
+            drop = least + self.max_drop - max(map(self.worth, results))
+            raise UsageError(f"Even the best setting loses {drop:.4g}, so nothing was changed. Raise `max_drop`.")
+        return allowed
+
+    def _least(self, best: float) -> float:
+        if self.baseline is not None:
+            best = -self.baseline if self.metric in LOWER_IS_BETTER else self.baseline
+        return best - self.max_drop
 
     def choose(self, results: list[Result]) -> Result:
         """The quickest result within the budget. Where the clock cannot tell, the score decides."""
@@ -60,8 +69,9 @@ class Budget:
                 heads[at].notes.clear()
                 scores[at] = self.worth(heads[at].evaluate(sample))
             best = max(scores.values())
+            least = min(self._least(best), best)
             error = math.sqrt(variance / len(sample)) + self._unit(best) / len(sample)
-            kept = [at for at in kept if at == trained or best - scores[at] <= self.max_drop + _CLEARLY * error]
+            kept = [at for at in kept if at == trained or scores[at] >= least - _CLEARLY * error]
             kept = [at for at in kept if heads[at].notes["unfinished"] <= 2 * heads[trained].notes["unfinished"]]
             if left_out := len(scores) - len(kept):
                 logger.info(f"Left out {count(left_out, 'setting')} that clearly failed on {len(sample):,} rows.")

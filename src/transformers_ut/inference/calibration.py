@@ -46,6 +46,7 @@ def calibrate(
     max_drop: float,
     *,
     metric: str | None = None,
+    baseline: float | None = None,
     batch_size: int = 32,
     device: Any = None,
     trust_remote_code: bool = False,
@@ -57,6 +58,7 @@ def calibrate(
         max_drop: In the metric's own units.
         metric: One of the scores that `evaluate` gives. By default it is the merit by which `train` keeps its best
             checkpoint: the first score, plus chrF / 100 for a text-to-text model.
+        baseline: The score to count the drop from, such as another model's, in place of the best setting's.
         options: Config fields, such as `halting="kl"`, which are saved too; or keywords for `generate`, which are not.
 
     Returns:
@@ -64,7 +66,8 @@ def calibrate(
         sample shows to be far outside the budget are left out.
 
     Raises:
-        ValueError: There are too few rows to show a drop of `max_drop`. Nothing is changed then.
+        ValueError: There are too few rows to show a drop of `max_drop`, or no setting is within it of the `baseline`.
+            Nothing is changed then.
     """
     if not 0 < max_drop < math.inf:
         raise UsageError(f"`max_drop` must be a number above 0, got {max_drop}.")
@@ -88,10 +91,10 @@ def calibrate(
         asked.update(options | {"halting": rule or model.config.halting})
         asked.check_fields()
         check_parts(asked, options)
-        other = _with_rule(model, asked.halting, **options)
+        other = with_rule(model, asked.halting, **options)
         calls |= {name: getattr(asked, name) for name in (*head.depths(), "halting_threshold")}
 
-        budget = Budget(max_drop, metric, head.merit)
+        budget = Budget(max_drop, metric, head.merit, baseline)
         results = _Sweep(model, other, tokenizer, rows, {"batch_size": batch_size} | calls).within(budget)
         chosen, best = next(result for result in results if result["chosen"]), max(map(budget.worth, results))
         setting = {name: chosen[name] for name in ("halting", *CALL_SETTINGS) if chosen.get(name) is not None}
@@ -118,9 +121,11 @@ def compare_settings(
         For each setting: `halting`, `halting_threshold` and the caps; what `evaluate` gives, whose keywords `options`
         are; and `ms_per_row`, the model's time, with its `ms_noise`.
     """
-    sweep = _Sweep(model, _with_rule(model, halting or model.config.halting), tokenizer, rows, options)
+    sweep = _Sweep(model, with_rule(model, halting or model.config.halting), tokenizer, rows, options)
     results = sweep.scores(sweep.settings)
-    return [result | times for result, times in zip(results, _time(sweep.heads(sweep.settings), rows), strict=True)]
+    return [
+        result | times for result, times in zip(results, time_heads(sweep.heads(sweep.settings), rows), strict=True)
+    ]
 
 
 class _Sweep:
@@ -136,7 +141,7 @@ class _Sweep:
         self.options = {name: value for name, value in options.items() if name not in start}
         self.options |= _length_limit(model, tokenizer, rows, options)
         self.models = {own: model, halting: other}
-        self.models["none"] = self.models.get("none") or _with_rule(model, "none")
+        self.models["none"] = self.models.get("none") or with_rule(model, "none")
         self.settings: list[Settings] = []
         cuts = _depths(model.config, start)
         for rule, each in self.models.items():
@@ -173,7 +178,9 @@ class _Sweep:
         hopeful = budget.hopeful(self.heads(self.settings), self.settings.index(self.trained), self.rows)
         settings = [self.settings[at] for at in hopeful]
         results = self.scores(settings)
-        for result, times in zip(results, _time(self.heads(settings), self.rows, budget.allows(results)), strict=True):
+        for result, times in zip(
+            results, time_heads(self.heads(settings), self.rows, budget.allows(results)), strict=True
+        ):
             result |= {"merit": budget.merit(result), **times}
         chosen, best = (results.index(each) for each in (budget.choose(results), max(results, key=budget.worth)))
         rivals = {best, settings.index(self.trained)} - {chosen}
@@ -195,7 +202,7 @@ def _keywords(setting: Settings) -> Settings:
     return {name: value for name, value in setting.items() if name != "halting" and value is not None}
 
 
-def _with_rule(model: PreTrainedModel, rule: str, **fields: Any) -> PreTrainedModel:
+def with_rule(model: PreTrainedModel, rule: str, **fields: Any) -> PreTrainedModel:
     """A model that shares these weights. Under "none" it does no work for halting, as the saved one would not."""
     if rule == model.config.halting:
         return model
@@ -230,7 +237,7 @@ def _depths(config: UniversalTransformerConfig, start: Settings) -> list[Setting
     return together + [cut for cut in alone if cut not in together]
 
 
-def _time(heads: list[Head], rows: Dataset, allowed: list[bool] | None = None) -> list[Result]:
+def time_heads(heads: list[Head], rows: Dataset, allowed: list[bool] | None = None) -> list[Result]:
     """The settings take turns on the same batches, so that a slow spell of the machine meets them all.
 
     A batch counts with its quickest round, which leaves out warming up. Its second quickest shows the noise, and

@@ -4,6 +4,7 @@ from ..inference.calibration import calibrate, compare_settings
 from ..inference.evaluation import evaluate, generate, sweep_steps, sweep_threshold
 from ..inference.loading import load_model
 from ..inference.metrics import Bleu, Chrf, ExactMatch, MeanSteps, TokenAccuracy
+from .distillation import distill
 from .entry import train
 from .ponder import PonderCallback
 
@@ -16,6 +17,7 @@ __all__ = [
     "TokenAccuracy",
     "calibrate",
     "compare_settings",
+    "distill",
     "evaluate",
     "generate",
     "load_model",

@@ -61,6 +61,8 @@ class Recipe:
     def check_model(self, config: Any) -> None:
         if config.part("halting").sets_depth:
             raise UsageError(f"A model of symbols needs one cap for all rows, unlike `halting` {config.halting!r}.")
+        if self.turns(config) > 1 and self.steps(config) % config.num_blocks:
+            raise UsageError(f"`steps_per_update` must be a multiple of `num_blocks`, which is {config.num_blocks}.")
         starts_blank = config.state_init != "input" or part_name(config.input_injection) == "add"
         if self.steps(config) < config.num_encoder_steps and not starts_blank:
             raise UsageError(

@@ -36,12 +36,12 @@ def digest(rows: Dataset) -> str:
     return hashlib.sha256(_hashes(rows).tobytes()).hexdigest()
 
 
-def hold_out(rows: Dataset, most: int = _MAX_HELD_OUT) -> tuple[Dataset, Dataset]:
+def hold_out(rows: Dataset, most: int = _MAX_HELD_OUT, share: float = _HELD_OUT_SHARE) -> tuple[Dataset, Dataset]:
     """Training and validation rows. A hash of the source decides, so repeats of one text stay on the same side."""
     _, groups, sizes = np.unique(_hashes(rows), return_inverse=True, return_counts=True)
     if len(sizes) == 1:
         raise UsageError("All rows have the same source, so none can be held out. Add rows, or give `validation` data.")
-    room, held = min(max(round(_HELD_OUT_SHARE * len(rows)), 1), _MAX_HELD_OUT, most), np.zeros(len(sizes), bool)
+    room, held = min(max(round(share * len(rows)), 1), _MAX_HELD_OUT, most), np.zeros(len(sizes), bool)
     for group in np.flatnonzero(sizes <= room):
         if sizes[group] <= room:
             held[group], room = True, room - sizes[group]
@@ -50,10 +50,12 @@ def hold_out(rows: Dataset, most: int = _MAX_HELD_OUT) -> tuple[Dataset, Dataset
     return rows.select(np.flatnonzero(~held[groups])), rows.select(np.flatnonzero(held[groups]))
 
 
-def split(rows: Dataset, validation: Dataset | None = None, *, most: int = _MAX_HELD_OUT) -> tuple[list[Dataset], str]:
+def split(
+    rows: Dataset, validation: Dataset | None = None, *, most: int = _MAX_HELD_OUT, share: float = _HELD_OUT_SHARE
+) -> tuple[list[Dataset], str]:
     """The rows to train on and those to score on, with a phrase for where the latter come from."""
     if validation is None:
-        return list(hold_out(rows, most)), "held out from the training data"
+        return list(hold_out(rows, most, share)), "held out from the training data"
     seen = np.isin(_hashes(validation), _hashes(rows))
     if seen.all():  # as to see that a model can learn a few rows by heart
         logger.warning("Every validation source is in the training data, so the scores show only what was memorised.")

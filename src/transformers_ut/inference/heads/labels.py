@@ -25,6 +25,16 @@ def names_of(config: Any) -> list[str]:
     return [str(config.id2label[number]) for number in range(config.num_labels)]
 
 
+def outside_of(names: list[str]) -> int:
+    return names.index("O") if "O" in names else 0
+
+
+def inside_of(names: list[str]) -> list[int]:
+    """For each tag, that of the word's later pieces."""
+    wanted = (f"I-{name.partition('-')[2]}" for name in names)
+    return [names.index(name) if name in names else number for number, name in enumerate(wanted)]
+
+
 def _tag_spaces(row: dict[str, list[int]], spaces: set[int], names: list[str]) -> dict[str, list[int]]:
     """The stock pipeline takes a lone space for a word. It is outside, unless the next word carries an entity on."""
     labels = list(row["labels"])
@@ -36,16 +46,16 @@ def _tag_spaces(row: dict[str, list[int]], spaces: set[int], names: list[str]) -
     return {"labels": labels}
 
 
-def _tag_the_rest(row: dict[str, list[int]], specials: set[int], names: list[str]) -> dict[str, list[int]]:
+def _tag_the_rest(
+    row: dict[str, list[int]], specials: set[int], outside: int, inside: list[int]
+) -> dict[str, list[int]]:
     """A token with no target never becomes sure, and so never halts. A word's later pieces are inside its entity."""
-    labels, outside = list(row["labels"]), names.index("O") if "O" in names else 0
-    carried = outside
+    labels, carried = list(row["labels"]), outside
     for at, token in enumerate(row["input_ids"]):
         if labels[at] == IGNORED:
             labels[at] = outside if token in specials else carried
         else:
-            inside = f"I-{names[labels[at]].partition('-')[2]}"
-            carried = names.index(inside) if inside in names else labels[at]
+            carried = inside[labels[at]]
     return {"labels": labels}
 
 
@@ -212,7 +222,8 @@ class Tagger(Labelling):
         encoded = encoded.map(_tag_spaces, fn_kwargs={"spaces": spaces, "names": names}, desc="Tagging spaces")
         if config.part("halting").reads_head is not False:
             specials = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-            encoded = encoded.map(_tag_the_rest, fn_kwargs={"specials": specials, "names": names}, desc="Tagging")
+            tags = {"specials": specials, "outside": outside_of(names), "inside": inside_of(names)}
+            encoded = encoded.map(_tag_the_rest, fn_kwargs=tags, desc="Tagging")
         return encoded, 0
 
     def read(self, texts: list[Any]) -> list[dict[str, Any] | None]:

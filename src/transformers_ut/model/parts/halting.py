@@ -252,6 +252,12 @@ class Basic(Accumulated):
         return verdict._replace(keep=1 - verdict.weight)
 
 
+def step_shares(cap: int, exponent: float, like: Tensor) -> Tensor:
+    """Each step's share of the loss."""
+    steps = torch.arange(1, cap + 1, dtype=torch.promote_types(like.dtype, _WIDE), device=like.device)
+    return F.normalize((steps / cap) ** exponent, p=1, dim=0)
+
+
 class Confidence(HaltingRule):
     """Trains every step to give the answer. A token halts once the head has been sure for a while.
 
@@ -313,10 +319,7 @@ class Confidence(HaltingRule):
         if not self.training:
             return self._decide(step, memory)
         verdict = self._decide_in_training(step, memory) if self.config.halting_in_training else Verdict(False, memory)
-        steps = torch.arange(
-            1, step.limit + 1, dtype=torch.promote_types(step.state.dtype, _WIDE), device=step.state.device
-        )
-        shares = F.normalize((steps / step.limit) ** self.config.step_loss_exponent, p=1, dim=0)
+        shares = step_shares(step.limit, self.config.step_loss_exponent, step.state)
         # A token that halts gives this answer at all later steps too.
         later = torch.ones_like(memory["streak"]) * verdict.halts * shares[step.index :].sum()
         return verdict._replace(loss_weight=shares[step.index - 1] + later)

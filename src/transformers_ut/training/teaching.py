@@ -1,0 +1,88 @@
+"""Trains each step of a model on the probabilities that another model gives."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from datasets import Dataset
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..inference.batches import without_gross_padding
+from ..inference.heads import Head, Tagger
+from ..inference.heads.labels import inside_of, names_of, outside_of
+from ..model.modules import Dropout
+from ..model.parts.halting import step_shares
+from ..model.validation import IGNORED
+from .settings import Arguments
+from .trainer import CheckedTrainer
+
+# In the place of a label: where its target comes from. A source has seldom been trained on the last two kinds of token.
+# Its answers there are noise, of which no step would ever be sure.
+_OWN, _LATER_PIECE, _SPECIAL = range(3)
+
+
+def lessons(head: Head, rows: Dataset) -> Dataset:
+    """The token ids of the texts. Their `labels` hold no answers, as the teacher gives those batch by batch."""
+    column = "pair" if "pair" in rows.column_names else head.columns[0]
+
+    def encode(texts: list[Any]) -> dict[str, Any]:
+        if isinstance(head, Tagger):
+            read: list[Any] = [_pieces(head.tokenizer, " ".join(words)) for words in texts]
+        else:
+            read = [row | {"labels": _OWN} for row in head.read(texts) if row]
+        return {name: [row[name] for row in read] for name in read[0]}
+
+    # With a name for the result, or the head would be hashed with its model.
+    names = {"input_columns": column, "remove_columns": rows.column_names, "load_from_cache_file": False}
+    return rows.map(encode, batched=True, new_fingerprint=f"{rows._fingerprint}-ids", desc="Tokenizing", **names)
+
+
+def _pieces(tokenizer: Any, text: str) -> dict[str, list[int]]:
+    """Only digits and letters that have a case go on with a word: other scripts may put no space between words."""
+    tokens = tokenizer(text, truncation=True, return_offsets_mapping=True)
+    kinds, words = [], tokens.word_ids()
+    for at, (word, (start, _)) in enumerate(zip(words, tokens.offset_mapping, strict=True)):
+        joint = text[start - 1 : start + 1] if at and start and word == words[at - 1] else " "
+        goes_on = all(sign.isdigit() or sign.lower() != sign.upper() for sign in joint)
+        kinds.append(_SPECIAL if word is None else _LATER_PIECE if goes_on else _OWN)
+    return {"input_ids": tokens.input_ids, "labels": kinds}
+
+
+def targets(probabilities: Tensor, kinds: Tensor, names: list[str]) -> Tensor:
+    """A word's later pieces are inside what its first begins, and special tokens are outside. Padding gets zeros."""
+    if kinds.dim() == 1:
+        return probabilities
+    one_hot, later = torch.eye(len(names)).to(probabilities), kinds == _LATER_PIECE
+    first = (torch.arange(kinds.shape[1], device=kinds.device) * ~later).cummax(1).values
+    inside = probabilities.take_along_dim(first[..., None], 1) @ one_hot[inside_of(names)]
+    wanted = torch.where(later[..., None], inside, probabilities)
+    return (
+        torch.where((kinds == _SPECIAL)[..., None], one_hot[outside_of(names)], wanted) * (kinds != IGNORED)[..., None]
+    )
+
+
+def _loss(config: Any, outputs: Any, wanted: Tensor, num_items_in_batch: Any = None) -> Tensor:
+    """A token that has halted keeps its logits at the later steps, and so answers for those too."""
+    logits = torch.stack(outputs["step_logits"] if config.learns_to_halt else [outputs["logits"]])
+    losses = -(F.log_softmax(logits.float(), -1) * wanted).flatten(1).sum(1)
+    shares = step_shares(len(losses), getattr(config, "step_loss_exponent", 0), losses)
+    return (losses * shares).sum() / (wanted.sum() if num_items_in_batch is None else num_items_in_batch)
+
+
+class TaughtTrainer(CheckedTrainer):
+    def __init__(self, model: PreTrainedModel, args: Arguments, teacher: PreTrainedModel, **data: Any) -> None:
+        self.teacher, self.halts = teacher, model.config.learns_to_halt
+        model.get_input_embeddings().requires_grad_(False)  # The texts hold few of the words.
+        for module in model.modules():
+            if isinstance(module, Dropout):  # It would blur when a token is sure. The config keeps its rates.
+                module.p = 0.0
+        passes = without_gross_padding if args.world_size == 1 else lambda batch: [batch]
+        super().__init__(model, args, [], passes, dict, compute_loss_func=partial(_loss, model.config), **data)
+
+    def one_pass(self, model: Any, inputs: dict[str, Any], **kwargs: Any) -> tuple[Tensor, Any]:
+        kinds = inputs.pop("labels")
+        with torch.no_grad():
+            wanted = targets(self.teacher(**inputs).logits.softmax(-1), kinds, names_of(self.teacher.config))
+        return super().one_pass(model, inputs | {"labels": wanted, "output_steps": self.halts}, **kwargs)

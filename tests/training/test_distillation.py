@@ -1,0 +1,165 @@
+"""`distill` on tiny random sources. `real/test_distill.py` has a real one."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast, pipeline
+
+from tests import tiny
+from tests.cli.conftest import command  # noqa: F401
+from tests.convert.sources import save
+from transformers_ut.inference.budget import Budget
+from transformers_ut.inference.metrics import entity_scores
+from transformers_ut.training import distill, generate, load_model, teaching
+
+TAGS, CLASSES = ["O", "B-PER", "I-PER"], ["no", "yes"]
+QUICK = {"max_drop": 0.2, "learning_rate": 1e-3, "max_steps": 100}
+
+
+def texts(number, seed=0):
+    draw = random.Random(seed)
+    return [" ".join(draw.choices("abcdefghijklmnopqrstu", k=draw.randint(3, 8))) for _ in range(number)]
+
+
+def source(folder, architecture, names, **settings):
+    """Its answers are sure and varied."""
+    model = save(folder, architecture, id2label=dict(enumerate(names)), **settings)
+    inputs = tiny.tokenizer()(texts(50), padding=True, return_tensors="pt", return_token_type_ids=False)
+    with torch.no_grad():
+        logits = model(**inputs).logits
+        logits = logits if logits.dim() == 2 else logits[inputs.attention_mask == 1]
+        scale = 4 / logits.std(0).mean()
+        model.classifier.weight.mul_(scale)
+        model.classifier.bias.sub_(logits.mean(0)).mul_(scale)
+    model.save_pretrained(folder)
+    return model
+
+
+def answers_of(model, lines):
+    logits = (model(torch.tensor([tiny.tokenizer()(line).input_ids])).logits[0] for line in lines)
+    named = model.config.id2label
+    return [named[int(x.argmax())] if x.dim() == 1 else [named[int(n)] for n in x[:-1].argmax(-1)] for x in logits]
+
+
+@pytest.mark.parametrize("architecture", ["BertForTokenClassification", "AlbertForTokenClassification"])
+def test_the_command_makes_a_tagger_that_answers_as_its_source(architecture, tmp_path, command):  # noqa: F811
+    teacher = source(tmp_path / "source", architecture, TAGS)
+    (tmp_path / "texts.txt").write_text("\n".join([*texts(200), ""]) + "\n")
+    flags = [word for name, value in QUICK.items() for word in (f"--{name}", value)]
+    run = command(
+        "distill", tmp_path / "source", "--data", tmp_path / "texts.txt", "--output", tmp_path / "out", *flags
+    )
+    assert run.status == 0, run.err
+    results = {name: float(value) for name, value in map(str.split, run.out.splitlines())}
+    assert results["source_score"] == 1 and results["entity_f1"] >= 0.8
+    assert "the drop counts in agreement" in run.err and "times the source's speed" in run.err
+
+    model, tokenizer = load_model(tmp_path / "out")
+    unseen = texts(100, seed=1)
+    found = [line.split() for line in generate(model, tokenizer, unseen)]
+    assert entity_scores(found, answers_of(teacher, unseen))["entity_f1"] > 0.7
+    assert model.config.attention_dropout == teacher.config.attention_probs_dropout_prob
+    assert "against the source's own answers" in (card := (tmp_path / "out/README.md").read_text())
+    assert str(tmp_path) not in card + (tmp_path / "out/config.json").read_text()
+
+
+def test_labels_count_from_the_sources_score(tmp_path, command):  # noqa: F811
+    teacher, lines = source(tmp_path / "source", "DistilBertForSequenceClassification", CLASSES), texts(240)
+    labels = answers_of(teacher, lines)
+    labels[::4] = [CLASSES[label == "no"] for label in labels[::4]]
+    for name, rows in (("train", slice(160)), ("validation", slice(160, None))):
+        (tmp_path / f"{name}.csv").write_text(
+            "\n".join(["text,label", *map("{},{}".format, lines[rows], labels[rows])])
+        )
+    files = [
+        "--data",
+        tmp_path / "train.csv",
+        "--validation",
+        tmp_path / "validation.csv",
+        "--output",
+        tmp_path / "out",
+    ]
+    run = command("distill", tmp_path / "source", *files, "--max-drop", 0.2, "--max-steps", 5)
+    assert run.status == 0, run.err
+    results = {name: float(value) for name, value in map(str.split, run.out.splitlines())}
+    assert results["source_score"] == 0.75 and results["accuracy"] >= 0.55
+    assert pipeline("text-classification", str(tmp_path / "out"))("a b")[0]["label"] in CLASSES
+
+
+def test_a_cut_model_holds_only_its_layers_and_learns(tmp_path):
+    teacher, rows = source(tmp_path / "source", "BertForTokenClassification", TAGS), texts(200)
+    rows, cut = (
+        Dataset.from_dict({"words": list(map(str.split, rows))}),
+        {"halting": "none", "num_encoder_steps": 2, "max_drop": 0.5},
+    )
+    before, after = (
+        distill(tmp_path / "source", rows, tmp_path / f"out-{steps}", **QUICK | cut | {"max_steps": steps})
+        for steps in (1, 150)
+    )
+    assert after["entity_f1"] > before["entity_f1"] + 0.1
+    assert (
+        len(load_model(tmp_path / "out-150")[0].model.encoder.recurrence.layers) == 2 < len(teacher.bert.encoder.layer)
+    )
+
+
+def test_a_refused_calibration_keeps_the_training(tmp_path, monkeypatch):
+    source(tmp_path / "source", "BertForSequenceClassification", CLASSES)
+    call = tmp_path / "source", Dataset.from_dict({"source": texts(100)}), tmp_path / "out"
+    cut = QUICK | {"halting": "none", "num_encoder_steps": 1, "max_steps": 1}
+    with pytest.raises(ValueError, match=r"Even the best setting loses .* goes on from the trained model"):
+        distill(*call, **cut | {"max_drop": 0.13})
+    assert not (tmp_path / "out/model.safetensors").exists()
+    monkeypatch.setattr(teaching.TaughtTrainer, "training_step", None)
+    assert distill(*call, **cut | {"max_drop": 0.45})["accuracy"] >= 0.55
+
+
+@pytest.mark.parametrize(
+    ("architecture", "saved", "given", "message"),
+    [
+        ("BertForSequenceClassification", {"num_labels": 1}, {}, "one score, as a reranker does"),
+        ("BertForSequenceClassification", {"problem_type": "multi_label_classification"}, {}, "each of several labels"),
+        ("BertForMaskedLM", {}, {}, "no head that gives"),
+        ("LlamaForCausalLM", {}, {}, "its model type is 'llama'"),
+        ("BertForSequenceClassification", {}, {"max_drop": 0.01}, "cannot show a drop of 0.01, which takes 300"),
+        ("BertForSequenceClassification", {}, {"max_drop": 1}, "0.01 is one point"),
+        ("BertForSequenceClassification", {}, {"hidden_size": 8}, "`hidden_size` cannot be set"),
+        ("BertForSequenceClassification", {}, {"halting": "act"}, "must be 'confidence'"),
+        ("BertForSequenceClassification", {}, {"num_encoder_steps": 4}, "at most the source's 3"),
+        ("BertForSequenceClassification", {}, {"halting": "none", "halting_patience": 3}, "has no effect"),
+        ("BertForTokenClassification", {}, {}, "the column 'words'"),
+    ],
+)
+def test_a_mistake_is_named_before_training(architecture, saved, given, message, tmp_path):
+    save(tmp_path / "source", architecture, **saved)
+    with pytest.raises(ValueError, match=message):
+        distill(tmp_path / "source", Dataset.from_dict({"source": texts(100)}), tmp_path / "out", **QUICK | given)
+    assert not (tmp_path / "out").exists()
+
+
+def test_labels_that_the_source_lacks_are_refused(tmp_path):
+    save(tmp_path / "source", "BertForSequenceClassification", id2label=dict(enumerate(CLASSES)))
+    with pytest.raises(ValueError, match=r"has the labels .*maybe"):
+        distill(tmp_path / "source", Dataset.from_dict({"source": ["a"], "label": ["maybe"]}), tmp_path / "out")
+
+
+def test_later_pieces_follow_their_word_and_punctuation_keeps_its_own_answer():
+    pieces = ["[UNK]", "[CLS]", "[SEP]", "Mar", "##t", "##a", ".", "東", "##京"]
+    core = Tokenizer(models.WordPiece({piece: number for number, piece in enumerate(pieces)}))
+    core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    core.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    row = teaching._pieces(PreTrainedTokenizerFast(tokenizer_object=core), "Marta. 東京")
+    assert row["input_ids"] == [1, 3, 4, 5, 6, 7, 8, 2]
+    given = torch.rand(1, 9, 3, generator=torch.Generator().manual_seed(0)).softmax(-1)
+    wanted = teaching.targets(given, F.pad(torch.tensor([row["labels"]]), (0, 1), value=-100), TAGS)[0]
+    inside, outside = [given[0, 1, 0], 0, given[0, 1, 1:].sum()], [1, 0, 0]
+    expected = [outside, given[0, 1].tolist(), inside, inside, *given[0, 4:7].tolist(), outside, [0, 0, 0]]
+    tiny.close(wanted, torch.tensor(expected))
+
+
+@pytest.mark.parametrize(("baseline", "allowed"), [(None, [0, 1, 1]), (0.92, [0, 0, 1]), (0.8, [1, 1, 1])])
+def test_the_drop_counts_from_a_baseline(baseline, allowed):
+    assert Budget(0.03, "accuracy", None, baseline).allows([{"accuracy": x} for x in (0.8, 0.88, 0.9)]) == allowed
