@@ -43,6 +43,7 @@ _READ_ELSEWHERE = re.compile(
     r"_.*|.*_token_id|(attn|experts)_implementation|output_attentions|num_labels|torch_dtype|name_or_path|model_type"
     r"|auto_map|custom_pipelines|quantization_config|task_specific_params|finetuning_task|prefix|tokenizer_class"
     r"|max_position_embeddings|converted_from|calibrated_from|output_router_logits|num_hidden_layers"
+    r"|sentence_transformers|sbert_ce_default_activation_function"
 )
 
 

@@ -26,10 +26,12 @@ def texts(number, seed=0):
 
 
 def source(folder, architecture, names, **settings):
-    """Its answers are sure and varied."""
+    """Its answers are sure and varied, and each layer changes them only in part, as in a trained model."""
     model = save(folder, architecture, id2label=dict(enumerate(names)), **settings)
     inputs = tiny.tokenizer()(texts(50), padding=True, return_tensors="pt", return_token_type_ids=False)
     with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.mul_(0.5 if "layer" in name and weight.dim() == 2 else 1)
         logits = model(**inputs).logits
         logits = logits if logits.dim() == 2 else logits[inputs.attention_mask == 1]
         scale = 4 / logits.std(0).mean()
@@ -107,14 +109,14 @@ def test_a_cut_model_holds_only_its_layers_and_learns(tmp_path):
 
 
 def test_a_refused_calibration_keeps_the_training(tmp_path, monkeypatch):
-    source(tmp_path / "source", "BertForSequenceClassification", CLASSES)
-    call = tmp_path / "source", Dataset.from_dict({"source": texts(100)}), tmp_path / "out"
+    source(tmp_path / "source", "BertForTokenClassification", TAGS)
+    call = tmp_path / "source", Dataset.from_dict({"words": list(map(str.split, texts(240)))}), tmp_path / "out"
     cut = QUICK | {"halting": "none", "num_encoder_steps": 1, "max_steps": 1}
     with pytest.raises(ValueError, match=r"Even the best setting loses .* goes on from the trained model"):
-        distill(*call, **cut | {"max_drop": 0.13})
+        distill(*call, **cut | {"max_drop": 0.05})
     assert not (tmp_path / "out/model.safetensors").exists()
     monkeypatch.setattr(teaching.TaughtTrainer, "training_step", None)
-    assert distill(*call, **cut | {"max_drop": 0.45})["accuracy"] >= 0.55
+    assert distill(*call, **cut | {"max_drop": 0.45})["entity_f1"] >= 0.55
 
 
 @pytest.mark.parametrize(

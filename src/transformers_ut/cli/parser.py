@@ -42,6 +42,7 @@ _LOOP = {
     "--num-encoder-steps N": "the most steps for an input token (default: 4)",
     "--num-decoder-steps N": "the most steps for an output token (default: 4)",
     "--layers-per-step N": "the layers of the block that loops (default: 1)",
+    "--num-blocks N": "blocks with weights of their own, which take turns (default: 1)",
     "--num-prelude-layers N": "layers that run once before the loop (default: 0)",
     "--num-coda-layers N": "layers that run once after it (default: 0)",
     "--halting NAME": "the rule that stops a token, such as act, confidence, gate or none (default: act)",
@@ -232,7 +233,7 @@ def _distill(parser: ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="a fine-tuned BERT, RoBERTa, DistilBERT, MiniLM or ALBERT, or one of ours")
     add("--data", required=True, metavar="FILE", help="texts like those that it will get: one a line, or a table")
     add("--output", required=True, type=folder, metavar="DIR", help="a new or empty folder for the model")
-    about = "the agreement with the source that may be lost, or the score if the data has labels (default: 0.02)"
+    about = "the agreement with the source that may be lost, or the score if the data has labels (default: 0.03)"
     add("--max-drop", type=float, metavar="X", help=about)
     add("--validation", metavar="FILE", help="texts to calibrate on (default: up to a quarter of the data)")
     add("--overwrite", action="store_true", help="replace the folder's model")

@@ -32,12 +32,12 @@ from .runner import run
 from .settings import Arguments, fine_tuning_rate, sort_settings, training_arguments
 from .teaching import TaughtTrainer, lessons
 
-MAX_DROP = 0.02
+MAX_DROP = 0.03
 _HELD_OUT_SHARE, _MAX_EPOCHS = 0.25, 3
-_HALTING = {"halting_in_training": True, "halting_patience": 1, "step_loss_exponent": 1.0}
+_HALTING = {"halting_in_training": True, "halting_patience": 1, "halting_dropout": 0.1}
 # For each head: its config fields, how many rows it holds out, its batch size and its updates.
 _RECIPES: dict[type[Head], tuple[dict[str, Any], int, int, int]] = {
-    Tagger: ({"halting_neighbours": 1}, 500, 8, 600),
+    Tagger: ({"halting_neighbours": 1}, 500, 8, 700),
     Classifier: ({"halted_keys": "last"}, 1000, 16, 600),  # A row halts as a whole, so no token reads a halted one.
 }
 _FIELDS = {"halting", "num_encoder_steps", "halting_threshold", "halted_keys", *Confidence.settings}
@@ -155,6 +155,7 @@ class DistillJob:
 
     def trainer(self, model: PreTrainedModel, checkpoint: Path | None) -> TaughtTrainer:
         head, tokenizer = self.head, self.tokenizer
+        tokenizer.padding_side = "right"
         tokenizer.model_max_length = within_positions(model.config, min(tokenizer.model_max_length, CUT))
         self.args = args = self._arguments(learning_rate=fine_tuning_rate(model.config.hidden_size))
         self.source_head = head(self.teacher, tokenizer, args.per_device_eval_batch_size)
@@ -174,7 +175,10 @@ class DistillJob:
             f"updates. Calibrating on {count(len(self.data[1]), 'row')} {self.origin}."
         )
         parts = {"train_dataset": training, "eval_dataset": training.take(1), "processing_class": tokenizer}
-        return TaughtTrainer(model, args, self.teacher, data_collator=head.collator(tokenizer, model), **parts)
+        trainer = TaughtTrainer(model, args, self.teacher, data_collator=head.collator(tokenizer, model), **parts)
+        if checkpoint is None:
+            trainer.fit_head()
+        return trainer
 
     def score(self, saved: Path, state: TrainerState) -> tuple[dict[str, Any], Files]:
         head, rows, options = self.head, self.data[1], {"batch_size": self.args.per_device_eval_batch_size}

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from datasets import Dataset
 from torch import Tensor
+from torch.utils.data import DataLoader
 from transformers import PreTrainedModel
 
 from ..inference.batches import without_gross_padding
 from ..inference.heads import Head, Tagger
 from ..inference.heads.labels import inside_of, names_of, outside_of
 from ..model.modules import Dropout
+from ..model.packing import Tokens
 from ..model.parts.halting import step_shares
 from ..model.validation import IGNORED
 from .settings import Arguments
@@ -21,6 +23,7 @@ from .trainer import CheckedTrainer
 # In the place of a label: where its target comes from. A source has seldom been trained on the last two kinds of token.
 # Its answers there are noise, of which no step would ever be sure.
 _OWN, _LATER_PIECE, _SPECIAL = range(3)
+_HEAD_ROWS, _HEAD_EXAMPLES, _HEAD_UPDATES, _HEAD_BATCH = 2048, 8192, 400, 256  # for `fit_head`
 
 
 def lessons(head: Head, rows: Dataset) -> Dataset:
@@ -80,6 +83,39 @@ class TaughtTrainer(CheckedTrainer):
                 module.p = 0.0
         passes = without_gross_padding if args.world_size == 1 else lambda batch: [batch]
         super().__init__(model, args, [], passes, dict, compute_loss_func=partial(_loss, model.config), **data)
+
+    def fit_head(self) -> None:
+        """The head has read only the last step. Fitted to all first, it spares the layers from bending to suit it."""
+        model = self.model.to(self.args.device)
+        states, wanted = self._examples()
+        states = states[: model.config.num_encoder_steps][0 if self.halts else -1 :]
+        optimizer = torch.optim.Adam([x for name, x in model.named_parameters() if not name.startswith("model.")], 1e-3)
+        for chosen in torch.randint(len(wanted), (_HEAD_UPDATES, _HEAD_BATCH)):
+            rows = states[:, chosen].flatten(0, 1)
+            logits = model.logits_of(rows, Tokens(len(rows), 1))  # each as a row of one token
+            F.cross_entropy(logits, wanted[chosen].repeat(len(states), 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    @torch.no_grad()
+    def _examples(self) -> tuple[Tensor, Tensor]:
+        """What the head would read at each step, (steps, examples, width), and the answers."""
+        teacher, states, answers = self.teacher, [], []
+        rows = self.train_dataset.shuffle(self.args.seed).select(range(min(_HEAD_ROWS, len(self.train_dataset))))
+        for batch in DataLoader(rows, self.args.per_device_train_batch_size, collate_fn=self.data_collator):
+            inputs = self._prepare_inputs(batch)
+            kinds, is_token = inputs.pop("labels"), inputs["attention_mask"] == 1
+            read = torch.stack(teacher.model(**inputs, head=teacher.logits_of, output_steps=True).step_states)
+            if kinds.dim() == 1:
+                first = teacher.config.pooling == "first"
+                read = read[:, :, :1] if first else read.sum(2, keepdim=True) / is_token.sum(1)[:, None, None]
+                kinds, is_token = kinds[:, None], is_token[:, :1]
+            logits = teacher.logits_of(read[-1].flatten(0, 1), Tokens(kinds.numel(), 1)).view(*kinds.shape, -1)
+            states.append(read[:, is_token])
+            answers.append(targets(logits.softmax(-1), kinds, names_of(teacher.config))[is_token])
+            if sum(map(len, answers)) >= _HEAD_EXAMPLES:
+                break
+        return torch.cat(states, 1), torch.cat(answers)
 
     def one_pass(self, model: Any, inputs: dict[str, Any], **kwargs: Any) -> tuple[Tensor, Any]:
         kinds = inputs.pop("labels")
