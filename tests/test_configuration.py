@@ -134,7 +134,7 @@ def test_a_layer_count_is_refused():
 def test_a_newer_format_is_refused(tmp_path):
     tiny.model().save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text())
-    assert saved["format_version"] == 2
-    (tmp_path / "config.json").write_text(json.dumps({**saved, "format_version": 3, "norm_type": "a later one"}))
-    with pytest.raises(ValueError, match=r"`format_version` 3.*up to 2\. Upgrade transformers-ut"):
+    assert saved["format_version"] == 3
+    (tmp_path / "config.json").write_text(json.dumps({**saved, "format_version": 4, "norm_type": "a later one"}))
+    with pytest.raises(ValueError, match=r"`format_version` 4.*up to 3\. Upgrade transformers-ut"):
         AutoModel.from_pretrained(tmp_path)

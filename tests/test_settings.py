@@ -38,6 +38,7 @@ VALUES = {name: value for name, value in (REFUSED | LIVE).items() if name not in
     "halting_patience": 1,
     "halting_in_training": True,
     "halting_whole_rows": True,
+    "halting_neighbours": 1,
     "halting_dropout": 0.9,
     "step_loss_exponent": 3,
     "rotary_scaling": LLAMA3,
@@ -67,6 +68,7 @@ WALKS = [
         for name in ours("position_embedding")
     ),
     (TAGGER, {"halting": "confidence", "halting_threshold": 0.6, "halting_in_training": True}, ["halting_dropout"]),
+    (CLASSIFIER, {"pooling": "first", "embedding_size": 6}, ["pooler_act", "embedding_norm"]),
     (TAGGER, {"self_attention": False}, OF_ATTENTION),
     (CAUSAL, {"use_bias": False, "input_injection": True, "state_init": "random"}, ["qk_bias", "state_init_std"]),
     (CLASSIFIER, {"problem_type": "regression", "num_labels": 1}, ["label_smoothing"]),
@@ -125,6 +127,12 @@ def test_a_value_has_an_effect_or_else_is_refused_or_named(head, base, names):
         if named == (seen != plain or kept):
             wrong.append((name, "named, but has an effect" if named else "ignored"))
     assert not wrong
+
+
+def test_blocks_that_no_step_reaches_are_named_and_still_saved():
+    with pytest.warns(UserWarning, match="`num_blocks` has no effect above 6"):
+        config = ut.UniversalTransformerConfig(num_blocks=7)
+    assert config.to_diff_dict()["num_blocks"] == 7
 
 
 @pytest.mark.parametrize("rule", [{"halting": "confidence", "halting_patience": 6}, {"halting": "kl"}])

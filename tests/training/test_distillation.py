@@ -25,13 +25,13 @@ def texts(number, seed=0):
     return [" ".join(draw.choices("abcdefghijklmnopqrstu", k=draw.randint(3, 8))) for _ in range(number)]
 
 
-def source(folder, architecture, names, **settings):
+def source(folder, architecture, names, scale=0.3, **settings):
     """Its answers are sure and varied, and each layer changes them only in part, as in a trained model."""
     model = save(folder, architecture, id2label=dict(enumerate(names)), **settings)
     inputs = tiny.tokenizer()(texts(50), padding=True, return_tensors="pt", return_token_type_ids=False)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.mul_(0.5 if "layer" in name and weight.dim() == 2 else 1)
+            weight.mul_(scale if "layer" in name and weight.dim() == 2 else 1)
         logits = model(**inputs).logits
         logits = logits if logits.dim() == 2 else logits[inputs.attention_mask == 1]
         scale = 4 / logits.std(0).mean()
@@ -47,9 +47,9 @@ def answers_of(model, lines):
     return [named[int(x.argmax())] if x.dim() == 1 else [named[int(n)] for n in x[:-1].argmax(-1)] for x in logits]
 
 
-@pytest.mark.parametrize("architecture", ["BertForTokenClassification", "AlbertForTokenClassification"])
-def test_the_command_makes_a_tagger_that_answers_as_its_source(architecture, tmp_path, command):  # noqa: F811
-    teacher = source(tmp_path / "source", architecture, TAGS)
+@pytest.mark.parametrize(("family", "shape"), [("Bert", {}), ("Albert", {"embedding_size": 16})])
+def test_the_command_makes_a_tagger_that_answers_as_its_source(family, shape, tmp_path, command):  # noqa: F811
+    teacher = source(tmp_path / "source", f"{family}ForTokenClassification", TAGS, **shape)
     (tmp_path / "texts.txt").write_text("\n".join([*texts(200), ""]) + "\n")
     flags = [word for name, value in QUICK.items() for word in (f"--{name}", value)]
     run = command(
@@ -93,23 +93,19 @@ def test_labels_count_from_the_sources_score(tmp_path, command):  # noqa: F811
 
 
 def test_a_cut_model_holds_only_its_layers_and_learns(tmp_path):
-    teacher, rows = source(tmp_path / "source", "BertForTokenClassification", TAGS), texts(200)
-    rows, cut = (
-        Dataset.from_dict({"words": list(map(str.split, rows))}),
-        {"halting": "none", "num_encoder_steps": 2, "max_drop": 0.5},
+    teacher, unseen = source(tmp_path / "source", "BertForTokenClassification", TAGS), texts(100, seed=1)
+    rows, wanted = Dataset.from_dict({"words": list(map(str.split, texts(200)))}), answers_of(teacher, unseen)
+    distill(
+        tmp_path / "source", rows, tmp_path / "out", **QUICK | {"max_drop": 0.5}, halting="none", num_encoder_steps=1
     )
-    before, after = (
-        distill(tmp_path / "source", rows, tmp_path / f"out-{steps}", **QUICK | cut | {"max_steps": steps})
-        for steps in (1, 150)
-    )
-    assert after["entity_f1"] > before["entity_f1"] + 0.1
-    assert (
-        len(load_model(tmp_path / "out-150")[0].model.encoder.recurrence.layers) == 2 < len(teacher.bert.encoder.layer)
-    )
+    model, _ = load_model(tmp_path / "out")
+    del teacher.bert.encoder.layer[1:]
+    untaught, taught = (entity_scores(answers_of(each, unseen), wanted)["entity_f1"] for each in (teacher, model))
+    assert len(model.model.encoder.recurrence.layers) == 1 and taught > untaught + 0.05
 
 
 def test_a_refused_calibration_keeps_the_training(tmp_path, monkeypatch):
-    source(tmp_path / "source", "BertForTokenClassification", TAGS)
+    source(tmp_path / "source", "BertForTokenClassification", TAGS, scale=0.5)
     call = tmp_path / "source", Dataset.from_dict({"words": list(map(str.split, texts(240)))}), tmp_path / "out"
     cut = QUICK | {"halting": "none", "num_encoder_steps": 1, "max_steps": 1}
     with pytest.raises(ValueError, match=r"Even the best setting loses .* goes on from the trained model"):
