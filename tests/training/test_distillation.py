@@ -92,6 +92,28 @@ def test_labels_count_from_the_sources_score(tmp_path, command):  # noqa: F811
     assert pipeline("text-classification", str(tmp_path / "out"))("a b")[0]["label"] in CLASSES
 
 
+def test_pairs_reach_the_teacher_as_pairs(tmp_path, command, monkeypatch):  # noqa: F811
+    source(tmp_path / "source", "BertForSequenceClassification", CLASSES)
+    tokenizer = tiny.tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
+    form = processors.TemplateProcessing("$A </s>", "$A </s> $B:1 </s>:1", special_tokens=[("</s>", 1)])
+    tokenizer.backend_tokenizer.post_processor = form
+    tokenizer.save_pretrained(tmp_path / "source")
+    (data := tmp_path / "pairs.csv").write_text(
+        "\n".join(["premise,hypothesis", *map("{},{}".format, texts(80), texts(80, 1))])
+    )
+    types, one_pass = [], teaching.TaughtTrainer.one_pass
+
+    def watched(self, model, inputs, **kwargs):
+        types.append(inputs["token_type_ids"].any(1).all())
+        return one_pass(self, model, inputs, **kwargs)
+
+    monkeypatch.setattr(teaching.TaughtTrainer, "one_pass", watched)
+    flags = ["--output", tmp_path / "out", "--max-drop", 0.4, "--max-steps", 2]
+    run = command("distill", tmp_path / "source", "--data", data, *flags)
+    assert run.status == 0, run.err
+    assert types and all(types)
+
+
 def test_a_cut_model_holds_only_its_layers_and_learns(tmp_path):
     teacher, unseen = source(tmp_path / "source", "BertForTokenClassification", TAGS), texts(100, seed=1)
     rows, wanted = Dataset.from_dict({"words": list(map(str.split, texts(200)))}), answers_of(teacher, unseen)
@@ -128,6 +150,7 @@ def test_a_refused_calibration_keeps_the_training(tmp_path, monkeypatch):
         ("BertForSequenceClassification", {}, {"halting": "act"}, "must be 'confidence'"),
         ("BertForSequenceClassification", {}, {"num_encoder_steps": 4}, "at most the source's 3"),
         ("BertForSequenceClassification", {}, {"halting": "none", "halting_patience": 3}, "has no effect"),
+        ("BertForSequenceClassification", {}, {"eval_steps": 3}, "`eval_steps` does not apply"),
         ("BertForTokenClassification", {}, {}, "the column 'words'"),
     ],
 )

@@ -19,7 +19,6 @@ from ..errors import UsageError, count, listed
 from ..inference.calibration import calibrate, time_heads, with_rule
 from ..inference.evaluation import evaluate
 from ..inference.heads import Classifier, Head, Tagger
-from ..inference.heads.base import within_positions
 from ..inference.heads.labels import names_of
 from ..inference.loading import head_in, open_model, open_to_run, saved_config, saved_labels
 from ..inference.settings import check_parts
@@ -27,7 +26,7 @@ from ..model.parts.halting import Confidence
 from ..publishing import CHECKPOINTS, Files
 from .checkpoints import describe
 from .models import own_weights
-from .rows import CUT, split
+from .rows import split
 from .runner import run
 from .settings import Arguments, fine_tuning_rate, sort_settings, training_arguments
 from .teaching import TaughtTrainer, lessons
@@ -41,6 +40,7 @@ _RECIPES: dict[type[Head], tuple[dict[str, Any], int, int, int]] = {
     Classifier: ({"halted_keys": "last"}, 1000, 16, 600),  # A row halts as a whole, so no token reads a halted one.
 }
 _FIELDS = {"halting", "num_encoder_steps", "halting_threshold", "halted_keys", *Confidence.settings}
+_OF_VALIDATING = ("eval_strategy", "eval_steps", "load_best_model_at_end", "metric_for_best_model")
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +103,8 @@ class DistillJob:
         self.config, self.given = sort_settings(settings)
         if fixed := self.config.keys() - _FIELDS:
             raise UsageError(f"`{min(fixed)}` cannot be set: a distilled model keeps its source's.")
+        if unused := self.given.keys() & {*_OF_VALIDATING, *self.head.unused}:
+            raise UsageError(f"`{min(unused)}` does not apply: distilling keeps its last model, and scores only that.")
         if (rule := self.config.setdefault("halting", "confidence")) not in ("confidence", "none"):
             raise UsageError(f"`halting` must be 'confidence', or 'none' for a cut model, got {rule!r}.")
         if not 0 < max_drop < 1:
@@ -155,10 +157,9 @@ class DistillJob:
 
     def trainer(self, model: PreTrainedModel, checkpoint: Path | None) -> TaughtTrainer:
         head, tokenizer = self.head, self.tokenizer
-        tokenizer.padding_side = "right"
-        tokenizer.model_max_length = within_positions(model.config, min(tokenizer.model_max_length, CUT))
         self.args = args = self._arguments(learning_rate=fine_tuning_rate(model.config.hidden_size))
         self.source_head = head(self.teacher, tokenizer, args.per_device_eval_batch_size)
+        self.source_head.tokenizer.padding_side = "right"  # of its own copy
         if self.is_labelled:
             self.source_score = head.merit(self.source_head.evaluate(self.data[1]))
         else:
@@ -167,6 +168,7 @@ class DistillJob:
             if len({str(label) for each in answers for label in (each if head is Tagger else [each])}) == 1:
                 raise UsageError("The source gives all these texts one answer. Give texts like those it was made for.")
         training = lessons(self.source_head, self.data[0])
+        self.source_head.warn()
         seen = min(
             args.updates * args.train_batch_size * args.gradient_accumulation_steps * args.world_size, len(training)
         )
@@ -175,7 +177,9 @@ class DistillJob:
             f"updates. Calibrating on {count(len(self.data[1]), 'row')} {self.origin}."
         )
         parts = {"train_dataset": training, "eval_dataset": training.take(1), "processing_class": tokenizer}
-        trainer = TaughtTrainer(model, args, self.teacher, data_collator=head.collator(tokenizer, model), **parts)
+        trainer = TaughtTrainer(
+            model, args, self.teacher, data_collator=head.collator(self.source_head.tokenizer, model), **parts
+        )
         if checkpoint is None:
             trainer.fit_head()
         return trainer
