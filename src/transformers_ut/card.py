@@ -24,7 +24,14 @@ _LABELS = {"bleu": "BLEU", "chrf": "chrF", "cer": "character error rate", "wer":
 _LABELS |= {"rmse": "root mean squared error", "mae": "mean absolute error"}
 
 
-def trained_card(name: str, model: PreTrainedModel, head: Any, results: dict[str, Any], run: dict[str, Any]) -> str:
+def trained_card(
+    name: str,
+    model: PreTrainedModel,
+    head: Any,
+    results: dict[str, Any],
+    run: dict[str, Any],
+    chosen: str = "checkpoint",
+) -> str:
     """It quotes no row of the data, which may be private while the card is not."""
     local = (source := run["start_from"]) and Path(source).expanduser().exists()
     base = Path(source).resolve().name if local else source
@@ -34,7 +41,7 @@ def trained_card(name: str, model: PreTrainedModel, head: Any, results: dict[str
     sections = {
         "Results": [
             f"Measured on {count(results['rows'], head.row)} {run['origin']}. By default they also choose the "
-            "checkpoint, so test data may score lower, and text unlike them far lower.",
+            f"{chosen}, so test data may score lower, and text unlike them far lower.",
             *(f"{code_span(key)}: {code_span(text)}" for key, text in results.items() if key.endswith("_signature")),
             f"![Learning curves]({CURVES})" if run["curves"] else "",
         ],

@@ -12,9 +12,11 @@ from transformers import PreTrainedTokenizerFast, pipeline
 from tests import tiny
 from tests.cli.conftest import command  # noqa: F401
 from tests.convert.sources import save
+from tests.processes import torchrun
 from transformers_ut.inference.budget import Budget
-from transformers_ut.inference.metrics import entity_scores
+from transformers_ut.inference.metrics import entity_scores, label_scores
 from transformers_ut.training import distill, generate, load_model, teaching
+from transformers_ut.training.distillation import DistillJob
 
 TAGS, CLASSES = ["O", "B-PER", "I-PER"], ["no", "yes"]
 QUICK = {"max_drop": 0.2, "learning_rate": 1e-3, "max_steps": 100}
@@ -58,7 +60,7 @@ def test_the_command_makes_a_tagger_that_answers_as_its_source(family, shape, tm
     assert run.status == 0, run.err
     results = {name: float(value) for name, value in map(str.split, run.out.splitlines())}
     assert results["source_score"] == 1 and results["entity_f1"] >= 0.8
-    assert "the drop counts in agreement" in run.err and "times the source's speed" in run.err
+    assert "by agreement with the source" in run.err and "times the source's speed" in run.err
 
     model, tokenizer = load_model(tmp_path / "out")
     unseen = texts(100, seed=1)
@@ -114,6 +116,50 @@ def test_pairs_reach_the_teacher_as_pairs(tmp_path, command, monkeypatch):  # no
     assert types and all(types)
 
 
+def rows_of(form, lines):
+    return [form.format(number, line) for number, line in enumerate(lines)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "lines"),
+    [
+        ("Token", "ids.csv", ["id,text", *rows_of("{},{}", texts(80))]),
+        ("Token", "outside.conll", [f"{line} ".replace(" ", " O\n") for line in texts(80)]),
+        ("Token", "long.txt", [*texts(60), *(f"{line} " * 8 for line in texts(20, 1))]),
+        ("Sequence", "part.csv", ["text,label", "a b,yes", "c d,no", *rows_of("{1},", texts(78))]),
+        ("Sequence", "dummy.csv", ["text,label", *rows_of("{1},no", texts(80))]),
+    ],
+)
+def test_all_texts_are_taken_from_a_file_without_true_labels(kind, name, lines, tmp_path, command):  # noqa: F811
+    source(tmp_path / "source", f"BertFor{kind}Classification", TAGS if kind == "Token" else CLASSES)
+    (tmp_path / "source/LICENSE").write_text("Some terms")
+    (tmp_path / name).write_text("\n".join(lines))
+    flags = ["--max-drop", 0.6, "--max-steps", 1, "--halting", "none", "--num-encoder-steps", 2]
+    run = command("distill", tmp_path / "source", "--data", tmp_path / name, "--output", tmp_path / "out", *flags)
+    assert run.status == 0, run.err
+    assert "Read 80 rows" in run.err and "by agreement with the source" in run.err
+    assert ("too long for the source" in run.err) == ("Cut " in run.err) == (name == "long.txt")
+    assert load_model(tmp_path / "out")[0].config.num_encoder_steps == 2
+    assert (tmp_path / "out/LICENSE").read_text() == "Some terms"
+
+
+def test_a_lost_rare_class_is_no_agreement(tmp_path):
+    source(tmp_path / "source", "BertForSequenceClassification", CLASSES)
+    job = DistillJob(str(tmp_path / "source"), [Dataset.from_dict({"source": texts(500)})], tmp_path, 0.03, {})
+    job.budget.baseline = 1.0
+    with pytest.raises(ValueError, match="Even the best setting loses"):
+        job.budget.allows([label_scores(["no"] * 99 + ["yes"], ["no"] * 98 + ["yes"] * 2)])
+
+
+@pytest.mark.slow
+def test_two_processes_distill_a_source_that_is_not_converted(tmp_path):
+    source(tmp_path / "source", "BertForTokenClassification", TAGS)
+    (tmp_path / "texts.txt").write_text("\n".join(texts(80)))
+    flags = ["--output", tmp_path / "out", "--max-drop", 0.4, "--max-steps", 3]
+    torchrun("transformers_ut.cli", "distill", tmp_path / "source", "--data", tmp_path / "texts.txt", *flags)
+    assert load_model(tmp_path / "out")[0].config.num_blocks == 3
+
+
 def test_a_cut_model_holds_only_its_layers_and_learns(tmp_path):
     teacher, unseen = source(tmp_path / "source", "BertForTokenClassification", TAGS), texts(100, seed=1)
     rows, wanted = Dataset.from_dict({"words": list(map(str.split, texts(200)))}), answers_of(teacher, unseen)
@@ -130,7 +176,7 @@ def test_a_refused_calibration_keeps_the_training(tmp_path, monkeypatch):
     source(tmp_path / "source", "BertForTokenClassification", TAGS, scale=0.5)
     call = tmp_path / "source", Dataset.from_dict({"words": list(map(str.split, texts(240)))}), tmp_path / "out"
     cut = QUICK | {"halting": "none", "num_encoder_steps": 1, "max_steps": 1}
-    with pytest.raises(ValueError, match=r"Even the best setting loses .* goes on from the trained model"):
+    with pytest.raises(ValueError, match=r"Even the best setting loses .* the training is kept"):
         distill(*call, **cut | {"max_drop": 0.05})
     assert not (tmp_path / "out/model.safetensors").exists()
     monkeypatch.setattr(teaching.TaughtTrainer, "training_step", None)
@@ -149,8 +195,14 @@ def test_a_refused_calibration_keeps_the_training(tmp_path, monkeypatch):
         ("BertForSequenceClassification", {}, {"hidden_size": 8}, "`hidden_size` cannot be set"),
         ("BertForSequenceClassification", {}, {"halting": "act"}, "must be 'confidence'"),
         ("BertForSequenceClassification", {}, {"num_encoder_steps": 4}, "at most the source's 3"),
-        ("BertForSequenceClassification", {}, {"halting": "none", "halting_patience": 3}, "has no effect"),
+        (
+            "BertForSequenceClassification",
+            {},
+            {"halting": "none", "num_encoder_steps": 2, "halting_patience": 3},
+            "has no effect",
+        ),
         ("BertForSequenceClassification", {}, {"eval_steps": 3}, "`eval_steps` does not apply"),
+        ("BertForSequenceClassification", {}, {"halting": "none"}, "needs its depth"),
         ("BertForTokenClassification", {}, {}, "the column 'words'"),
     ],
 )

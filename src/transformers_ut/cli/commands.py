@@ -178,18 +178,20 @@ def distill(args: Namespace) -> None:
 def _lessons(args: Namespace, file: str, head: Any, labels: list[str]) -> Any:
     """The file's texts, with its labels if they are the model's. In plain text, what follows a comma is no label."""
     from .. import data
-    from ..training.distillation import unknown_labels
+    from ..training.distillation import labels_in
 
     kind, reading = KINDS_OF_DATA[head.name], _given(args, *_READING)
     if "target_column" in reading:
         return _read(head.name, [file], reading)
     with suppress(DataError):
         rows, report = getattr(data, f"read_{kind}")(file, **reading)
-        if not unknown_labels(rows, head, labels):
-            logger.info(f"{file}: {report}\nIt has the model's labels, so the drop counts in its score.")
+        # One label alone is a placeholder, and a text without one teaches as much as any.
+        is_whole = f"no {head.columns[1]}" not in report.skipped
+        if is_whole and len(found := labels_in(rows, head)) > 1 and found <= {*labels}:
+            logger.info(f"{file}: {report}")
             return rows
     rows, report = data.read_inputs(file, like=kind, **reading)  # type: ignore[arg-type]
-    logger.info(f"{file}: {report}\nIt is not labelled with {listed(labels)}, so the drop counts in agreement.")
+    logger.info(f"{file}: {report}\nTook only the texts, as they are not all labelled with {listed(labels)}.")
     return rows
 
 

@@ -90,6 +90,7 @@ def _write(source: str, family: str, output: Path, options: dict[str, Any]) -> t
     model.config.converted_from = origin_of(source)  # A card is left behind by `save_pretrained` and `push_to_hub`.
     files = licence_files(source)
     files[CARD] = converted_card(output.resolve().name, model, source, options, tokenizer, list(files)).encode()
+    model._has_own_folder = True  # Among several processes, each converts for itself.
     modules = Modules(source) if family in ("ALBERT", "BERT") else None
     save([part for part in (model, tokenizer, modules) if part is not None], files, output)
     return model, tokenizer

@@ -43,7 +43,10 @@ def tagged_rows(file: TextFile, request: Request) -> Rows:
         return iter(())
     width, number = Counter(map(len, sample)).most_common(1)[0]
 
-    if delimiter != " " and sum(all(" " in cell for cell in cells[-2:]) for cells in sample) > len(sample) / 3:
+    # A sentence has spaced words and spaced tags. Where no tags are wanted, an id or a label may stand beside it.
+    spaced = [[" " in cell for cell in cells] for cells in sample]
+    sentences = sum(all(row[-2:]) if request.wants_pairs else any(row) for row in spaced)
+    if delimiter != " " and sentences > len(sample) / 3:
         return delimited_rows(file, replace(request, delimiter=delimiter))
     has_gaps = [] in dropwhile(not_, reversed([_split(line, delimiter) for line in dropwhile(str.isspace, lines)]))
     if not request.wants_pairs and request.columns["source"] is None and not request.delimiter:

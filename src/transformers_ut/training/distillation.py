@@ -13,9 +13,11 @@ from .. import UniversalTransformerConfig
 from ..card import CARD, trained_card
 from ..convert import ENCODER_TYPES
 from ..convert.families import as_universal
+from ..convert.licence import licence_files
 from ..convert.weights import blank, build
 from ..data.labels import SINGLE
 from ..errors import UsageError, count, listed
+from ..inference.budget import Budget
 from ..inference.calibration import calibrate, time_heads, with_rule
 from ..inference.evaluation import evaluate
 from ..inference.heads import Classifier, Head, Tagger
@@ -33,7 +35,8 @@ from .teaching import TaughtTrainer, lessons
 
 MAX_DROP = 0.03
 _HELD_OUT_SHARE, _MAX_EPOCHS = 0.25, 3
-_HALTING = {"halting_in_training": True, "halting_patience": 1, "halting_dropout": 0.1}
+_WORTHWHILE = 1.1  # times the source's speed
+_HALTING = {"halting": "confidence", "halting_in_training": True, "halting_patience": 1, "halting_dropout": 0.1}
 # For each head: its config fields, how many rows it holds out, its batch size and its updates.
 _RECIPES: dict[type[Head], tuple[dict[str, Any], int, int, int]] = {
     Tagger: ({"halting_neighbours": 1}, 500, 8, 700),
@@ -89,24 +92,27 @@ def head_to_distill(source: str) -> tuple[type[Head], list[str]]:
     return head, names_of(labels)
 
 
-def unknown_labels(rows: Dataset, head: type[Head], names: list[str]) -> list[str]:
+def labels_in(rows: Dataset, head: type[Head]) -> set[str]:
     found = rows[head.columns[1]]
-    return sorted({*map(str, (tag for tags in found for tag in tags) if head is Tagger else found)} - {*names})
+    return set(map(str, (tag for tags in found for tag in tags) if head is Tagger else found))
 
 
 class DistillJob:
     def __init__(
         self, source: str, whole: list[Dataset], output: Path, max_drop: float, settings: dict[str, Any]
     ) -> None:
-        self.source, self.output, self.max_drop = source, output, max_drop
+        self.source, self.output = source, output
         self.head, names = head_to_distill(source)
         self.config, self.given = sort_settings(settings)
         if fixed := self.config.keys() - _FIELDS:
             raise UsageError(f"`{min(fixed)}` cannot be set: a distilled model keeps its source's.")
         if unused := self.given.keys() & {*_OF_VALIDATING, *self.head.unused}:
             raise UsageError(f"`{min(unused)}` does not apply: distilling keeps its last model, and scores only that.")
-        if (rule := self.config.setdefault("halting", "confidence")) not in ("confidence", "none"):
+        if (rule := self.config.get("halting", "confidence")) not in ("confidence", "none"):
             raise UsageError(f"`halting` must be 'confidence', or 'none' for a cut model, got {rule!r}.")
+        self.halts = rule == "confidence"
+        if not self.halts and "num_encoder_steps" not in self.config:
+            raise UsageError("A cut model needs its depth. Give `num_encoder_steps`.")
         if not 0 < max_drop < 1:
             raise UsageError(f"`max_drop` must be above 0 and below 1, where 0.01 is one point, got {max_drop}.")
 
@@ -114,22 +120,26 @@ class DistillJob:
         if not all(texts in (getattr(rows, "column_names", None) or ()) for rows in whole):
             raise UsageError(f"Pass a data set with the column {texts!r}, as `read_inputs` gives it.")
         self.is_labelled = labels in whole[-1].column_names
-        if self.is_labelled and (unknown := unknown_labels(whole[-1], self.head, names)):
+        if self.is_labelled and (unknown := sorted(labels_in(whole[-1], self.head) - {*names})):
             raise UsageError(f"The data has the labels {listed(unknown)}, but {source} gives {listed(names)}.")
+        # By accuracy, a model that had lost a rare class would still agree with its source.
+        metric = "f1" if self.head is Classifier and not self.is_labelled else None
+        self.budget = Budget(max_drop, metric, self.head.merit)
         whole = [rows.filter(bool, input_columns=texts) for rows in whole]
         if not all(whole):
             raise UsageError("All the texts are empty.")
         self.data, self.origin = split(*whole, most=_RECIPES[self.head][1], share=_HELD_OUT_SHARE)
-        if len(self.data[1]) < (needed := math.ceil(3 / max_drop)):  # as `calibrate` would say, after training
+        distinct, needed = len(set(map(str, self.data[1][texts]))), math.ceil(3 / max_drop)
+        if distinct < needed:  # as `calibrate` would say, after training
             raise UsageError(
-                f"{count(len(self.data[1]), 'row')} {self.origin} cannot show a drop of {max_drop:g}, which takes "
+                f"{count(distinct, 'different text')} {self.origin} cannot show a drop of {max_drop:g}, which takes "
                 f"{needed:,}. Give more texts, further ones as `validation`, or a larger `max_drop`."
             )
         self.args = self._arguments()
         self.identity = {
             "the training data": self.data[0]._fingerprint,
             "the number of processes": self.args.world_size,
-            **describe(source=source, **self.config, **self.given),
+            **describe(source=source, **self.config | {"halting": rule}, **self.given),
         }
 
     def _arguments(self, **chosen: Any) -> Arguments:
@@ -148,84 +158,101 @@ class DistillJob:
         steps = self.config.get("num_encoder_steps", teacher.config.num_encoder_steps)
         if steps > teacher.config.num_encoder_steps:
             raise UsageError(f"`num_encoder_steps` must be at most the source's {teacher.config.num_encoder_steps}.")
-        recipe = _HALTING | _RECIPES[self.head][0] if self.config["halting"] == "confidence" else {}
+        if self.halts and steps == 1:
+            raise UsageError(f"With one step, {self.source} has none to skip.")
+        recipe = _HALTING | _RECIPES[self.head][0] if self.halts else {}
         changes = recipe | self.config | {"num_blocks": min(teacher.config.num_blocks, steps)}
+        if teacher.config.step_embedding == "learned":  # Its table keeps its rows.
+            changes["max_extra_steps"] = teacher.config.max_extra_steps + teacher.config.num_encoder_steps - steps
         config = UniversalTransformerConfig(**teacher.config.to_dict() | changes)
         check_parts(config, self.config)
         weights = teacher.state_dict()
         return build(type(teacher), config, {name: weights[name].clone() for name in blank(type(teacher), config)})
 
     def trainer(self, model: PreTrainedModel, checkpoint: Path | None) -> TaughtTrainer:
-        head, tokenizer = self.head, self.tokenizer
         self.args = args = self._arguments(learning_rate=fine_tuning_rate(model.config.hidden_size))
-        self.source_head = head(self.teacher, tokenizer, args.per_device_eval_batch_size)
-        self.source_head.tokenizer.padding_side = "right"  # of its own copy
-        if self.is_labelled:
-            self.source_score = head.merit(self.source_head.evaluate(self.data[1]))
-        else:
-            answers = [each.tags if head is Tagger else each.text for each in self.source_head.answers(self.data[1])]
-            self.data[1], self.source_score = self.data[1].add_column(head.columns[1], answers), 1.0
-            if len({str(label) for each in answers for label in (each if head is Tagger else [each])}) == 1:
-                raise UsageError("The source gives all these texts one answer. Give texts like those it was made for.")
-        training = lessons(self.source_head, self.data[0])
-        self.source_head.warn()
-        seen = min(
-            args.updates * args.train_batch_size * args.gradient_accumulation_steps * args.world_size, len(training)
-        )
+        self.source_head = head = self.head(self.teacher, self.tokenizer, args.per_device_eval_batch_size)
+        head.tokenizer.padding_side = "right"  # of its own copy
+        training = lessons(head, self.data[0])
+        self._ask_the_source()
+        head.warn()
+        seen = args.updates * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         logger.info(
-            f"Teaching it the source's answers to {seen:,} of {count(len(training), head.row)}, in {args.updates:,} "
-            f"updates. Calibrating on {count(len(self.data[1]), 'row')} {self.origin}."
+            f"Teaching it the source's answers to {min(seen, len(training)):,} of {count(len(training), head.row)}, in "
+            f"{args.updates:,} updates. Calibrating on {count(len(self.data[1]), 'row')} {self.origin}, by "
+            f"{'their labels' if self.is_labelled else 'agreement with the source'}."
         )
-        parts = {"train_dataset": training, "eval_dataset": training.take(1), "processing_class": tokenizer}
-        trainer = TaughtTrainer(
-            model, args, self.teacher, data_collator=head.collator(self.source_head.tokenizer, model), **parts
-        )
+        parts = {"train_dataset": training, "eval_dataset": training.take(1), "processing_class": self.tokenizer}
+        trainer = TaughtTrainer(model, args, self.teacher, data_collator=head.collator(head.tokenizer, model), **parts)
         if checkpoint is None:
             trainer.fit_head()
         return trainer
 
+    def _ask_the_source(self) -> None:
+        """Gives the validation rows the source's answers, unless they have labels, and finds the score to keep."""
+        head, rows = self.source_head, self.data[1]
+        if tags := isinstance(head, Tagger):  # It cannot score a part of a sentence.
+            lengths = map(len, head.tokenizer(list(map(" ".join, rows["words"])), verbose=False).input_ids)
+            rows = rows.select([at for at, length in enumerate(lengths) if length <= head.tokenizer.model_max_length])
+            if left_out := len(self.data[1]) - len(rows):
+                logger.warning(f"Left out {count(left_out, 'sentence')}, too long for the source, from calibrating.")
+        if self.is_labelled:
+            source_score = self.budget.worth(head.evaluate(rows))
+        else:
+            answers = [each.tags if tags else each.text for each in head.answers(rows)]
+            rows, source_score = rows.add_column(head.columns[1], answers), 1.0
+        if len(labels_in(rows, self.head)) < 2:
+            who = "The data" if self.is_labelled else "The source"
+            raise UsageError(f"{who} gives all the rows for calibrating one answer. Give more varied texts.")
+        if source_score <= self.budget.max_drop:
+            raise UsageError(f"The source scores {source_score:.3g} on these labels. Check them, or leave them out.")
+        self.data[1], self.budget.baseline = rows, source_score
+
     def score(self, saved: Path, state: TrainerState) -> tuple[dict[str, Any], Files]:
-        head, rows, options = self.head, self.data[1], {"batch_size": self.args.per_device_eval_batch_size}
+        head, rows, budget, device = self.head, self.data[1], self.budget, self.args.device
+        options: dict[str, Any] = {"batch_size": self.args.per_device_eval_batch_size}
         try:
-            sweep = calibrate(
-                saved, rows, self.max_drop, baseline=self.source_score, device=self.args.device, **options
-            )
+            if self.halts:  # A cut model has learnt one depth only.
+                calibrate(
+                    saved,
+                    rows,
+                    budget.max_drop,
+                    metric=budget.metric,
+                    baseline=budget.baseline,
+                    device=device,
+                    **options,
+                )
+            model, tokenizer = open_to_run(saved, {}, device)
+            budget.allows([scores := evaluate(model, tokenizer, rows, **options)])
         except UsageError as error:
-            raise UsageError(f"{error} With that change, the same command goes on from the trained model.") from error
-        chosen = next(result for result in sweep if result["chosen"])
-        results = {name: chosen[name] for name in ("rows", *head.scores, "mean_steps") if name in chosen}
+            raise UsageError(f"{error} Run again with another `max_drop`: the training is kept.") from error
 
-        model, tokenizer = open_to_run(saved, {}, self.args.device)
         before, after = time_heads([self.source_head, head(model, tokenizer, **options)], rows)
-        speed, depth = before["ms_per_row"] / after["ms_per_row"], model.config.num_encoder_steps
-        if halts := model.config.learns_to_halt:
-            depth = min(math.ceil(self.teacher.config.num_encoder_steps / speed), depth)
-        cut = (
-            evaluate(with_rule(model, "none"), tokenizer, rows, num_encoder_steps=depth, **options) if halts else chosen
-        )
-        results |= {"source_score": self.source_score, "speed": speed, "cut_depth": depth, "cut_score": head.merit(cut)}
-        logger.info((summary := self._summary(results, halts)).replace("`", ""))
+        speed, depth, cut = before["ms_per_row"] / after["ms_per_row"], model.config.num_encoder_steps, scores
+        if model.config.learns_to_halt:
+            depth = min(max(round(self.teacher.config.num_encoder_steps / speed), 1), depth)
+            cut = evaluate(with_rule(model, "none"), tokenizer, rows, num_encoder_steps=depth, **options)
+        results = scores | {"source_score": budget.baseline, "speed": speed}
+        results |= {"cut_depth": depth, "cut_score": budget.worth(cut)}
+        logger.info((summary := self._summary(results, model.config.learns_to_halt)).replace("`", ""))
 
-        against = "" if self.is_labelled else ", against the source's own answers"
-        shown = {name: getattr(model.config, name) for name in ("halting", "num_encoder_steps")} | self.config
-        run = {
-            "rows": count(len(self.data[0]), head.row),
-            "updates": state.global_step,
-            "origin": self.origin + against,
-        }
+        shown = self.config | {name: getattr(model.config, name) for name in ("halting", "num_encoder_steps")}
+        origin = self.origin + ("" if self.is_labelled else ", against the source's own answers")
+        run = {"rows": count(len(self.data[0]), head.row), "updates": state.global_step, "origin": origin}
         run |= {"start_from": self.source, "settings": shown | describe(**self.given), "curves": False}
-        scores = {name: value for name, value in results.items() if name in chosen}
-        return results, {CARD: f"{trained_card(self.args.hub_model_id, model, head, scores, run)}\n{summary}\n"}
+        card = trained_card(self.args.hub_model_id, model, head, scores, run, chosen="threshold")
+        return results, {**licence_files(os.path.expanduser(self.source)), CARD: f"{card}\n{summary}\n"}
 
     def _summary(self, results: dict[str, Any], halts: bool) -> str:
-        lost, cut = (self.source_score - score for score in (self.head.merit(results), results["cut_score"]))
-        what = "of its score" if self.is_labelled else "of agreement with it"
-        said = f"It ran at {results['speed']:.1f} times the source's speed, and lost {lost:.3f} {what}."
-        depth, steps = results["cut_depth"], count(results["cut_depth"], "step")
-        if self.config["halting"] == "none":
+        score, depth, steps = self.budget.worth(results), results["cut_depth"], count(results["cut_depth"], "step")
+        source = f"the source scores {results['source_score']:.3f}" if self.is_labelled else "1 is full agreement"
+        said = f"It ran at {results['speed']:.1f} times the source's speed, and scores {score:.3f}, where {source}."
+        if results["speed"] < _WORTHWHILE:
+            return f"{said} That gains next to nothing: keep the source, or allow a larger drop."
+        if not self.halts:
             return f"{said} It is cut to {steps}."
         if not halts:
             return f"{said} A cut model is as good as one that halts, so it is saved with a fixed {steps}."
-        said += f" Cut to {steps}, which is about as quick, it loses {cut:.3f}."
+        said += f" Cut to {steps}, which is about as quick, it scores {results['cut_score']:.3f}."
         advice = f" So a cut model is as good: `--halting none --num-encoder-steps {depth}` distills one."
-        return said + advice * (cut <= lost)
+        return said + advice * (results["cut_score"] >= score)

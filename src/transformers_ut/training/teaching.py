@@ -33,6 +33,7 @@ def lessons(head: Head, rows: Dataset) -> Dataset:
     def encode(texts: list[Any]) -> dict[str, Any]:
         if isinstance(head, Tagger):
             read: list[Any] = [_pieces(head.tokenizer, " ".join(words)) for words in texts]
+            head.notes["cut"] += sum(len(row["labels"]) == head.tokenizer.model_max_length for row in read)
         else:
             read = [row | {"labels": _OWN} for row in head.read(texts) if row]
         return {name: [row[name] for row in read] for name in read[0]}
