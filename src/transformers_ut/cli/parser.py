@@ -233,7 +233,9 @@ def _distill(parser: ArgumentParser) -> None:
     add("source", metavar="SOURCE", help="a fine-tuned BERT, RoBERTa, DistilBERT, MiniLM or ALBERT, or one of ours")
     add("--data", required=True, metavar="FILE", help="texts like those that it will get: one a line, or a table")
     add("--output", required=True, type=folder, metavar="DIR", help="a new or empty folder for the model")
-    about = "the agreement with the source that may be lost, or the score if the data has labels (default: 0.03)"
+    about = (
+        "the agreement with the source that may be lost, or the score if the data has labels (default: 0.05 at most)"
+    )
     add("--max-drop", type=float, metavar="X", help=about)
     add("--validation", metavar="FILE", help="texts to calibrate on (default: up to a quarter of the data)")
     add("--overwrite", action="store_true", help="replace the folder's model")

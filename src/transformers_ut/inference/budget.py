@@ -36,16 +36,18 @@ class Budget:
         return -result[self.metric] if self.metric in LOWER_IS_BETTER else result[self.metric]
 
     def allows(self, results: list[Result]) -> list[bool]:
-        least = self._least(max(map(self.worth, results)))
-        if not any(allowed := [self.worth(result) >= least - 1e-12 for result in results]):
-            drop = least + self.max_drop - max(map(self.worth, results))
-            raise UsageError(f"Even the best setting loses {drop:.4g}, so nothing was changed. Raise `max_drop`.")
+        best = max(map(self.worth, results))
+        if not any(allowed := [self.holds(result, best) for result in results]):
+            raise UsageError(f"Even the best setting loses {self._top(best) - best:.4g}, so nothing was changed.")
         return allowed
 
-    def _least(self, best: float) -> float:
-        if self.baseline is not None:
-            best = -self.baseline if self.metric in LOWER_IS_BETTER else self.baseline
-        return best - self.max_drop
+    def holds(self, result: Result, best: float = math.nan) -> bool:
+        return self._top(best) - self.worth(result) <= self.max_drop + 1e-12
+
+    def _top(self, best: float) -> float:
+        if self.baseline is None:
+            return best
+        return -self.baseline if self.metric in LOWER_IS_BETTER else self.baseline
 
     def choose(self, results: list[Result]) -> Result:
         """The quickest result within the budget. Where the clock cannot tell, the score decides."""
@@ -69,9 +71,8 @@ class Budget:
                 heads[at].notes.clear()
                 scores[at] = self.worth(heads[at].evaluate(sample))
             best = max(scores.values())
-            least = min(self._least(best), best)
             error = math.sqrt(variance / len(sample)) + self._unit(best) / len(sample)
-            kept = [at for at in kept if at == trained or scores[at] >= least - _CLEARLY * error]
+            kept = [at for at in kept if at == trained or best - scores[at] <= self.max_drop + _CLEARLY * error]
             kept = [at for at in kept if heads[at].notes["unfinished"] <= 2 * heads[trained].notes["unfinished"]]
             if left_out := len(scores) - len(kept):
                 logger.info(f"Left out {count(left_out, 'setting')} that clearly failed on {len(sample):,} rows.")

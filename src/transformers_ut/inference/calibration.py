@@ -5,7 +5,9 @@ import json
 import logging
 import math
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from time import perf_counter
@@ -26,7 +28,7 @@ from ..integrations.remote_code import PART_FILES, part_code
 from ..model.parts.registry import is_built_in
 from .batches import by_length
 from .budget import TIE, Budget
-from .evaluation import Result, call_setting, distinct_thresholds, new_head, score, spread
+from .evaluation import THRESHOLDS, Result, call_setting, distinct_thresholds, new_head, score, spread
 from .heads import Head, head_of
 from .loading import head_in, open_to_run
 from .settings import check_parts, split_config
@@ -175,18 +177,31 @@ class _Sweep:
 
     def within(self, budget: Budget) -> list[Result]:
         """The results of the settings that are near the budget, with the choice among them."""
-        hopeful = budget.hopeful(self.heads(self.settings), self.settings.index(self.trained), self.rows)
-        settings = [self.settings[at] for at in hopeful]
-        results = self.scores(settings)
+        if budget.baseline is None:
+            hopeful = budget.hopeful(self.heads(self.settings), self.settings.index(self.trained), self.rows)
+            results = self.scores(settings := [self.settings[at] for at in hopeful])
+        else:
+            settings, results = self._cheapest(budget)
         for result, times in zip(
             results, time_heads(self.heads(settings), self.rows, budget.allows(results)), strict=True
         ):
             result |= {"merit": budget.merit(result), **times}
         chosen, best = (results.index(each) for each in (budget.choose(results), max(results, key=budget.worth)))
-        rivals = {best, settings.index(self.trained)} - {chosen}
+        rivals = {best, settings.index(self.trained)} - {chosen} if budget.baseline is None else set()
         own, *others = self.heads([settings[at] for at in (chosen, *rivals)])
         budget.check(results[best], own, others, self.rows)
         return [result | {"chosen": at == chosen} for at, result in enumerate(results)]
+
+    def _cheapest(self, budget: Budget) -> tuple[list[Settings], list[Result]]:
+        """With no best score to find, bisection gives the lowest threshold and the least fixed depth that will do."""
+        fixed = [each for each in self.settings if each["halting"] == "none"]
+        highest = [each for each in self.settings if each["halting_threshold"]][:1]
+        found = []
+        for ladder in ([each | {"halting_threshold": x} for each in highest for x in THRESHOLDS], fixed):
+            scored = cache(lambda at, ladder=ladder: self.scores([ladder[at]])[0])
+            first = bisect_left(range(len(ladder) - 1), True, key=lambda at, of=scored: budget.holds(of(at)))
+            found += [(ladder[first], scored(first))] if ladder else []
+        return [setting for setting, _ in found], [result for _, result in found]
 
 
 def _length_limit(model: PreTrainedModel, tokenizer: Any, rows: Dataset, options: dict[str, Any]) -> Settings:

@@ -14,8 +14,8 @@ from .heads import Head, head_of
 from .heads.causal import Causal, Chat
 
 Result = dict[str, Any]
-_THRESHOLDS = [0.001, *(hundredths / 100 for hundredths in range(1, 100))]
-_THRESHOLDS += [*(round(1 - digit / 10**places, places) for places in range(3, 7) for digit in (5, 2, 1)), 1.0]
+THRESHOLDS = [0.001, *(hundredths / 100 for hundredths in range(1, 100))]
+THRESHOLDS += [*(round(1 - digit / 10**places, places) for places in range(3, 7) for digit in (5, 2, 1)), 1.0]
 
 
 def generate(
@@ -168,7 +168,7 @@ def distinct_thresholds(
         head = new_head(model, tokenizer, halting_threshold=threshold, **options)
         return math.sqrt(head.evaluate(sample)["mean_steps"])  # a step matters more where there are few
 
-    gap = max((depth(_THRESHOLDS[-1]) - depth(_THRESHOLDS[0])) / 7, 0.02)
+    gap = max((depth(THRESHOLDS[-1]) - depth(THRESHOLDS[0])) / 7, 0.02)
 
     def bisect(span: list[float]) -> list[float]:
         if len(span) == 2 or depth(span[-1]) - depth(span[0]) <= gap:
@@ -176,7 +176,7 @@ def distinct_thresholds(
         return bisect(span[: len(span) // 2 + 1]) + bisect(span[len(span) // 2 :])
 
     kept = [own]
-    for threshold in reversed(bisect(_THRESHOLDS)):  # of two that cost the same, the higher is the safer
+    for threshold in reversed(bisect(THRESHOLDS)):  # of two that cost the same, the higher is the safer
         if all(abs(depth(threshold) - depth(other)) > gap / 2 for other in kept):
             kept.append(threshold)
     return sorted(kept)

@@ -33,7 +33,7 @@ from .runner import run
 from .settings import Arguments, fine_tuning_rate, sort_settings, training_arguments
 from .teaching import TaughtTrainer, lessons
 
-MAX_DROP = 0.03
+_MAX_DROP, _OF_HALTING = 0.05, 0.005  # without a `max_drop`: in all, and from the taught model with all its steps
 _HELD_OUT_SHARE, _MAX_EPOCHS = 0.25, 3
 _WORTHWHILE = 1.1  # times the source's speed
 _HALTING = {"halting": "confidence", "halting_in_training": True, "halting_patience": 1, "halting_dropout": 0.1}
@@ -53,7 +53,7 @@ def distill(
     rows: Dataset,
     output: str | os.PathLike[str],
     *,
-    max_drop: float = MAX_DROP,
+    max_drop: float | None = None,
     validation: Dataset | None = None,
     overwrite: bool = False,
     **settings: Any,
@@ -65,6 +65,7 @@ def distill(
         rows: Texts like those that the model will get, as `read_inputs` gives them.
         max_drop: How much agreement with the source may be lost. If the rows are labelled, as `read_tagged` and
             `read_labelled` give them, it counts in the head's score. The labels serve for nothing else.
+            By default it is 0.005 more than the taught model loses with all its steps, and at most 0.05.
         validation: Rows to calibrate on. By default a quarter of `rows`, up to 500 sentences or 1,000 texts.
         settings: Fields of `Seq2SeqTrainingArguments`, `num_encoder_steps`, and the confidence rule's settings.
             With `halting="none"`, the source is cut to `num_encoder_steps` and taught in the same way.
@@ -99,9 +100,10 @@ def labels_in(rows: Dataset, head: type[Head]) -> set[str]:
 
 class DistillJob:
     def __init__(
-        self, source: str, whole: list[Dataset], output: Path, max_drop: float, settings: dict[str, Any]
+        self, source: str, whole: list[Dataset], output: Path, max_drop: float | None, settings: dict[str, Any]
     ) -> None:
-        self.source, self.output = source, output
+        self.source, self.output, self.max_drop = source, output, max_drop
+        max_drop = _MAX_DROP if max_drop is None else max_drop
         self.head, names = head_to_distill(source)
         self.config, self.given = sort_settings(settings)
         if fixed := self.config.keys() - _FIELDS:
@@ -213,19 +215,11 @@ class DistillJob:
         options: dict[str, Any] = {"batch_size": self.args.per_device_eval_batch_size}
         try:
             if self.halts:  # A cut model has learnt one depth only.
-                calibrate(
-                    saved,
-                    rows,
-                    budget.max_drop,
-                    metric=budget.metric,
-                    baseline=budget.baseline,
-                    device=device,
-                    **options,
-                )
+                self._calibrate(saved, device=device, **options)
             model, tokenizer = open_to_run(saved, {}, device)
             budget.allows([scores := evaluate(model, tokenizer, rows, **options)])
         except UsageError as error:
-            raise UsageError(f"{error} Run again with another `max_drop`: the training is kept.") from error
+            raise UsageError(f"{error} Run again with a larger `max_drop`: the training is kept.") from error
 
         before, after = time_heads([self.source_head, head(model, tokenizer, **options)], rows)
         speed, depth, cut = before["ms_per_row"] / after["ms_per_row"], model.config.num_encoder_steps, scores
@@ -242,6 +236,17 @@ class DistillJob:
         run |= {"start_from": self.source, "settings": shown | describe(**self.given), "curves": False}
         card = trained_card(self.args.hub_model_id, model, head, scores, run, chosen="threshold")
         return results, {**licence_files(os.path.expanduser(self.source)), CARD: f"{card}\n{summary}\n"}
+
+    def _calibrate(self, saved: Path, device: Any, **options: Any) -> None:
+        """Training by itself costs some agreement, in near ties. By default, halting may cost only a little more."""
+        rows, budget = self.data[1], self.budget
+        assert budget.baseline is not None
+        baseline, max_drop = budget.baseline, budget.max_drop
+        if self.max_drop is None:
+            whole = budget.worth(evaluate(*open_to_run(saved, {"halting": "none"}, device), rows, **options))
+            max_drop = max(_OF_HALTING, 4 / len(rows))  # Fewer rows could not show it.
+            baseline = max(min(whole, baseline), baseline - budget.max_drop + max_drop)
+        calibrate(saved, rows, max_drop, metric=budget.metric, baseline=baseline, device=device, **options)
 
     def _summary(self, results: dict[str, Any], halts: bool) -> str:
         score, depth, steps = self.budget.worth(results), results["cut_depth"], count(results["cut_depth"], "step")
