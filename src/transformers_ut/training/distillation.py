@@ -40,7 +40,7 @@ _HALTING = {"halting": "confidence", "halting_in_training": True, "halting_patie
 # For each head: its config fields, how many rows it holds out, its batch size and its updates.
 _RECIPES: dict[type[Head], tuple[dict[str, Any], int, int, int]] = {
     Tagger: ({"halting_neighbours": 1}, 500, 8, 700),
-    Classifier: ({"halted_keys": "last"}, 1000, 16, 600),  # A row halts as a whole, so no token reads a halted one.
+    Classifier: ({"halted_keys": "last"}, 1000, 16, 400),  # A row halts as a whole, so no token reads a halted one.
 }
 _FIELDS = {"halting", "num_encoder_steps", "halting_threshold", "halted_keys", *Confidence.settings}
 _OF_VALIDATING = ("eval_strategy", "eval_steps", "load_best_model_at_end", "metric_for_best_model")

@@ -23,6 +23,7 @@ from .trainer import CheckedTrainer
 # In the place of a label: where its target comes from. A source has seldom been trained on the last two kinds of token.
 # Its answers there are noise, of which no step would ever be sure.
 _OWN, _LATER_PIECE, _SPECIAL = range(3)
+_DRIFT_WEIGHT = 2
 _HEAD_ROWS, _HEAD_EXAMPLES, _HEAD_UPDATES, _HEAD_BATCH = 2048, 8192, 400, 256  # for `fit_head`
 
 
@@ -67,12 +68,26 @@ def targets(probabilities: Tensor, kinds: Tensor, names: list[str]) -> Tensor:
     )
 
 
-def _loss(config: Any, outputs: Any, wanted: Tensor, num_items_in_batch: Any = None) -> Tensor:
+def _loss(config: Any, outputs: Any, taught: tuple[Tensor, Any], num_items_in_batch: Any = None) -> Tensor:
     """A token that has halted keeps its logits at the later steps, and so answers for those too."""
+    wanted, states = taught
     logits = torch.stack(outputs["step_logits"] if config.learns_to_halt else [outputs["logits"]])
     losses = -(F.log_softmax(logits.float(), -1) * wanted).flatten(1).sum(1)
-    shares = step_shares(len(losses), getattr(config, "step_loss_exponent", 0), losses)
-    return (losses * shares).sum() / (wanted.sum() if num_items_in_batch is None else num_items_in_batch)
+    loss = (losses * step_shares(len(losses), getattr(config, "step_loss_exponent", 0), losses)).sum()
+    if config.learns_to_halt:
+        loss = loss + _DRIFT_WEIGHT * _drift(config, outputs, states) * wanted.sum()
+    return loss / (wanted.sum() if num_items_in_batch is None else num_items_in_batch)
+
+
+def _drift(config: Any, outputs: Any, states: tuple[Tensor, ...]) -> Tensor:
+    """How far running tokens are from the teacher's states. Unchecked, the late steps forget what the texts lack."""
+    cap, size, steps = config.num_encoder_steps, config.layers_per_step, outputs["ponder_steps"]
+    own, wanted = (
+        torch.stack(x[config.num_prelude_layers + size :: size][:cap]) for x in (outputs["hidden_states"], states)
+    )
+    errors = (own - wanted).square().mean(-1) / wanted.square().mean(-1).clamp(min=1)
+    runs = steps > torch.arange(cap, device=steps.device)[:, None, None]
+    return ((errors * runs).sum((1, 2)) * step_shares(cap, 2, errors)).sum() / runs[0].sum()
 
 
 class TaughtTrainer(CheckedTrainer):
@@ -119,7 +134,9 @@ class TaughtTrainer(CheckedTrainer):
         return torch.cat(states, 1), torch.cat(answers)
 
     def one_pass(self, model: Any, inputs: dict[str, Any], **kwargs: Any) -> tuple[Tensor, Any]:
-        kinds = inputs.pop("labels")
+        kinds, inputs["output_hidden_states"] = inputs.pop("labels"), self.halts
         with torch.no_grad():
-            wanted = targets(self.teacher(**inputs).logits.softmax(-1), kinds, names_of(self.teacher.config))
-        return super().one_pass(model, inputs | {"labels": wanted, "output_steps": self.halts}, **kwargs)
+            taught = self.teacher(**inputs)
+        wanted = targets(taught.logits.softmax(-1), kinds, names_of(self.teacher.config))
+        inputs |= {"labels": (wanted, taught.hidden_states), "output_steps": self.halts}
+        return super().one_pass(model, inputs, **kwargs)
