@@ -26,6 +26,7 @@ class Budget:
     metric: str | None  # Without one, it counts in the merit by which training keeps its best checkpoint.
     merit: Callable[[Result], float]
     baseline: float | None = None  # The score that the drop counts from, if not the best setting's.
+    least_threshold: float = 0.0  # of those that are tried against a baseline
 
     def worth(self, result: Result) -> float:
         """The score, with the sign that makes more better."""

@@ -49,6 +49,7 @@ def calibrate(
     *,
     metric: str | None = None,
     baseline: float | None = None,
+    least_threshold: float = 0.0,
     batch_size: int = 32,
     device: Any = None,
     trust_remote_code: bool = False,
@@ -61,6 +62,7 @@ def calibrate(
         metric: One of the scores that `evaluate` gives. By default it is the merit by which `train` keeps its best
             checkpoint: the first score, plus chrF / 100 for a text-to-text model.
         baseline: The score to count the drop from, such as another model's, in place of the best setting's.
+        least_threshold: With a `baseline`, the lowest threshold to try.
         options: Config fields, such as `halting="kl"`, which are saved too; or keywords for `generate`, which are not.
 
     Returns:
@@ -73,6 +75,8 @@ def calibrate(
     """
     if not 0 < max_drop < math.inf:
         raise UsageError(f"`max_drop` must be a number above 0, got {max_drop}.")
+    if least_threshold and baseline is None:
+        raise UsageError("`least_threshold` has no effect without a `baseline`.")
     if not (folder := Path(folder).expanduser()).is_dir():
         raise UsageError(f"{folder} is no folder. Calibration changes a model's files, so download it first.")
     if metric not in (None, *(head := head_in(folder)).scores):
@@ -96,7 +100,7 @@ def calibrate(
         other = with_rule(model, asked.halting, **options)
         calls |= {name: getattr(asked, name) for name in (*head.depths(), "halting_threshold")}
 
-        budget = Budget(max_drop, metric, head.merit, baseline)
+        budget = Budget(max_drop, metric, head.merit, baseline, least_threshold)
         results = _Sweep(model, other, tokenizer, rows, {"batch_size": batch_size} | calls).within(budget)
         chosen, best = next(result for result in results if result["chosen"]), max(map(budget.worth, results))
         setting = {name: chosen[name] for name in ("halting", *CALL_SETTINGS) if chosen.get(name) is not None}
@@ -196,8 +200,8 @@ class _Sweep:
         """With no best score to find, bisection gives the lowest threshold and the least fixed depth that will do."""
         fixed = [each for each in self.settings if each["halting"] == "none"]
         highest = [each for each in self.settings if each["halting_threshold"]][:1]
-        found = []
-        for ladder in ([each | {"halting_threshold": x} for each in highest for x in THRESHOLDS], fixed):
+        found, thresholds = [], [each for each in THRESHOLDS if each >= budget.least_threshold]
+        for ladder in ([each | {"halting_threshold": x} for each in highest for x in thresholds], fixed):
             scored = cache(lambda at, ladder=ladder: self.scores([ladder[at]])[0])
             first = bisect_left(range(len(ladder) - 1), True, key=lambda at, of=scored: budget.holds(of(at)))
             found += [(ladder[first], scored(first))] if ladder else []

@@ -238,12 +238,17 @@ class DistillJob:
         return results, {**licence_files(os.path.expanduser(self.source)), CARD: f"{card}\n{summary}\n"}
 
     def _calibrate(self, saved: Path, device: Any, **options: Any) -> None:
-        """Training by itself costs some agreement, in near ties. By default, halting may cost only a little more."""
+        """Training by itself costs some agreement, in near ties. By default, halting may cost only a little more.
+
+        Nor does the threshold then fall below that of training. On texts that the source knows, any looks harmless.
+        """
         rows, budget = self.data[1], self.budget
         assert budget.baseline is not None
         baseline, max_drop = budget.baseline, budget.max_drop
         if self.max_drop is None:
-            whole = budget.worth(evaluate(*open_to_run(saved, {"halting": "none"}, device), rows, **options))
+            model, tokenizer = open_to_run(saved, {}, device)
+            whole = budget.worth(evaluate(with_rule(model, "none"), tokenizer, rows, **options))
+            options["least_threshold"] = model.config.halting_threshold
             max_drop = max(_OF_HALTING, 4 / len(rows))  # Fewer rows could not show it.
             baseline = max(min(whole, baseline), baseline - budget.max_drop + max_drop)
         calibrate(saved, rows, max_drop, metric=budget.metric, baseline=baseline, device=device, **options)

@@ -85,7 +85,9 @@ def _drift(config: Any, outputs: Any, states: tuple[Tensor, ...]) -> Tensor:
     own, wanted = (
         torch.stack(x[config.num_prelude_layers + size :: size][:cap]) for x in (outputs["hidden_states"], states)
     )
-    errors = (own - wanted).square().mean(-1) / wanted.square().mean(-1).clamp(min=1)
+    if config.norm_position != "post":  # Nothing else bounds these states.
+        own, wanted = (F.layer_norm(x, x.shape[-1:]) for x in (own, wanted))
+    errors = (own - wanted).square().mean(-1)
     runs = steps > torch.arange(cap, device=steps.device)[:, None, None]
     return ((errors * runs).sum((1, 2)) * step_shares(cap, 2, errors)).sum() / runs[0].sum()
 
