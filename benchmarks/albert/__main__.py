@@ -1,4 +1,4 @@
-"""Fine-tunes ALBERT with halting, as docs/albert.md does, and stock ALBERT for as long. Then it scores and times them.
+"""Fine-tunes ALBERT with halting, as docs/distilling.md does, and stock ALBERT for as long. Then it compares them.
 
 One stock model has all its steps, and the other the fewest that take as long as halting does in batches of 32.
 Run it on an idle machine. The same command keeps the finished models, and repeats the timed runs.

@@ -193,7 +193,7 @@ def _traced(graph: Graph, loops: bool) -> Any:
     axes = {name: axes for name, (_, axes) in inputs.items()}
     free = {name: dict.fromkeys(each, torch.export.Dim.DYNAMIC) for name, each in axes.items()}
     layers = count(sum(isinstance(module, Layer) for module in graph.modules()), "layer")
-    with progress(f"Tracing {graph.file}. The model has {layers}, and each takes a few seconds"), _quietly():
+    with progress(f"Tracing {graph.file}. The model has {layers}, and each takes several seconds"), _quietly():
         # Traced here, because the exporter would fall back on strict mode, which loses the writes to the cache.
         program = torch.export.export(graph.eval(), (examples,), dynamic_shapes=(free,), strict=False)
     with progress("Translating it to ONNX, which takes as long again"), _quietly():
