@@ -232,7 +232,7 @@ def test_warming_up_and_a_slow_spell_do_not_count(monkeypatch):
     monkeypatch.setattr(type(heads[0]), "run", run)
     monkeypatch.setattr(calibration, "_ENOUGH_SECONDS", 1000)
     monkeypatch.setattr(calibration, "perf_counter", lambda: clock[0])
-    times = calibration._time(heads, Dataset.from_dict(LABELLED))
+    times = calibration.time_heads(heads, Dataset.from_dict(LABELLED))
     assert [each["ms_per_row"] for each in times] == pytest.approx([1000 / 3, 2000 / 3, 1000], rel=0.05)
     assert all(each["ms_noise"] <= 0.05 * each["ms_per_row"] for each in times)
 
@@ -323,7 +323,7 @@ def test_a_file_of_the_users_is_not_replaced(tmp_path, pick):
 
 def test_fixed_depths_share_the_weights():
     model = tiny.model(CLASSIFIER, **LABELS).to(torch.bfloat16)
-    fixed = calibration._with_rule(model, "none")
+    fixed = calibration.with_rule(model, "none")
     kept = {weight.data_ptr() for name, weight in model.named_parameters() if "halting" not in name}
     assert {weight.data_ptr() for weight in fixed.parameters()} == kept
 

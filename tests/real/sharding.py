@@ -31,7 +31,11 @@ CASES = {
 }
 CASES["seq2seq-confidence"] = SEQ2SEQ, RULES["confidence"] | {"tie_word_embeddings": False}
 CASES["seq2seq-length"] = SEQ2SEQ, {"halting": "input_length", "num_decoder_steps": 1, "transition": "sepconv"}
-CASES["causal-blocks"] = CAUSAL, {"num_blocks": 3, "halting_threshold": 0.6}
+# At first only one rank needs the last block, and later none does.
+CASES["causal-blocks"] = (
+    CAUSAL,
+    {"num_blocks": 3, "layers_per_step": 2, "halted_keys": "projected", "halting_threshold": 0.3},
+)
 CASES["llama"] = LlamaForCausalLM, {}
 WRAPPING = {
     "fsdp-by-layer": {"auto_wrap_policy": "transformer_based_wrap"},

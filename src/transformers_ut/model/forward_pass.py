@@ -40,20 +40,11 @@ class Pass(NamedTuple):
     coda: Block
     coda_in_loop: Block | None  # if the halting rule reads the head through the coda
     head: Head | None
+    is_cached: bool
     # What comes out:
     has_labels: bool
     recorder: Recorder
     graph_block: int = 0  # In a graph's loop, where a step's number is a tensor: the block that is being traced.
-
-    @property
-    def is_cached(self) -> bool:
-        return bool(self.blocks[0].caches)
-
-    def block_after(self, steps: Any) -> tuple[Block, Any]:
-        """The block that runs after so many steps, and which of its turns that is."""
-        if (count := len(self.blocks)) == 1:
-            return self.blocks[0], steps + 1
-        return self.blocks[self.graph_block if isinstance(steps, Tensor) else steps % count], steps // count + 1
 
 
 def new_pass(
@@ -104,6 +95,7 @@ def new_pass(
         coda=coda,
         coda_in_loop=coda_in_loop if coda.layers and recurrence.is_last and decides and reads_coda(config) else None,
         head=head,
+        is_cached=bool(blocks[0].caches),
         has_labels=has_labels,
         recorder=recorder,
     )
@@ -130,13 +122,13 @@ def _blocks(
         recorder if recorder.attentions or recorder.hidden_states else None,
     )
     coda_slot, starts = looped + cap * size, range(looped, coda, size)
-
-    def block(start: int, stop: int, slot: int, stride: int = 1) -> Block:
-        return Block(layers[start:stop], tuple(sources[start:stop]), caches[start:stop], slot, watcher, stride)
-
-    return (
-        block(0, looped, 0),
-        [block(start, start + size, start, len(starts)) for start in starts],
-        block(coda, end, coda_slot),
-        Block(layers[coda:], tuple(sources[coda:]), caches[end:], coda_slot + end - coda, None),
-    )
+    spans = [
+        (0, looped, 0, 1),
+        *((start, start + size, start, len(starts)) for start in starts),
+        (coda, end, coda_slot, 1),
+    ]
+    prelude, *blocks, last = [
+        Block(layers[start:stop], tuple(sources[start:stop]), caches[start:stop], slot, watcher, stride)
+        for start, stop, slot, stride in spans
+    ]
+    return prelude, blocks, last, last._replace(caches=caches[end:], first_slot=coda_slot + end - coda, recorder=None)

@@ -105,8 +105,11 @@ class Recurrence(nn.Module):
     def advance(self, loop: LoopState, context: Pass) -> tuple[LoopState, Verdict]:
         """Runs the block, asks the halting rule, and adds to the weighted sum."""
         before = self._step_input(loop.state, loop.running.tokens, loop, context)
-        block, turn = context.block_after(loop.number)
-        state, key_values = block(before, loop.running, self._shown_to(block, loop, loop.running.tokens, context), turn)
+        block, turns, shown = context.blocks[0], loop.number, loop.key_values
+        if (count := len(context.blocks)) > 1:
+            block = context.blocks[context.graph_block if isinstance(turns, Tensor) else turns % count]
+            turns, shown = turns // count, self._shown_to(block, loop, loop.running.tokens, context)
+        state, key_values = block(before, loop.running, shown, turns + 1)
         if self.norm_between_steps:
             state = self.final_norm(state)
         loop = loop._replace(number=loop.number + 1, state=state, key_values=key_values)

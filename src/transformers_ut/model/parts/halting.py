@@ -309,7 +309,8 @@ class Confidence(HaltingRule):
     def idle_settings(cls, config: UniversalTransformerConfig) -> dict[str, str]:
         read = config.halting_in_training or config.halting_dropout == 0
         idle = {} if read else {"halting_dropout": "without `halting_in_training`"}
-        idle |= {"halting_neighbours": "with `halting_whole_rows`"} if config.halting_whole_rows else {}
+        if config.halting_whole_rows and config.halting_neighbours:
+            idle["halting_neighbours"] = "with `halting_whole_rows`"
         return super().idle_settings(config) | idle
 
     def start(self, state: Tensor) -> Memory:
