@@ -18,7 +18,7 @@ from .configuration_universal_transformer import UniversalTransformerConfig, che
 from .errors import UsageError
 from .integrations.attention import attention_function
 from .integrations.compat import slice_logits_to_keep, warns_of_old_cache_name
-from .integrations.distributed import is_sharded, on_all_ranks, refuse_redrawn_dropout, sharded_pass
+from .integrations.distributed import is_sharded, on_all_ranks, refuse_redrawn_dropout, sharded_pass, shards_gradients
 from .integrations.generation import UniversalTransformerGenerationMixin
 from .integrations.graph_loop import loop_in_graph
 from .integrations.onednn import cpu_kernels
@@ -279,7 +279,7 @@ class Stack(nn.Module):
         if "attention" not in asked:
             asked["attention"] = attention_function(config._attn_implementation, embeddings.is_cpu, recorder.attentions)
         run_loop = loop_in_graph if torch.compiler.is_compiling() else None
-        if is_sharded(self.recurrence):
+        if is_sharded(self.recurrence) or (config.num_blocks > 1 and shards_gradients(self.recurrence)):
             asked |= sharded_pass(self.recurrence, asked["cap"], embeddings.device)
         fields = self.recurrence(embeddings, metadata, run_loop, recorder=recorder, **asked)
         return fields | {"metadata": metadata}

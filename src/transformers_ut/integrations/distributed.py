@@ -26,6 +26,13 @@ def is_sharded(module: nn.Module) -> bool:
     return hasattr(module, "_is_fsdp_managed_module") or hasattr(next(module.parameters(), None), "ds_id")
 
 
+def shards_gradients(loop: nn.Module) -> bool:
+    """ZeRO-2 reduces gradients in the order in which they arrive, which is alike only if ranks run the same blocks."""
+    if not (loop.training and dist.is_available() and dist.is_initialized()):
+        return False
+    return any(hasattr(weight, "_hp_mapping") for weight in loop.parameters())
+
+
 def class_of(module: object) -> type:
     """The class as it was written. FSDP gives each of its units a subclass."""
     mixin, *others = type(module).__bases__
