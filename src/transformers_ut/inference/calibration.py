@@ -200,11 +200,16 @@ class _Sweep:
         """With no best score to find, bisection gives the lowest threshold and the least fixed depth that will do."""
         fixed = [each for each in self.settings if each["halting"] == "none"]
         highest = [each for each in self.settings if each["halting_threshold"]][:1]
-        found, thresholds = [], [each for each in THRESHOLDS if each >= budget.least_threshold]
-        for ladder in ([each | {"halting_threshold": x} for each in highest for x in thresholds], fixed):
-            scored = cache(lambda at, ladder=ladder: self.scores([ladder[at]])[0])
-            first = bisect_left(range(len(ladder) - 1), True, key=lambda at, of=scored: budget.holds(of(at)))
-            found += [(ladder[first], scored(first))] if ladder else []
+        adaptive = [
+            each | {"halting_threshold": x} for each in highest for x in THRESHOLDS if x >= budget.least_threshold
+        ]
+
+        def first_to_hold(ladder: list[Settings]) -> tuple[Settings, Result]:
+            scored = cache(lambda at: self.scores([ladder[at]])[0])
+            first = bisect_left(range(len(ladder) - 1), True, key=lambda at: budget.holds(scored(at)))
+            return ladder[first], scored(first)
+
+        found = [first_to_hold(ladder) for ladder in (adaptive, fixed) if ladder]
         return [setting for setting, _ in found], [result for _, result in found]
 
 
