@@ -143,6 +143,21 @@ def test_all_texts_are_taken_from_a_file_without_true_labels(kind, name, lines, 
     assert (tmp_path / "out/LICENSE").read_text() == "Some terms"
 
 
+def test_by_default_a_model_that_training_has_spoilt_is_refused_with_its_true_loss(tmp_path, monkeypatch):
+    source(tmp_path / "source", "BertForTokenClassification", TAGS)
+    monkeypatch.setattr("transformers_ut.training.distillation.evaluate", lambda *_, **__: {"entity_f1": 0.93})
+    rows = Dataset.from_dict({"words": list(map(str.split, texts(280)))})
+    with pytest.raises(ValueError, match=r"Even the best setting loses 0\.07,"):
+        distill(tmp_path / "source", rows, tmp_path / "out", max_steps=1)
+
+
+def test_by_default_the_threshold_stays_as_high_as_in_training(tmp_path):
+    source(tmp_path / "source", "BertForSequenceClassification", CLASSES)
+    results = distill(tmp_path / "source", Dataset.from_dict({"source": texts(600)}), tmp_path / "out", max_steps=20)
+    config = load_model(tmp_path / "out")[0].config
+    assert results["f1"] >= 0.95 and (config.halting == "none" or config.halting_threshold >= 0.99)
+
+
 def test_a_lost_rare_class_is_no_agreement(tmp_path):
     source(tmp_path / "source", "BertForSequenceClassification", CLASSES)
     job = DistillJob(str(tmp_path / "source"), [Dataset.from_dict({"source": texts(500)})], tmp_path, 0.03, {})

@@ -247,10 +247,11 @@ class DistillJob:
         baseline, max_drop = budget.baseline, budget.max_drop
         if self.max_drop is None:
             model, tokenizer = open_to_run(saved, {}, device)
-            whole = budget.worth(evaluate(with_rule(model, "none"), tokenizer, rows, **options))
+            whole = evaluate(with_rule(model, "none"), tokenizer, rows, **options)
+            budget.allows([whole])  # Here, so that a refusal counts from the source.
             options["least_threshold"] = model.config.halting_threshold
             max_drop = max(_OF_HALTING, 4 / len(rows))  # Fewer rows could not show it.
-            baseline = max(min(whole, baseline), baseline - budget.max_drop + max_drop)
+            baseline = max(min(budget.worth(whole), baseline), baseline - budget.max_drop + max_drop)
         calibrate(saved, rows, max_drop, metric=budget.metric, baseline=baseline, device=device, **options)
 
     def _summary(self, results: dict[str, Any], halts: bool) -> str:
