@@ -103,13 +103,13 @@ def test_pairs_reach_the_teacher_as_pairs(tmp_path, command, monkeypatch):  # no
     (data := tmp_path / "pairs.csv").write_text(
         "\n".join(["premise,hypothesis", *map("{},{}".format, texts(80), texts(80, 1))])
     )
-    types, one_pass = [], teaching.TaughtTrainer.one_pass
+    types, one_pass = [], teaching.DistillationTrainer.one_pass
 
     def watched(self, model, inputs, **kwargs):
         types.append(inputs["token_type_ids"].any(1).all())
         return one_pass(self, model, inputs, **kwargs)
 
-    monkeypatch.setattr(teaching.TaughtTrainer, "one_pass", watched)
+    monkeypatch.setattr(teaching.DistillationTrainer, "one_pass", watched)
     flags = ["--output", tmp_path / "out", "--max-drop", 0.4, "--max-steps", 2]
     run = command("distill", tmp_path / "source", "--data", data, *flags)
     assert run.status == 0, run.err
@@ -194,7 +194,7 @@ def test_a_refused_calibration_keeps_the_training(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"Even the best setting loses .* the training is kept"):
         distill(*call, **cut | {"max_drop": 0.05})
     assert not (tmp_path / "out/model.safetensors").exists()
-    monkeypatch.setattr(teaching.TaughtTrainer, "training_step", None)
+    monkeypatch.setattr(teaching.DistillationTrainer, "training_step", None)
     assert distill(*call, **cut | {"max_drop": 0.45})["entity_f1"] >= 0.55
 
 

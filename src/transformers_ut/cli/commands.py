@@ -166,8 +166,8 @@ def distill(args: Namespace) -> None:
     from ..training.distillation import distill, head_to_distill
 
     head, labels = head_to_distill(args.source)
-    rows = _lessons(args, args.data, head, labels)
-    validation = args.validation and _lessons(args, args.validation, head, labels)
+    rows = _read_to_distill(args, args.data, head, labels)
+    validation = args.validation and _read_to_distill(args, args.validation, head, labels)
     with _resumable():
         options = _given(args, "max_drop", "overwrite") | _settings(args, "rows")
         results = distill(args.source, rows, args.output, validation=validation, **options)
@@ -175,7 +175,7 @@ def distill(args: Namespace) -> None:
         _write(score_table(results))
 
 
-def _lessons(args: Namespace, file: str, head: Any, labels: list[str]) -> Any:
+def _read_to_distill(args: Namespace, file: str, head: Any, labels: list[str]) -> Any:
     """The file's texts, with its labels if they are the model's. In plain text, what follows a comma is no label."""
     from .. import data
     from ..training.distillation import labels_in

@@ -104,9 +104,10 @@ def calibrate(
         results = _Sweep(model, other, tokenizer, rows, {"batch_size": batch_size} | calls).within(budget)
         chosen, best = next(result for result in results if result["chosen"]), max(map(budget.worth, results))
         setting = {name: chosen[name] for name in ("halting", *CALL_SETTINGS) if chosen.get(name) is not None}
+        rival = f"the best setting's {abs(best):.4g}" if baseline is None else f"the baseline {baseline:.4g}"
         note = (
             f"Calibrated to {code_span(json.dumps(setting))}, where {metric or 'the score'} was "
-            f"{abs(budget.worth(chosen)):.4g} on {count(len(rows), 'row')}, and the best setting's {abs(best):.4g}."
+            f"{abs(budget.worth(chosen)):.4g} on {count(len(rows), 'row')}, and {rival}."
         )
         publishing.rewrite(folder, _files(folder, trained, _changed(start, setting), note))
     logger.info(note.replace("`", ""))

@@ -31,7 +31,7 @@ from .models import own_weights
 from .rows import split
 from .runner import run
 from .settings import Arguments, fine_tuning_rate, sort_settings, training_arguments
-from .teaching import TaughtTrainer, lessons
+from .teaching import DistillationTrainer, encode_texts
 
 _MAX_DROP, _OF_HALTING = 0.05, 0.005  # without a `max_drop`: in all, and from the taught model with all its steps
 _HELD_OUT_SHARE, _MAX_EPOCHS = 0.25, 3
@@ -171,11 +171,11 @@ class DistillJob:
         weights = teacher.state_dict()
         return build(type(teacher), config, {name: weights[name].clone() for name in blank(type(teacher), config)})
 
-    def trainer(self, model: PreTrainedModel, checkpoint: Path | None) -> TaughtTrainer:
+    def trainer(self, model: PreTrainedModel, checkpoint: Path | None) -> DistillationTrainer:
         self.args = args = self._arguments(learning_rate=fine_tuning_rate(model.config.hidden_size))
         self.source_head = head = self.head(self.teacher, self.tokenizer, args.per_device_eval_batch_size)
         head.tokenizer.padding_side = "right"  # of its own copy
-        training = lessons(head, self.data[0])
+        training = encode_texts(head, self.data[0])
         self._ask_the_source()
         head.warn()
         seen = args.updates * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -185,7 +185,9 @@ class DistillJob:
             f"{'their labels' if self.is_labelled else 'agreement with the source'}."
         )
         parts = {"train_dataset": training, "eval_dataset": training.take(1), "processing_class": self.tokenizer}
-        trainer = TaughtTrainer(model, args, self.teacher, data_collator=head.collator(head.tokenizer, model), **parts)
+        trainer = DistillationTrainer(
+            model, args, self.teacher, data_collator=head.collator(head.tokenizer, model), **parts
+        )
         if checkpoint is None:
             trainer.fit_head()
         return trainer

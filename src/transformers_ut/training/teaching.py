@@ -27,7 +27,7 @@ _DRIFT_WEIGHT = 2
 _HEAD_ROWS, _HEAD_EXAMPLES, _HEAD_UPDATES, _HEAD_BATCH = 2048, 8192, 400, 256  # for `fit_head`
 
 
-def lessons(head: Head, rows: Dataset) -> Dataset:
+def encode_texts(head: Head, rows: Dataset) -> Dataset:
     """The token ids of the texts. Their `labels` hold no answers, as the teacher gives those batch by batch."""
     column = "pair" if "pair" in rows.column_names else head.columns[0]
 
@@ -92,7 +92,7 @@ def _drift(config: Any, outputs: Any, states: tuple[Tensor, ...]) -> Tensor:
     return ((errors * runs).sum((1, 2)) * step_shares(cap, 2, errors)).sum() / runs[0].sum()
 
 
-class TaughtTrainer(CheckedTrainer):
+class DistillationTrainer(CheckedTrainer):
     def __init__(self, model: PreTrainedModel, args: Arguments, teacher: PreTrainedModel, **data: Any) -> None:
         self.teacher, self.halts = teacher, model.config.learns_to_halt
         model.get_input_embeddings().requires_grad_(False)  # The texts hold few of the words.
