@@ -46,9 +46,9 @@ class Stack:
         prefix = f"{name}.recurrence."
         self.weights = {key.split(prefix)[1]: value for key, value in model.named_parameters() if prefix in key}
         self.cap, self.rule = getattr(self.config, f"num_{name}_steps"), self.config.halting
-        if self.rule in (("input_length",) if self.causal else ("confidence", "kl", "gate")):
+        if self.rule in (("input_length",) if self.causal else ("confidence", "stable", "kl", "gate")):
             self.rule = "none"
-        self.head = model.lm_head.weight if self.rule in ("confidence", "kl") else None
+        self.head = model.lm_head.weight if self.rule in ("confidence", "stable", "kl") else None
         self.measures = []  # All that was compared with the threshold.
 
     def linear(self, name, x):
@@ -111,6 +111,14 @@ class Stack:
         rows = ((cells[:, None] == cells) * 2 ** torch.arange(cells.shape[1])).sum(-1)
         return 10 * self.weights["coordinates.position.table.weight"][rows].permute(2, 0, 1)
 
+    def neighbours(self):
+        table, columns = self.weights["coordinates.position.table.weight"], self.config.grid_shape[1]
+        cells = [divmod(position, columns) for position in self.positions.tolist()]
+        ways = {(down, across): 10 * table[3 * down + across + 4] for down in (-1, 0, 1) for across in (-1, 0, 1)}
+        hidden = torch.full(table.shape[1:], -math.inf)
+        rows = [torch.stack([ways.get((r - row, c - column), hidden) for r, c in cells]) for row, column in cells]
+        return torch.stack(rows).permute(2, 0, 1)
+
     def project(self, name, part, x):
         """(length, heads * size)"""
         x = self.linear(f"{name}.{part}_proj", x)
@@ -137,11 +145,14 @@ class Stack:
             scores = scores + self.weights["coordinates.relative.table.weight"][buckets].permute(2, 0, 1)
         if own and self.config.position_embedding == "grid":
             scores = scores + self.grid()
+        if own and self.config.position_embedding == "neighbours":
+            scores = scores + self.neighbours()
         if own and self.causal:
             scores = scores + torch.full((length, length), -math.inf).triu(1)
         weights = scores.softmax(-1)
         if self.config.position_embedding == "aligned":
             scores = scores + torch.stack([self.aligned(head, own) for head in range(heads)])
+        if self.config.position_embedding in ("aligned", "neighbours"):
             weights = F.pad(scores, (0, 1)).softmax(-1)[..., :-1]
         return self.linear(f"{name}.out_proj", (weights @ v).transpose(0, 1).flatten(1))
 
@@ -280,7 +291,9 @@ class Stack:
                 weight, total = torch.where(halts, 1 - total, p), total + p
             elif step == cap:
                 pass
-            elif self.rule == "confidence":
+            elif self.rule in ("confidence", "stable"):
+                if self.rule == "stable" and step > 1:
+                    total = total * (earlier.argmax(1) == distribution.argmax(1))[:, None]
                 total = torch.where(self.passes(distribution.amax(-1, keepdim=True), running), total + 1, 0)
                 halts = running & (total >= self.config.halting_patience)
             elif self.rule == "gate":

@@ -21,6 +21,15 @@ MODELS = {
         {"num_blocks": 3, "embedding_norm": True, "halting": "confidence", "halting_threshold": 0.6}
         | {"halting_neighbours": 1, "halting_patience": 1},
     ),
+    "neighbours": (
+        ut.UniversalTransformerForTokenClassification,
+        {
+            "position_embedding": "neighbours",
+            "input_injection": "answer",
+            "halting": "stable",
+            "halting_threshold": 0.6,
+        },
+    ),
     "pooler": (ut.UniversalTransformerForSequenceClassification, {"pooling": "first", "pooler_act": "relu"}),
 }
 

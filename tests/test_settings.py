@@ -49,6 +49,7 @@ OF_HALTING = [name for name in VALUES if name.startswith(("halt", "ponder", "ste
 OF_POSITIONS = ["sinusoid_base", "max_position_offset", "position_restart_token_id", "rotary_scaling", "grid_shape"]
 OF_ATTENTION = ["num_key_value_heads", "head_size", "qk_norm", "qk_bias", "attention_dropout", "halted_keys"]
 NEEDS = {"grid": {"grid_shape": [7, 2]}, "confidence": {"halting_threshold": 0.6}, "kl": {"halting_threshold": 0.97}}
+NEEDS |= {"neighbours": NEEDS["grid"], "stable": NEEDS["confidence"]}
 NEEDS |= {"converged": {"halting_threshold": 0.45}, "gate": {"halting_threshold": 0.9}}
 
 

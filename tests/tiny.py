@@ -24,8 +24,8 @@ def quietly():
 def config(**settings):
     shape = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
     loop = {"num_encoder_steps": 5, "num_decoder_steps": 5, "dropout": 0.0, "ponder_weight": 0.1}
-    if settings.get("position_embedding") == "grid":
-        shape["grid_shape"] = [2, 3, 2]
+    if (kind := settings.get("position_embedding")) in ("grid", "neighbours"):
+        shape["grid_shape"] = [2, 3, 2] if kind == "grid" else [4, 3]
     with quietly():
         return UniversalTransformerConfig(**{**shape, **loop, **settings})
 

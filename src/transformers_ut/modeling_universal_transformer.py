@@ -56,6 +56,7 @@ from .model.validation import (
     MaskValues,
     can_read,
     check_call_threshold,
+    check_filled,
     check_grid,
     check_initial_step,
     check_keywords,
@@ -737,6 +738,12 @@ class UniversalTransformerForTokenClassification(_EncoderWithHead):
 
     def logits_of(self, states: Tensor, tokens: Tokens) -> Tensor:
         return self.classifier(self.drop(states))
+
+    def _run(self, kind: type, labels: Tensor | None, logits_to_keep: int | Tensor = 0, **inputs: Any) -> Any:
+        fields = vars(self.config)
+        if "grid_shape" in fields and fields.get("finetuning_task") == "symbols" and inputs["position_ids"] is None:
+            check_filled(self.config, inputs["input_ids"], inputs["attention_mask"])
+        return super()._run(kind, labels, **inputs)
 
     def _targets(self, labels: Tensor, is_token: Tensor) -> Tensor:
         inspect_inputs(Ids("labels", labels, "num_labels", self.config.num_labels, ignored=True))

@@ -23,7 +23,7 @@ class Case:
         self.targets = tiny.rows(*targets, seed=seed + 1)
         self.act = self.model.config.learns_to_halt
         self.encoder_halts = (
-            self.act and bool(sources) and self.model.config.halting not in ("confidence", "kl", "gate")
+            self.act and bool(sources) and self.model.config.halting not in ("confidence", "stable", "kl", "gate")
         )
         # A first state for each token of the vocabulary, so that every cut of the rows finds its own.
         self.states = (
@@ -45,7 +45,7 @@ class Case:
     def try_weights(self, seed):
         """Whether tokens halt at three steps or more in each stack, and rounding decides no halt and no ReLU."""
         tiny.scramble(self.model, seed)
-        if self.model.config.halting in ("confidence", "converged", "kl"):  # Random weights never settle.
+        if self.model.config.halting in ("confidence", "stable", "converged", "kl"):  # Random weights never settle.
             self.model.config.halting_threshold = 1
             measures = sorted(measure for row in self.reference() for measure in row.measures)
             middle = len(measures) // 2
@@ -137,7 +137,7 @@ def equals_the_plain_loop(case):
 
     close(output.logits[mask == 1], torch.cat([row.logits for row in case.expected]))
     if case.model.config.halting not in ("basic", "accumulated"):  # Their states go on until the row has halted.
-        close(output.final_state[mask == 1], torch.cat([row.final_state for row in case.expected]))
+        close(output.final_state[mask == 1][:, :16], torch.cat([row.final_state for row in case.expected]))
     assert torch.equal(steps[mask == 1], torch.cat([row.steps[-1] for row in case.expected]))
     assert not case.sources or torch.equal(encoder_steps, torch.cat([row.steps[0] for row in case.expected]))
     if case.act:

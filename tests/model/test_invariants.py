@@ -79,7 +79,7 @@ def test_a_combination(options):
 MORE_OPTIONS = {
     "decoder_only": [False, True],
     "halting": [*OPTIONS["halting"], "confidence", "gate", "converged", "kl"],
-    "position_embedding": [*OPTIONS["position_embedding"], "aligned", "learned", "grid"],
+    "position_embedding": [*OPTIONS["position_embedding"], "aligned", "learned", "grid", "neighbours"],
     "transition": OPTIONS["transition"],
     "norm_position": [*OPTIONS["norm_position"], "sandwich", "pre_post", "output"],
     "step_embedding": OPTIONS["step_embedding"],
@@ -190,6 +190,7 @@ OF_PARTS = [
     {"halting": "act", "halting_bias": 0.5},
     {"halting": "confidence", "halting_patience": 1, "step_loss_exponent": 2},
     {"halting": "confidence", "halting_patience": 3, "halting_in_training": True, "halting_dropout": 0.5},
+    {"halting": "stable"},
     {"position_embedding": "rotary", "rotary_scaling": LLAMA3},
     {"position_embedding": "learned", "max_position_embeddings": 6},
     {"position_embedding": "grid", "grid_shape": [3, 2]},

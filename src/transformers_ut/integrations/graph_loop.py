@@ -18,7 +18,7 @@ from ..model.validation import is_exporting
 HAS_LOOPS = torch.__version__ >= "2.13"  # Before that, a loop's body could not write to the cache.
 
 Carried = dict[str, Any]  # "runs" says which tokens do, and "loop" holds fields of the `LoopState`.
-_PER_TOKEN = ("state", "memory", "output")
+_PER_TOKEN = ("state", "memory", "injection_memory", "output")
 _FIELDS = ("number", "key_values", "coda_key_values", *_PER_TOKEN)
 
 
@@ -163,7 +163,7 @@ def loop_in_graph(recurrence: Any, loop: Any, context: Any) -> Any:
     if is_exporting() and carried["loop"]["memory"].keys() == first.memory.keys():
         # If only the shapes are used, the graph drops that step, and a runtime holds the block's weights once.
         blank = tree_map(lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), carried)
-        carried = _copied(blank | start | {"loop": blank["loop"] | _given(first, "state", "memory")})
+        carried = _copied(blank | start | {"loop": blank["loop"] | _given(first, *_PER_TOKEN)})
 
     body = step if blocks == 1 else in_turn
     if context.cap <= blocks:

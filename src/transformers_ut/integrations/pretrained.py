@@ -123,6 +123,8 @@ class UniversalTransformerPreTrainedModel(PreTrainedModel):
                 init.constant_(module.bias, getattr(module, "init_bias", 0.0))
         elif isinstance(module, nn.Conv2d):
             init.normal_(module.weight, std=module.kernel_size[1] ** -0.5)
+        elif hasattr(module, "init_values"):
+            init.copy_(module.weight, torch.tensor(module.init_values))
         elif isinstance(module, nn.Embedding):
             of_tokens = isinstance(module, ScaledEmbedding)
             init.normal_(module.weight, std=1 / module.embedding_dim**0.5 if of_tokens else gain / 2)

@@ -104,6 +104,8 @@ class Attention(nn.Module):
         self, query: Tensor, keys: Tensor, values: Tensor, mask: Mask, running: Running, slot: Any = None
     ) -> tuple[Tensor, Tensor | None]:
         """`slot` numbers this layer at this step, for an attention function that keeps the keys itself."""
+        if mask.places is not None:
+            return self.out_proj(self._attend_around(query, keys, values, mask)), None
         query = mask.grid.unpack(query).transpose(1, 2)  # (rows, heads, grid length, head size)
         if mask.rows is not None:
             keys, values = take(keys, mask.rows), take(values, mask.rows)
@@ -121,6 +123,23 @@ class Attention(nn.Module):
         if mask.attention_sink and weights is not None:
             weights = weights[..., 1:]
         return self.out_proj(mask.grid.pack(mixed).flatten(1)), weights
+
+    def _attend_around(self, query: Tensor, keys: Tensor, values: Tensor, mask: Any) -> Tensor:
+        """Each token gathers the n keys that it sees, as (n, count, width). A head alone would be too narrow."""
+        places, heads = mask.grid.pack(mask.places).T, torch.arange(self.heads, device=query.device)
+        if (groups := self.num_key_value_groups) > 1:
+            keys, values = keys.repeat_interleave(groups, dim=1), values.repeat_interleave(groups, dim=1)
+        keys, values = (x.transpose(1, 2).flatten(2).flatten(0, 1) for x in (keys, values))
+        keys, values = (x.index_select(0, places.flatten()).view(*places.shape, x.shape[1]) for x in (keys, values))
+        channels = (heads[:, None] == torch.arange(keys.shape[2], device=query.device) // self.head_size).to(
+            query.dtype
+        )
+        scores = (query.flatten(1) * self.head_size**-0.5 * keys) @ channels.T + mask.grid.pack(mask.bias).transpose(
+            0, 1
+        )
+        scores = F.pad(scores, (0, 0, 0, 0, 1, 0))  # the sink
+        weights = scores.softmax(0, dtype=torch.promote_types(scores.dtype, torch.float32))[1:].to(values.dtype)
+        return ((self.dropout(weights) @ channels) * values).sum(0).to(query.dtype)
 
 
 def _in_blocks(

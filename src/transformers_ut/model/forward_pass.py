@@ -21,6 +21,7 @@ Head = Callable[[Tensor, Tokens], Tensor]  # from the running tokens' final stat
 class Pass(NamedTuple):
     config: UniversalTransformerConfig
     dtype: torch.dtype
+    score_dtype: torch.dtype  # of attention's masks. Autocast would round a wider type's minimum to infinity.
     # How long the loop runs:
     cap: int
     extra_steps: int  # of the cap, drawn in training
@@ -75,10 +76,14 @@ def new_pass(
         rotary = torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
 
     prelude, blocks, coda, coda_in_loop = _blocks(recurrence, cap, source, cache, recorder)
+    device = positions.device.type
     decides = cache is not None or not recurrence.training or recurrence.halting.decides_in_training
     return Pass(
         config=config,
         dtype=dtype,
+        score_dtype=torch.get_autocast_dtype(device)
+        if device != "meta" and torch.is_autocast_enabled(device)
+        else dtype,
         cap=cap,
         extra_steps=extra_steps,
         threshold=config.halting_threshold if halting_threshold is None else halting_threshold,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .metadata import AttentionMetadata
 from .packing import Rows, Tokens, take
+from .parts.positions import Neighbourhood
 from .validation import can_read
 
 # A mask with more entries than this is made for a block of queries at a time, so that memory is linear in length.
@@ -27,6 +28,8 @@ class Mask(NamedTuple):
     bias: Tensor | None = None  # (rows, heads, queries, keys), each of the first three perhaps 1: added to the scores
     of_block: Callable[[int, int], Tensor] | None = None  # For long rows, in its place: that of some queries.
     block_size: int = 0
+    # If each token sees only n keys: their flat places, (batch, length, n). Its bias is (batch, length, n, heads).
+    places: Tensor | None = None
 
 
 class Running(NamedTuple):
@@ -57,6 +60,9 @@ def running_tokens(tokens: Tokens, context: Any, earlier: Running | None = None)
 def _self_attention_mask(tokens: Tokens, context: Any) -> Mask:
     metadata, position = context.metadata, context.position
     bias, static = getattr(position, "bias", None), isinstance(metadata.past, Tensor)
+    is_plain = not (metadata.causal or context.recorder.attentions) and metadata.segment_ids is None
+    if is_plain and isinstance(position, Neighbourhood) and context.config._attn_implementation in ("sdpa", "eager"):
+        return _window_mask(tokens, context)
     # Weights are reported at their tokens' own places, so their grid is the batch itself.
     grid, rows = tokens.compact(shrink=not context.recorder.attentions)
     mask = Mask(grid, rows, attention_sink=position.attention_sink)
@@ -76,6 +82,17 @@ def _self_attention_mask(tokens: Tokens, context: Any) -> Mask:
         keys["columns"] = torch.arange(metadata.positions.shape[1], device=metadata.positions.device)[None]
     queries = {name: metadata.new(values) for name, values in keys.items()}
     return _with_bias(mask, tokens, context, queries, keys if padding is None else {**keys, "padding": padding}, bias)
+
+
+def _window_mask(tokens: Tokens, context: Any) -> Mask:
+    """Each token gathers the few keys that it sees, so that the cost follows the tokens and not their square."""
+    metadata, position = context.metadata, context.position
+    wanted = position.around(metadata.positions)
+    bias = position.bias(metadata.positions.reshape(-1, 1), wanted.flatten(0, 1).clamp(min=0))
+    places, found = metadata.places_of(wanted, position.cells, tokens.batch)
+    bias = bias[:, :, 0].transpose(1, 2).reshape(*wanted.shape, bias.shape[1]).to(dtype := context.score_dtype)
+    bias = torch.where(found[..., None], bias, torch.finfo(dtype).min)
+    return Mask(tokens.compact(shrink=False)[0], bias=bias, places=places)
 
 
 def _cross_attention_mask(tokens: Tokens, context: Any) -> Mask:
@@ -103,10 +120,7 @@ def _with_bias(
     if mask.rows is not None or grid.length != tokens.length or grid.batch != tokens.batch:
         queries = {name: grid.unpack(tokens.pack(values)) for name, values in queries.items()}
     keys = {name: values if values.shape[0] == 1 else take(values, mask.rows) for name, values in keys.items()}
-    # Autocast would round a wider type's minimum to infinity.
-    autocast = device != "meta" and torch.is_autocast_enabled(device)
-    dtype = torch.get_autocast_dtype(device) if autocast else context.dtype
-
+    dtype = context.score_dtype
     divisible = not (context.recorder.attentions or (bias and tokens.in_lockstep))  # Each block reads a bias's weights.
     if queries and divisible and can_read(metadata.positions) and grid.length > 2 * _MIN_BLOCK:
         entries = grid.batch * next(iter(keys.values())).shape[1] * (context.config.num_attention_heads if bias else 1)

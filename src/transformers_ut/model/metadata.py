@@ -110,6 +110,18 @@ class AttentionMetadata(NamedTuple):
             inside = inside & (segment_ids.flatten()[places] == self.new(segment_ids)[..., None])
         return places, inside
 
+    def places_of(self, wanted: Tensor, limit: int, batch: int) -> tuple[Tensor, Tensor]:
+        """The flat places of the tokens at these positions, (batch or 1, keys, n), and which are there.
+
+        Positions lie below `limit`, and none is at -1. Each row must be one document.
+        """
+        positions, wanted = self.positions.expand(batch, -1), wanted.expand(batch, -1, -1)
+        is_token, keys = self._is_token(positions), positions.shape[1]
+        flat = torch.arange(batch * keys, device=positions.device).view(batch, keys)
+        by_position = flat.new_zeros(batch, limit + 1).scatter(1, (positions + 1) * is_token, (flat + 1) * is_token)
+        places = by_position.gather(1, wanted.flatten(1) + 1).view(wanted.shape)  # from 1
+        return (places - 1).clamp(min=0), places > 0
+
     def _is_token(self, like: Tensor) -> Tensor:
         return torch.ones_like(like, dtype=torch.bool) if self.padding.mask is None else self.padding.mask
 

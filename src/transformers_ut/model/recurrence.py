@@ -16,19 +16,21 @@ from .metadata import AttentionMetadata
 from .modules import new_norm
 from .packing import Tokens
 from .parts.halting import Memory, Step, Verdict, check_verdict
+from .parts.injection import side_by_side
 from .parts.positions import Coordinates
 from .parts.registry import is_built_in
 from .validation import ConfigSnapshot, check_shape
 
 
 class LoopState(NamedTuple):
-    """What one step hands to the next. `state`, `output` and the memory have a row for each running token."""
+    """What one step hands to the next. `state`, `output` and the memories have a row for each running token."""
 
     number: Any  # of steps so far: an int, or a tensor in a graph
     running: Any  # `Running`, or None once all have halted
     inputs: Tensor  # (batch, length, width): what the prelude made of the embeddings
     state: Tensor
     memory: Memory  # the halting rule's own
+    injection_memory: Memory
     output: Tensor | None = None  # the weighted sum so far
     key_values: KeyValues = ()  # of all tokens, halted ones too
     coda_key_values: KeyValues = ()
@@ -54,9 +56,9 @@ def weighted_sum(output: Tensor | None, state: Tensor, verdict: Verdict) -> Tens
     return torch.addcmul(output if verdict.keep is None else verdict.keep * output, verdict.weight, state)
 
 
-def _depending_on(idle: list[Tensor], output: Tensor) -> Tensor:
-    """The output, tied by a factor of zero to what it may not depend on. DDP waits for every weight's gradient."""
-    return output + 0 * torch.stack([x.flatten()[0].float().to(output.device) for x in idle]).sum() if idle else output
+def _number(tokens: Tokens, loop: LoopState, context: Pass) -> Any:
+    """Of the next step, for these tokens. It counts on from earlier passes."""
+    return loop.number + (1 if context.initial_step is None else 1 + tokens.pack(context.initial_step))
 
 
 class Recurrence(nn.Module):
@@ -100,19 +102,28 @@ class Recurrence(nn.Module):
             state=tokens.narrow(staying, new.state, loop.state),
             output=None if new.output is None else tokens.narrow(staying, new.output),
             memory={name: tokens.narrow(staying, x, loop.memory.get(name)) for name, x in new.memory.items()},
+            injection_memory=new.injection_memory
+            and {
+                name: tokens.narrow(staying, x, loop.injection_memory[name]) for name, x in new.injection_memory.items()
+            },
         )
 
     def advance(self, loop: LoopState, context: Pass) -> tuple[LoopState, Verdict]:
         """Runs the block, asks the halting rule, and adds to the weighted sum."""
-        before = self._step_input(loop.state, loop.running.tokens, loop, context)
+        before = self._step_input(loop.running.tokens, loop, context)
         block, turns, shown = context.blocks[0], loop.number, loop.key_values
         if (count := len(context.blocks)) > 1:
             block = context.blocks[context.graph_block if isinstance(turns, Tensor) else turns % count]
             turns, shown = turns // count, self._shown_to(block, loop, loop.running.tokens, context)
         state, key_values = block(before, loop.running, shown, turns + 1)
+        memory = loop.injection_memory
+        if self.injection.updates:
+            state, memory = self.injection.next_state(
+                loop.state, state, _number(loop.running.tokens, loop, context), memory
+            )
         if self.norm_between_steps:
             state = self.final_norm(state)
-        loop = loop._replace(number=loop.number + 1, state=state, key_values=key_values)
+        loop = loop._replace(number=loop.number + 1, state=state, injection_memory=memory, key_values=key_values)
 
         verdict, loop = self._ask_halting_rule(before, loop, context)
         output = None if verdict.weight is None else weighted_sum(loop.output, state, verdict)
@@ -155,10 +166,19 @@ class Recurrence(nn.Module):
                 "cap or `halting_bias`, or set `halting='none'`."
             )
 
-    def _step_input(self, state: Tensor, tokens: Tokens, loop: LoopState, context: Pass) -> Tensor:
-        """What these tokens read at the loop's next step: the injection's result, plus coordinate(position, step)."""
-        number = loop.number + (1 if context.initial_step is None else 1 + tokens.pack(context.initial_step))
-        x = self.injection(state, tokens.pack(loop.inputs), number).to(state.dtype)
+    def _step_input(self, tokens: Tokens, loop: LoopState, context: Pass) -> Tensor:
+        """What some running tokens read at the next step: the injection's result, plus coordinate(position, step)."""
+        state, memory, running = loop.state, loop.injection_memory, loop.running.tokens
+        if tokens is not running:
+            state, memory = (
+                running.narrow(tokens, state),
+                {name: running.narrow(tokens, x) for name, x in memory.items()},
+            )
+        number = loop.number + 1 if context.initial_step is None else _number(tokens, loop, context)
+        further: dict[str, Any] = {"memory": memory} if self.injection.remembers else {}
+        if self.injection.reads_head and context.head is not None:
+            further["logits"] = context.head(self._read_out(state, loop.running, context.coda)[0], tokens)
+        x = self.injection(state, tokens.pack(loop.inputs), number, **further).to(state.dtype)
         if context.position_signal is not None:
             x = x + tokens.pack(context.position_signal)
         return self.coordinates.add_step_signal(x, number, context.cap)
@@ -212,7 +232,7 @@ class Recurrence(nn.Module):
         if verdict.cost is not None:
             results["cost"] = verdict.cost
         if context.recorder.final_state and self.is_last:
-            results["state"] = state
+            results["state"] = side_by_side(state, loop.injection_memory)
         if loop.halted and ("cost" in loop.halted) != ("cost" in results):
             raise UsageError("A halting rule must give a `cost` at every step or at none.")
         halted = loop.halted | {
@@ -223,7 +243,7 @@ class Recurrence(nn.Module):
         key_values = loop.key_values
         attended = others_run or (context.is_cached and (number == context.cap) is not True)
         if attended and self.config.self_attention and self.config.halted_keys != "last":
-            following = self._step_input(tokens.narrow(halting, state), halting, loop, context)
+            following = self._step_input(halting, loop, context)
             if len(context.blocks) == 1:
                 key_values = context.blocks[0].halt(following, halting, context.rotary, key_values)
             else:  # Not now, since the row may be done before a block has its turn.
@@ -267,7 +287,8 @@ class Recurrence(nn.Module):
             ]
             idle += [] if "cost" in loop.halted else self.halting.parameters()
             inputs = [first.inputs, *settings.get("source", ())[:1]]
-            output = _depending_on([*self.parameters(), *inputs] if cut_off else idle, output)
+            if idle := [*self.parameters(), *inputs] if cut_off else idle:  # DDP waits for every weight's gradient.
+                output = output + 0 * torch.stack([x.flatten()[0].float().to(output.device) for x in idle]).sum()
         output, coda_key_values = self._read_out(tokens.pack(output).to(context.dtype), first.running, context.coda)
         if context.is_cached:
             context.prelude.close(1, prelude_key_values, metadata.length)
@@ -312,13 +333,15 @@ class Recurrence(nn.Module):
             inputs = tokens.unpack(inputs)
         rows = tokens.pack(inputs)
         if initial_state is not None:
-            check_shape("initial_state", initial_state, *inputs.shape)
+            width = initial_state.shape[-1] if self.injection.remembers else inputs.shape[2]
+            check_shape("initial_state", initial_state, *inputs.shape[:2], width)
             state = tokens.pack(initial_state.to(inputs))
         elif self.config.state_init == "random" and not self.training:
             state = self.injection.start_at(tokens.pack(positions), rows)
         else:
             state = self.injection.start(rows)
-        return LoopState(0, running, inputs, state, self.halting.start(rows)), key_values
+        state, memory = self.injection.resume(state) if self.injection.remembers else (state, {})
+        return LoopState(0, running, inputs, state, self.halting.start(rows), memory), key_values
 
     def _step_states(self, running: Running, context: Pass) -> list[Tensor]:
         """For each step before the last that ran, the output had that been the cap."""

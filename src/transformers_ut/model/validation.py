@@ -1,5 +1,6 @@
 """Turns bad input into an error that names the cause, before any work is done."""
 
+import math
 import warnings
 from itertools import islice
 from typing import Any, NamedTuple
@@ -171,6 +172,14 @@ def check_grid(name: str, tensor: Tensor, *features: int) -> None:
     if tensor.dim() != 2 + len(features) or tensor.shape[2:] != features or 0 in tensor.shape:
         wanted = ", ".join(map(str, ("batch", "length", *features)))
         raise UsageError(f"`{name}` must have the shape ({wanted}) and not be empty, got {tuple(tensor.shape)}.")
+
+
+def check_filled(config: UniversalTransformerConfig, ids: Tensor | None, mask: Tensor | None) -> None:
+    """A solver would answer a puzzle that lacks a cell, and be sure of it."""
+    if ids is not None and ids.dim() == 2 and can_read(ids) and hasattr(config.part("position_embedding"), "cells"):
+        cells, lengths = math.prod(config.grid_shape), [ids.shape[1]] if mask is None else mask.sum(-1).tolist()
+        if wrong := [length for length in lengths if length != cells]:
+            raise UsageError(f"A puzzle has {wrong[0]} cells, but `grid_shape` {list(config.grid_shape)} has {cells}.")
 
 
 def check_shape(name: str, tensor: Tensor, *shape: int) -> None:

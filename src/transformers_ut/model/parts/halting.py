@@ -340,15 +340,32 @@ class Confidence(HaltingRule):
         sure = (
             logits.softmax(-1, dtype=torch.promote_types(logits.dtype, _WIDE)).amax(-1, keepdim=True) > step.threshold
         )
-        streak = (memory["streak"] + 1) * sure
-        halts = streak >= self.config.halting_patience
+        kept = self._count(sure, logits, memory)
+        halts = kept["streak"] >= self.config.halting_patience
         whole, reach = self.config.halting_whole_rows, self.config.halting_neighbours
         if whole or reach:
             if step.causal:
                 name = "halting_whole_rows" if whole else "halting_neighbours"
                 raise UsageError(f"`{name}` is for an encoder. A decoder's token cannot wait for later ones.")
             halts = step.whole_rows(halts) if whole else step.with_neighbours(halts, reach)
-        return Verdict(halts, {"streak": streak})
+        return Verdict(halts, kept)
+
+    def _count(self, sure: Tensor, logits: Tensor, memory: Memory) -> Memory:
+        return {"streak": (memory["streak"] + 1) * sure}
+
+
+class Stable(Confidence):
+    """As `confidence`, but the head must be sure of one and the same answer, as in PABEE (Zhou et al. 2020).
+
+    A model that solves by elimination is sure at every step, and done only when nothing changes.
+    """
+
+    def start(self, state: Tensor) -> Memory:
+        return (memory := super().start(state)) | {"answer": memory["streak"] - 1}
+
+    def _count(self, sure: Tensor, logits: Tensor, memory: Memory) -> Memory:
+        answer = logits.argmax(-1, keepdim=True)
+        return {"streak": (memory["streak"] * (answer == memory["answer"]) + 1) * sure, "answer": answer}
 
 
 class ExitGate(AdaptiveComputationTime):
@@ -437,6 +454,7 @@ register_halting_rule("input_length", InputLength)
 register_halting_rule("basic", Basic)
 register_halting_rule("accumulated", Accumulated)
 register_halting_rule("confidence", Confidence)
+register_halting_rule("stable", Stable)
 register_halting_rule("gate", ExitGate)
 register_halting_rule("converged", Converged)
 register_halting_rule("kl", KLDivergence)

@@ -231,14 +231,18 @@ class Grid(PositionEmbedding):
 
     restarts = False
     settings = {"grid_shape": ()}
+    cells = 0
     gain = 10.0  # on the table, so that a head settles on a relation within few updates
 
     def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
         super().__init__(config, causal)
-        self.shape = tuple(config.grid_shape)
+        self.shape, self.cells = tuple(config.grid_shape), math.prod(config.grid_shape)
         if config.self_attention:
-            self.table = nn.Embedding(2 ** len(self.shape), config.num_attention_heads)
+            self.table = nn.Embedding(self._relations(), config.num_attention_heads)
             self.table.__dict__.update(init_gain=1 / self.gain)
+
+    def _relations(self) -> int:
+        return 2 ** len(self.shape)
 
     @classmethod
     def check(cls, config: UniversalTransformerConfig) -> None:
@@ -250,7 +254,7 @@ class Grid(PositionEmbedding):
             raise UsageError(f"`grid_shape` must be 1 to 12 sizes, such as [3, 3, 3, 3] for Sudoku, got {shape!r}.")
 
     def check_positions(self, positions: Tensor) -> None:
-        if can_read(positions) and (last := int(positions.max())) >= (cells := math.prod(self.shape)):
+        if can_read(positions) and (last := int(positions.max())) >= (cells := self.cells):
             raise UsageError(f"A row reaches position {last}, but `grid_shape` {list(self.shape)} has {cells} cells.")
 
     def bias(self, queries: Tensor, keys: Tensor) -> Tensor:
@@ -259,6 +263,48 @@ class Grid(PositionEmbedding):
             shared = 2 * shared + (queries[:, :, None] % size == keys[:, None, :] % size)
             queries, keys = queries // size, keys // size
         return (self.table(shared) * self.gain).permute(0, 3, 1, 2)
+
+
+class Neighbourhood(Grid):
+    """A cell attends to itself and the eight around it, with a learned bias for each direction, on a grid of any size.
+
+    Heads start out looking evenly at the four sides. A rule that is the same in all directions is then soon learnt.
+    """
+
+    attention_sink = True  # So that a head can count its neighbours, and not just average them.
+    first_scores = (-4, 0, -4, 0, -4, 0, -4, 0, -4)  # of the directions, in row order
+
+    def __init__(self, config: UniversalTransformerConfig, causal: bool) -> None:
+        super().__init__(config, causal)
+        if config.self_attention:
+            rows = [[score / self.gain] * config.num_attention_heads for score in self.first_scores]
+            self.table.__dict__.update(init_values=rows)
+
+    @classmethod
+    def check(cls, config: UniversalTransformerConfig) -> None:
+        shape = config.grid_shape
+        if not isinstance(shape, list | tuple) or len(shape) != 2:
+            raise UsageError(
+                f"With 'neighbours', `grid_shape` must be rows and columns, such as [9, 9], got {shape!r}."
+            )
+        super().check(config)
+
+    def _relations(self) -> int:
+        return 9
+
+    def bias(self, queries: Tensor, keys: Tensor) -> Tensor:
+        queries, keys, columns = queries[:, :, None], keys[:, None, :], self.shape[1]
+        down, across = keys // columns - queries // columns, keys % columns - queries % columns
+        near = (down.abs() <= 1) & (across.abs() <= 1)
+        scores = self.table((3 * down + across + 4) * near) * self.gain
+        return scores.masked_fill(~near[..., None], -math.inf).permute(0, 3, 1, 2)
+
+    def around(self, positions: Tensor) -> Tensor:
+        """(rows, tokens, 9): the positions that `bias` does not hide, or -1 beyond the grid's edge."""
+        (rows, columns), directions = self.shape, torch.arange(9, device=positions.device)
+        row = positions[..., None] // columns + directions // 3 - 1
+        column = positions[..., None] % columns + directions % 3 - 1
+        return torch.where((row >= 0) & (row < rows) & (column >= 0) & (column < columns), row * columns + column, -1)
 
 
 @lru_cache(maxsize=1024)
@@ -314,3 +360,4 @@ register_position_embedding("rotary", Rotary)
 register_position_embedding("aligned", Aligned)
 register_position_embedding("learned", Learned)
 register_position_embedding("grid", Grid)
+register_position_embedding("neighbours", Neighbourhood)
