@@ -26,6 +26,26 @@ def test_a_made_puzzle_has_just_one_solution():
         assert [b for b in boards if all(c in (".", d) for c, d in zip(puzzle, b, strict=True))] == [solution]
 
 
+@pytest.mark.parametrize("size", [3, 9, 15])
+def test_a_made_maze_is_a_tree_and_its_path_joins_the_ends(size):
+    new_maze, draw = runpy.run_path(str(ROOT / "examples/mazes.py"))["new_maze"], random.Random(0)
+
+    def degrees(board, symbols):
+        cells = {divmod(at, size) for at, symbol in enumerate(board) if symbol in symbols}
+        around = {(r, c): cells & {(r - 1, c), (r + 1, c), (r, c - 1), (r, c + 1)} for r, c in cells}
+        reached = {min(cells)}
+        for _ in cells:
+            reached |= {other for cell in reached for other in around[cell]}
+        assert reached == cells
+        return [(board[r * size + c], len(others)) for (r, c), others in around.items()]
+
+    for maze, solution in (new_maze(size, draw) for _ in range(10)):
+        assert solution.replace("o", " ") == maze and len(maze) == size * size
+        tree = degrees(maze, " SG")
+        assert sum(degree for _, degree in tree) == 2 * (len(tree) - 1)
+        assert set(degrees(solution, "oSG")) == {("S", 1), ("G", 1), ("o", 2)}
+
+
 @pytest.mark.slow
 def test_the_example_reads_a_typed_board_and_admits_a_wrong_answer(run, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.setattr("sys.stdin", io.StringIO("1 2 3 | . . . | 0 0 0\n------\n" * 9))

@@ -312,7 +312,7 @@ def test_the_help_names_only_real_settings_and_all_of_the_puzzles(command):
         for group in (loop.partition("--ponder-warmup-steps")[0], puzzles.partition("\nreading")[0])
     )
     assert len(loop) > 10 and loop <= {*dir(UniversalTransformerConfig), *part_settings()}
-    assert puzzles == {"grid_shape", *(field.name for field in fields(Recipe))}
+    assert puzzles == {"grid_shape", "position_embedding", *(field.name for field in fields(Recipe))}
 
 
 def test_a_chats_answer_streams_on_a_terminal(command, tmp_path, monkeypatch):

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from transformers_ut.data import DataError, read_inputs, read_symbols
-from transformers_ut.data.symbols import empty_cells, symbol_ids, symbol_tokenizer
+from transformers_ut.data.boards import typed_boards
+from transformers_ut.data.symbols import empty_cells, spell_cells, symbol_ids, symbol_tokenizer
 
 ROWS = [("0102", "2112"), ("0020", "1221"), ("1000", "1221"), ("0001", "2111")]
 LINES = "".join(f"{source},{solution}\n" for source, solution in ROWS)
@@ -118,8 +119,62 @@ def test_inputs_alone_are_checked_too(tmp_path):
 )
 def test_only_what_solutions_fill_in_is_an_empty_cell(pairs, empty):
     assert empty_cells(rows(*pairs)) == set(empty)
-    tokenizer = symbol_tokenizer(rows(*pairs))
+    spell_cells(tokenizer := symbol_tokenizer(rows(*pairs)), rows(*pairs), fills_grid=True)
     characters = {*empty, *"".join(map("".join, pairs))}
     (ids,) = symbol_ids(tokenizer, ["".join(characters)])
     assert tokenizer.unk_token_id not in ids
     assert len(set(ids)) == len(characters - set(empty)) + bool(empty)
+
+
+PUZZLE, SOLUTION = "1.3..4.22.4..3.1", "1234341221434321"
+LINES_OF = {
+    "plain": lambda cells: [cells],
+    "spaces": lambda cells: [" ".join(cells)],
+    "commas": lambda cells: [",".join(cells)],
+    "both": lambda cells: [", ".join(cells)],
+    "lines": lambda cells: [cells[at : at + 4] for at in (0, 4, 8, 12)],
+    "lines with commas": lambda cells: [",".join(line) for line in LINES_OF["lines"](cells)],
+    "bands": lambda cells: [*LINES_OF["lines"](cells)[:2], "", *LINES_OF["lines"](cells)[2:]],
+    "boxes": lambda cells: [
+        "{} {} | {} {}".format(*line) if line else "----+----" for line in LINES_OF["bands"](cells)
+    ],
+}
+
+
+def solvers_tokenizer(*pairs, fills_grid=True):
+    spell_cells(tokenizer := symbol_tokenizer(rows(*pairs)), rows(*pairs), fills_grid)
+    return tokenizer
+
+
+@pytest.mark.parametrize("form", LINES_OF)
+def test_a_board_is_read_however_it_is_written(save, form):
+    shape, tokenizer = [2, 2, 2, 2], solvers_tokenizer((PUZZLE, SOLUTION))
+    puzzle, solution = ("\n".join(LINES_OF[form](cells)) + "\n" for cells in (PUZZLE, SOLUTION))
+    gap = "\n" * (puzzle.count("\n") > 1)
+    for name in ("a.txt", "a.csv")[: 1 + ("," in puzzle)]:
+        found = read_inputs(save(gap.join([puzzle] * 3), name), like="symbols", grid_shape=shape)[0]
+        assert found["source"] == [PUZZLE] * 3
+    files = save(gap.join([puzzle] * 3), "a.txt"), save(gap.join([solution] * 3), "b.txt")
+    assert read_symbols(*files, grid_shape=shape)[0].to_list() == rows(*[(PUZZLE, SOLUTION)] * 3).to_list()
+    typed = typed_boards(gap.join([puzzle] * 3).splitlines(), lambda text: len(tokenizer.tokenize(text)), shape)
+    assert [tokenizer.tokenize(board) for board in (puzzle, *typed)] == [list(PUZZLE)] * 4
+
+
+@pytest.mark.parametrize("header", ["", ",".join(f"c{at}" for at in range(32)) + "\n"])
+def test_a_table_may_have_a_column_for_each_cell(save, header):
+    path = save(header + (",".join(PUZZLE + SOLUTION) + "\n") * 3)
+    assert read_symbols(path, grid_shape=[4, 4])[0].to_list() == rows(*[(PUZZLE, SOLUTION)] * 3).to_list()
+    assert read_inputs(path, like="symbols", grid_shape=[4, 4])[0]["source"] == [PUZZLE] * 3
+
+
+def test_a_typed_board_that_is_broken_off_stays_short():
+    lines = ["12", "1234", "", "34", "12", "56"]
+    assert list(typed_boards(lines, len, [2, 2])) == ["12", "1234", "3412", "56"]
+    assert list(typed_boards(["1234", "", "123"], len, [2, 2])) == ["1234", "", "123"]
+
+
+def test_a_mark_is_an_empty_cell_or_a_separator_only_where_it_is_no_symbol():
+    assert solvers_tokenizer((PUZZLE, SOLUTION)).tokenize("1-_xX0.") == list("1......")
+    assert solvers_tokenizer(("x.-", "xo-")).tokenize("x-_ 0") == list("x-..")
+    assert solvers_tokenizer(("S #G", "So#G"), ("SG  ", "SG  ")).tokenize(" #\n-, ") == [" ", "#", "<unk>", " "]
+    assert solvers_tokenizer((PUZZLE, SOLUTION), fills_grid=False).tokenize("1 -") == ["1", "<unk>", "."]

@@ -10,6 +10,7 @@ from datasets import Dataset
 import transformers_ut as ut
 from tests import tiny
 from transformers_ut.data import causal_tokenizer, train_tokenizer
+from transformers_ut.inference.evaluation import records
 from transformers_ut.inference.heads import HEADS
 from transformers_ut.training import evaluate, generate
 
@@ -58,6 +59,26 @@ def test_each_input_gets_the_same_line_at_any_batch_size_and_in_any_order(case):
     for size in (2, 4, 32):
         draw.shuffle(texts)
         assert list(generate(model, tokenizer, texts, batch_size=size, **options)) == [alone[text] for text in texts]
+
+
+@pytest.mark.parametrize("case", [*HEADS, "classifier, scores"])
+@torch.no_grad()
+def test_a_record_has_the_output_its_steps_and_an_encoders_confidence(case):
+    name, config, saved, _ = CASES[case]
+    model, tokenizer = build(name, config | {"num_encoder_steps": 4}, saved)
+    texts = [(" " * (name != "symbols")).join(letters) for letters in ("a", "bcdefgh", "ij", "k", "lmn", "u")]
+    found = list(records(model, tokenizer, texts))
+    assert [each["output"] for each in found] == list(generate(model, tokenizer, texts))
+    for text, record in zip(texts, found, strict=True):
+        if model.can_generate():
+            assert list(record) == ["output", "mean_steps"] and 1 <= record["mean_steps"] <= 5
+            assert [record] == list(records(model, tokenizer, [text]))
+            continue
+        output = model(**tokenizer(text, return_tensors="pt"))
+        logits = output.logits[0, :-1] if name == "tagger" else output.logits[0]  # The end token is no word.
+        chances = torch.maximum(logits.sigmoid(), 1 - logits.sigmoid()) if "," in case else logits.softmax(-1).amax(-1)
+        expected = output.ponder_steps.float().mean().item(), bool(output.ponder_steps.max() < 4), chances.min().item()
+        assert (record["mean_steps"], record["halted"], record["confidence"]) == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_prompt_past_the_positions_is_counted_and_ends_no_run(caplog):

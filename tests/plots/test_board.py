@@ -14,6 +14,7 @@ from tests.plots.test_page import CHROMIUM, FLAGS
 from transformers_ut import UniversalTransformerForTokenClassification
 from transformers_ut.plots import plot_thinking
 from transformers_ut.plots.board import write_board_page
+from transformers_ut.plots.maze import draw_maze
 from transformers_ut.plots.trace import Board
 
 VISITOR = """<pre></pre><script>
@@ -62,17 +63,45 @@ def test_the_layout_of_a_shape(shape, size, box):
     assert (board.size, board.box) == (size, box)
 
 
-def test_what_cannot_be_drawn_is_refused(solver):
+def test_what_cannot_be_drawn_is_refused(solver, monkeypatch):
+    monkeypatch.setattr("transformers_ut.plots.watching.MAX_GUESSES", 1000)
     with pytest.raises(ValueError, match="has 2 tokens, but the model's grid has 12 cells"):
         plot_thinking(*solver, ". .")
     with pytest.raises(ValueError, match="Lower `num_encoder_steps`"):
         plot_thinking(*solver, TEXT, num_encoder_steps=100_000)
 
 
+def test_wrong_cells_are_marked(solver, tmp_path):
+    answer = [text for text in svg_texts(saved(plot_thinking(*solver, TEXT), tmp_path / "a.svg")) if text in NAMES]
+    for at in (2, 7):
+        answer[at] = NAMES[NAMES.index(answer[at]) - 1]
+    picture = plot_thinking(*solver, TEXT, solution=" ".join(answer))
+    page = page_data(saved(picture, tmp_path / "a.html"))
+    assert [at for at, cell in enumerate(page["cells"]) if cell["wrong"]] == [2, 7]
+    assert "2 wrong cells" in page["summary"]
+    assert sum(not patch.get_fill() for patch in picture.figure.axes[0].patches) == 2
+    with pytest.raises(ValueError, match="The solution has 1 tokens, but the model's grid has 12"):
+        plot_thinking(*solver, TEXT, solution=".")
+    with pytest.raises(ValueError, match="`solution` applies only to the board"):
+        plot_thinking(*solver, TEXT, solution=TEXT, kind="ponder")
+
+
+def test_a_maze_shows_its_walls_and_its_path_at_several_steps():
+    names, maze = list(" #GSo"), "S   # G   # "
+    guesses = [[names.index(cell) for cell in guess] for guess in ("Sooo#oGo  # ", "Soo #oGo  # ")]
+    board = Board([4, 3], names, [guesses[0]] * 7 + guesses[1:], list(maze), 8, True, [9])
+    first, *_, last = panels = [image.get_array().reshape(12, 3).tolist() for image in draw_maze(board).axes[0].images]
+    wall, path, free, end = last[4], last[1], last[3], last[0]
+    assert len(panels) == 4 and len({*map(tuple, (wall, path, free, end))}) == 4
+    assert last == [{"#": wall, "o": path, " ": free}.get(cell, end) for cell in "Soo #oGo  # "]
+    assert first[3] == path
+    assert board.summary == "never halted in 8 steps; 1 wrong cell"
+
+
 @pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")
 def test_the_slider_fills_the_board_in(tmp_path):
     a, b = names = ["</script>", "<img/onerror=f()>"]
-    board = Board([3], names, [[0, 1, 1], [0, 1, 0], [0, 1, 1]], [True, False, False], 9)
+    board = Board([3], names, [[0, 1, 1], [0, 1, 0], [0, 1, 1]], [a, ".", "."], 9)
     (page := tmp_path / "board.html").write_text(write_board_page(board) + VISITOR)
     command = [CHROMIUM, *FLAGS.split(), f"--user-data-dir={tmp_path}", page.as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, TrainerCallback, pipeline
 
 from tests.processes import python
 from transformers_ut import UniversalTransformerForTokenClassification
+from transformers_ut.inference.evaluation import records
 from transformers_ut.inference.heads import Tagger, head_of
 from transformers_ut.training import evaluate, generate, load_model, train
 
@@ -86,8 +87,12 @@ def test_whole_rows_and_cells_are_scored(solver):
 
 
 def test_a_short_input_is_refused(solver):
-    with pytest.raises(ValueError, match="'123' has 3 characters, but a grid of 3,3 has 9 cells"):
+    with pytest.raises(ValueError, match="'123' has 3 cells, but a grid of 3,3 has 9"):
         list(generate(*load_model(solver[0]), ["123"]))
+    solve = pipeline("token-classification", model=str(solver[0]))
+    for puzzles in ("..32.131", ["..32.131.", "..32.131"]):
+        with pytest.raises(ValueError, match=r"A puzzle has 8 cells, but `grid_shape` \[3, 3\] has 9"):
+            solve(puzzles, batch_size=2)
 
 
 def test_strings_of_several_lengths_keep_their_length(tmp_path):
@@ -127,7 +132,9 @@ def test_a_row_waits_in_the_pool_between_its_turns(tmp_path, passes):
 def test_a_solved_row_gives_its_place_to_a_new_one(solver, tmp_path, passes):
     data = squares().to_dict()
     data["solution"] = [text if at % 2 else "1" * 9 for at, text in enumerate(data["solution"])]
-    train(Dataset.from_dict(data), tmp_path, start_from=solver[0], max_steps=2, num_encoder_steps=8, carry_pool=0)
+    train(
+        Dataset.from_dict(data), tmp_path, start_from=solver[0], max_steps=2, num_encoder_steps=8, carry_pool=0, spoil=0
+    )
     first, second = passes
     unsolved = (first["logits"].softmax(-1).gather(-1, first["labels"][..., None]) < 0.95).flatten(1).any(1)
     assert 0 < (kept := int(unsolved.sum())) < 32
@@ -145,11 +152,32 @@ def test_cells_are_given_away_by_default_but_symbols_are_permuted_only_if_asked(
         (tokenizer.decode(ids), "".join(model.config.id2label[label] for label in labels.tolist()))
         for each in passes
         for ids, labels in zip(each["input_ids"], each["labels"], strict=True)
+        if labels[0] >= 0
     }
     assert all(clue in (".", digit) for row in seen for clue, digit in zip(*row, strict=True))
     reveals = "reveal" not in settings
-    assert any(source.count(".") < 5 for source, _ in seen) == ("given away" in caplog.text) == reveals
+    assert any(source.count(".") < 2 for source, _ in seen) == ("gives some away" in caplog.text) == reveals
     assert any(solution[0] != "1" for _, solution in seen) == ("permute_symbols" in settings)
+
+
+def test_a_spoilt_row_has_one_wrong_clue_and_no_labels(tmp_path, passes):
+    data = rows(["1......2"] * 16, ["11122232"] * 16)
+    train(data, tmp_path, validation=data, **SMALL | {"carry_updates": 1, "spoil": 0.5})
+    tokenizer, kinds = AutoTokenizer.from_pretrained(tmp_path), set()
+    for ids, labels in (row for each in passes for row in zip(each["input_ids"], each["labels"], strict=True)):
+        wrong = sum(clue not in (".", digit) for clue, digit in zip(tokenizer.decode(ids), "11122232", strict=True))
+        kinds.add((wrong, int((labels < 0).sum())))
+    assert kinds == {(0, 0), (1, 8)}
+
+
+def test_spoilt_rows_teach_a_solver_not_to_halt_on_a_contradiction(solver, tmp_path):
+    solved, halted = sorted(set(squares()["solution"])), []
+    wrong = [board[:at] + board[at - 1] + board[at + 1 :] for board in solved for at in (1, 4, 8)]
+    for spoil in (0, 0.5):
+        settings = {"max_steps": 150, "learning_rate": 0.02, "num_encoder_steps": 8, "carry_pool": 0, "spoil": spoil}
+        assert train(squares(), tmp_path / str(spoil), start_from=solver[0], **settings)["halted"] == 1
+        halted.append(evaluate(*load_model(tmp_path / str(spoil)), rows(wrong, wrong))["halted"])
+    assert halted[1] < 0.1 and halted[0] > 0.5
 
 
 class Kill(TrainerCallback):
@@ -171,10 +199,11 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, data, passes):
     torch.testing.assert_close(weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
-def test_accumulated_batches_give_the_same_update(tmp_path):
-    settings = SMALL | {"optim": "sgd", "learning_rate": 0.1}
-    train(strings(), tmp_path / "one", **settings)
-    train(strings(), tmp_path / "two", **settings | {"per_device_train_batch_size": 4}, gradient_accumulation_steps=2)
+@pytest.mark.parametrize(("data", "more"), [(strings, {}), (squares, {"spoil": 0.5, "learning_rate": 1.0})])
+def test_accumulated_batches_give_the_same_update(tmp_path, data, more):
+    settings = SMALL | {"optim": "sgd", "learning_rate": 0.1} | more
+    train(data(), tmp_path / "one", **settings)
+    train(data(), tmp_path / "two", **settings | {"per_device_train_batch_size": 4}, gradient_accumulation_steps=2)
     torch.testing.assert_close(weights(tmp_path / "one"), weights(tmp_path / "two"))
 
 
@@ -238,9 +267,51 @@ def test_a_solver_can_become_a_tagger(tmp_path):
         (squares, {"tokenizer": "words"}, "`tokenizer` does not apply to a model of symbols"),
         (squares, {"untied": True, "carry_updates": 4}, "`carry_updates` does not apply"),
         (strings, {"reveal": 0.5}, "`reveal` needs rows whose solutions fill in"),
+        (strings, {"spoil": 0.1}, "`spoil` needs rows whose solutions fill in"),
+        (squares, {"spoil": 1}, "`spoil` must be a number from 0 to 0.5"),
         (pairs, {"carry_updates": 2}, "`carry_updates` applies only if `head` is 'symbols'"),
     ],
 )
 def test_mistakes(tmp_path, data, settings, message):
     with pytest.raises(ValueError, match=message):
         train(data(), tmp_path, max_steps=1, **settings)
+
+
+def test_a_further_try_starts_from_another_random_state(tmp_path):
+    train(strings(), tmp_path, **SMALL | {"state_init": "random", "num_encoder_steps": 3, "max_steps": 1})
+    texts, solver = strings()["source"][:12], load_model(tmp_path)
+    once, again = (list(records(*solver, texts, tries=tries)) for tries in (1, 4))
+    assert [each["mean_steps"] for each in again] == [12] * 12
+    gains = [last["confidence"] - first["confidence"] for first, last in zip(once, again, strict=True)]
+    assert min(gains) >= 0 and max(gains) > 1e-3
+    assert list(generate(*solver, texts, tries=4, batch_size=1)) == [each["output"] for each in again]
+
+
+def test_tries_that_could_change_nothing_are_refused(solver):
+    for changes, message in (({}, "Each try would be the same"), ({"halting": "none"}, "but `halting` is 'none'")):
+        with pytest.raises(ValueError, match=message):
+            generate(*load_model(solver[0], **changes), ["..32.131."], tries=2)
+
+
+def test_a_cell_that_changes_weighs_as_much_as_asked(tmp_path, passes):
+    data, losses = rows(["ab.b"] * 16, ["abab"] * 16), []
+    settings = SMALL | {"max_steps": 1, "reveal": 0, "logging_steps": 1, "steps_per_update": 1}
+
+    class Log(TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            losses.extend([logs["loss"]] if "loss" in logs else [])
+
+    train(data, tmp_path, validation=data, change_weight=5, callbacks=[Log()], **settings)
+    each = torch.nn.functional.cross_entropy(passes[0]["logits"][0], passes[0]["labels"][0], reduction="none")
+    assert losses == [pytest.approx(float(each @ torch.tensor([1.0, 1, 5, 1]) / 4), abs=1e-3)]
+
+
+def test_with_only_its_answer_a_row_leaves_once_the_solution_is_ruled_out(tmp_path, passes):
+    sources = ["".join(letters) for letters in itertools.product("abcde", repeat=3)]
+    data = rows(sources, (source.translate(str.maketrans("abcde", "bcdea")) for source in sources))
+    train(data, tmp_path, input_injection="answer", **SMALL | {"max_steps": 2, "per_device_train_batch_size": 40})
+    (model, tokenizer), (first, second) = load_model(tmp_path), passes
+    tokens = torch.tensor(tokenizer.convert_tokens_to_ids(list(model.config.id2label.values())))
+    goes_on = (tokens[first["logits"].argmax(-1)] != first["input_ids"]).all(1)  # Every cell must change.
+    assert 0 < goes_on.sum() == second["initial_step"].count_nonzero() < 40
+    assert torch.equal(second["input_ids"][: goes_on.sum()], first["input_ids"][goes_on])

@@ -77,14 +77,16 @@ def generate(args: Namespace) -> None:
         raise UsageError("--seed applies to sampling. Set --temperature, --top-k or --top-p.")
     import torch
 
-    from ..inference.evaluation import generate, stream
+    from ..inference.evaluation import generate, records, stream
 
-    options = _given(args, "batch_size", *_GENERATING) | sampling | ({"do_sample": True} if sampling else {})
+    options = _given(args, "batch_size", "tries", *_GENERATING) | sampling | ({"do_sample": True} if sampling else {})
     options |= {"chat": True} if args.chat else {}
     if samples:
         torch.seed() if args.seed is None else torch.manual_seed(args.seed)
     for texts in groups:
-        if args.chat and sys.stdout.isatty():
+        if args.json:
+            _write(json.dumps(record, ensure_ascii=False) for record in records(model, tokenizer, texts, **options))
+        elif args.chat and sys.stdout.isatty():
             for message in texts:
                 stream(model, tokenizer, message, partial(print, end="", flush=True), **options)
                 print()
@@ -114,9 +116,13 @@ def _typed(args: Namespace, tokenizer: Any, texts: Iterable[str]) -> Iterable[An
     head = _head_in(args.model)
     if args.pairs and head.name != "classifier":
         raise UsageError(f"--pairs does not apply to a {head.title}.")
-    if head.name == "symbols" and " " in tokenizer.get_vocab():
-        return texts
-    return map(split_pair if args.pairs else str.strip, texts)
+    if head.name != "symbols" or " " not in tokenizer.get_vocab():
+        texts = map(split_pair if args.pairs else str.strip, texts)  # type: ignore[arg-type]
+    if grid := _grid(head.name, args.settings, args.model):
+        from ..data.boards import typed_boards
+
+        return typed_boards(texts, lambda text: len(tokenizer.tokenize(text)), **grid)
+    return texts
 
 
 def evaluate(args: Namespace) -> None:
@@ -135,7 +141,7 @@ def evaluate(args: Namespace) -> None:
     from ..inference.calibration import compare_settings
     from ..inference.evaluation import evaluate, sweep_steps, sweep_threshold
 
-    options = _given(args, "batch_size", *_GENERATING)
+    options = _given(args, "batch_size", "tries", *_GENERATING)
     if args.sweep_steps:
         sweep = sweep_steps(model, tokenizer, rows, args.sweep_steps, **options)
     elif args.sweep:
@@ -221,8 +227,8 @@ def plot(args: Namespace) -> None:
     model, tokenizer = _load(args)
     from ..plots import plot_thinking
 
-    (shown,) = _typed(args, tokenizer, [args.text])
-    plot_thinking(model, tokenizer, shown, kind=args.kind, **_given(args, *_GENERATING)).save(args.output)
+    shown = next(iter(_typed(args, tokenizer, [args.text])), "")
+    plot_thinking(model, tokenizer, shown, **_given(args, "kind", "solution", *_GENERATING)).save(args.output)
     logger.info(f"Saved {args.output}.")
 
 
@@ -318,11 +324,12 @@ def _grid(head: str, settings: dict[str, Any], model: str | None) -> dict[str, A
     if head != "symbols":
         return {}
     from ..convert import ENCODER_TYPES
+    from ..inference.heads.symbols import grid_of
     from ..inference.loading import saved_config
     from ..inference.settings import convert
 
     saved = saved_config(model, ENCODER_TYPES) if model else {}
-    shape = settings.get("grid_shape", saved.get("grid_shape") if saved.get("position_embedding") == "grid" else None)
+    shape = settings.get("grid_shape", grid_of(saved))
     return {} if shape is None else {"grid_shape": convert("grid_shape", shape, list)}
 
 

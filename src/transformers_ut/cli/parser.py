@@ -36,6 +36,7 @@ _DATA += ". A causal model takes any number, and globs"
 _HEAD = "text to text, a label for each text, a tag for each word, a symbol for each character, or a language model"
 
 _PAIRS = "for a classifier: a text is two texts, typed as 'a | b'"
+_TRIES = "for a solver: run a puzzle that did not halt again in another form, up to N times in all (default: 1)"
 _TRUST = "run the file of parts that the model carries"
 _SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}  # YAML gives it a value
 _LOOP = {
@@ -48,7 +49,7 @@ _LOOP = {
     "--halting NAME": "the rule that stops a token, such as act, confidence, gate or none (default: act)",
     "--halting-threshold T": "lower it for fewer steps (default: 0.99)",
     "--ponder-weight W": "what a step costs in the loss (default: 0.01 under act, else 0.001)",
-    "--input-injection [NAME]": "give each step the loop's input: added, or by a part such as concat (default: false)",
+    "--input-injection [NAME]": "give each step the input: added, or by concat, answer or your part (default: false)",
     "--state-init NAME": "the first state: input, zeros or random (default: input)",
     "--step-embedding NAME": "what tells a step its number: sinusoidal, learned or none (default: sinusoidal)",
     "--norm-between-steps [BOOL]": "apply the final norm after every step (default: false)",
@@ -59,10 +60,13 @@ _LOOP = {
 }
 _PUZZLES = {
     "--grid-shape N...": "the board that each row fills, such as 9 9 (default: a plain string)",
+    "--position-embedding NAME": "grid, or neighbours for a cell that sees only those around it (default: grid)",
     "--steps-per-update N": "the steps that a row takes in one update (default: 4)",
     "--carry-updates N": "the most updates in which a row goes on from its last state (default: 12)",
     "--carry-pool N": "how many rows wait between their turns (default: 512)",
-    "--reveal SHARE": "the most of a row's empty cells that is given away in training (default: 0.25)",
+    "--reveal SHARE": "the most of a row's empty cells that is given away in training (default: 1)",
+    "--spoil SHARE": "the rows that get a wrong clue in training, so that the model learns to doubt (default: 0.05)",
+    "--change-weight W": "the loss's weight on a cell that the solution changes (default: 1, or 20 for 'answer')",
     "--permute-symbols [BOOL]": "rename the symbols at random, if they are interchangeable (default: false)",
 }
 _SETTING = "settings."  # before the names of the flags that the library reads, and whose types it knows
@@ -204,6 +208,8 @@ def _generate(parser: ArgumentParser) -> None:
     parser.add_argument("--input", metavar="FILE", help="a file of one input a line, or a table with a source column")
     parser.add_argument("--chat", action="store_true", help="each input is a user's message, and the output its answer")
     parser.add_argument("--pairs", action="store_true", help=_PAIRS)
+    parser.add_argument("--json", action="store_true", help="write each output as a JSON object, with its steps")
+    parser.add_argument("--tries", type=positive, metavar="N", help=_TRIES)
     add = parser.add_argument_group("sampling (default: none, so the likeliest tokens)").add_argument
     add("--temperature", type=temperature, metavar="T", help="below 1 for safer choices, above 1 for bolder ones")
     add("--top-k", type=positive, metavar="N", help="draw from the N likeliest tokens (default: 50)")
@@ -218,11 +224,12 @@ def _evaluate(parser: ArgumentParser) -> None:
     about = "score at these halting thresholds (default: those that differ, timed beside fixed depths)"
     add("--sweep", nargs="*", type=threshold, metavar="T", help=about)
     add("--sweep-steps", nargs="+", type=positive, metavar="N", help="score with each number of steps as the most")
+    add("--tries", type=positive, metavar="N", help=_TRIES)
     add("--plot-metric", metavar="NAME", help="the score to draw (default: the first)")
 
 
 def _calibrate(parser: ArgumentParser) -> None:
-    _model(parser, without=("--max-source-length", "--cache-steps"))
+    _model(parser, without=("--max-source-length", "--cache-steps", "--grid-shape"))
     add = _scoring(parser, split="validation")
     add("--max-drop", required=True, type=float, metavar="X", help="in the metric's units: 0.01 of accuracy, 1 of bleu")
     add("--metric", metavar="NAME", help="the score to keep (default: the first, plus chrf / 100 for text to text)")
@@ -263,6 +270,7 @@ def _plot(parser: ArgumentParser) -> None:
     add("text", type=text, metavar="TEXT", help="the input")
     add("--pairs", action="store_true", help=_PAIRS)
     add("--output", required=True, type=picture, metavar="FILE", help="the picture: .png, .svg or .html")
+    add("--solution", type=text, metavar="TEXT", help="for a board: the right answer, so that wrong cells are marked")
     add("--kind", choices=("ponder", "attention"), help="what to draw (default: the steps, or a grid model's board)")
 
 
@@ -313,7 +321,7 @@ def _export(parser: ArgumentParser) -> None:
 
 def _serve(parser: ArgumentParser) -> None:
     of_requests = ("--num-beams", "--max-new-tokens", "--max-source-length", "--batch-size")
-    _model(parser, without=(*of_requests, "--num-encoder-steps", "--cache-steps"))
+    _model(parser, without=(*of_requests, "--num-encoder-steps", "--cache-steps", "--grid-shape"))
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1, for this machine alone)")
     add("--port", type=port, default=8000, metavar="N", help="the port to listen on (default: 8000)")
@@ -339,6 +347,7 @@ def _model(parser: ArgumentParser, without: tuple[str, ...] = ()) -> None:
     _setting(add, "--halting", metavar="NAME", help="another rule that needs no training: none, converged or kl")
     _setting(add, "--halted-keys", metavar="NAME", help="what a halted token shows to the others, such as last")
     _setting(add, "--cache-steps", metavar="K", help="keep K cache slots for each layer, reused in turn")
+    _setting(add, "--grid-shape", metavar="N,N", help="for a solver: another grid than in training, such as 31,31")
     add("--device", help="such as cpu or cuda:1 (default: the accelerator, if there is one)")
     add("--max-source-length", type=positive, metavar="N", help="cut inputs to this many tokens")
     add("--batch-size", type=positive, metavar="N", help="inputs at a time (default: 32)")

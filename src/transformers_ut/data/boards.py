@@ -1,20 +1,45 @@
 """Rows of symbols as people write them: with spaces for cells, a board over several lines, or a puzzle unsolved."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
 
 from ..errors import DataError
+from .layouts import SYMBOLS
 from .request import Request, Rows
-from .symbols import SAMPLE_ROWS, filled_in
+from .symbols import RULE, SAMPLE_ROWS, SEPARATORS, filled_in
 
+_WITHOUT_SEPARATORS = str.maketrans("", "", SEPARATORS)
 _Block = list[tuple[str, Sequence[str]]]
 
 
 def symbol_rows(rows: Rows, request: Request, origin: str) -> Rows:
     """Each stage judges the file by its first rows, and treats all alike."""
-    return _solved(_joined(_trimmed(rows), request, origin), request)
+    return _solved(_joined(_closed_up(_trimmed(rows), request), request, origin), request)
+
+
+def rows_and_columns(grid_shape: Sequence[int]) -> tuple[int, int]:
+    """Of the board as it is written: the later half of the grid's axes run across."""
+    across = math.prod(grid_shape[-max(len(grid_shape) // 2, 1) :])
+    return math.prod(grid_shape) // across, across
+
+
+def typed_boards(lines: Iterable[str], cells_in: Callable[[str], int], grid_shape: Sequence[int]) -> Iterator[str]:
+    """Joins the lines that are each one row of a board. A board that is broken off stays short, and so is refused."""
+    (height, width), has_boards = rows_and_columns(grid_shape), False
+    board: list[str] = []
+    for line in lines:
+        if (cells := cells_in(line)) == width:
+            board, has_boards = [*board, line], height > 1
+        if board and (len(board) == height or cells not in (0, width)):
+            yield "".join(board)
+            board = []
+        if cells != width and (cells or not (has_boards or line)):
+            yield line
+    if board:
+        yield "".join(board)
 
 
 def _trimmed(rows: Rows) -> Rows:
@@ -32,13 +57,47 @@ def _trimmed(rows: Rows) -> Rows:
         yield place, cells
 
 
+def _closed_up(rows: Rows, request: Request) -> Rows:
+    """Spaces, commas and bars stand between cells if a row fits the grid, or its width, only without them."""
+    sample, fitting = list(islice(rows, SAMPLE_ROWS)), _fitting(request)
+    are_cells = any(len(text) in fitting and set(text) & set(SEPARATORS) for _, cells in sample for text in cells)
+
+    def closed_up(text: str) -> str:
+        bare = re.sub(RULE, "", text, flags=re.MULTILINE).translate(_WITHOUT_SEPARATORS)
+        return bare if len(text) not in fitting and len(bare) in (0, *fitting) else text
+
+    for place, cells in chain(sample, rows):
+        yield place, list(map(closed_up, cells)) if fitting and not are_cells else cells
+
+
+def _fitting(request: Request) -> tuple[int, ...]:
+    """The lengths of a board and of one of its lines."""
+    return (math.prod(request.grid_shape), rows_and_columns(request.grid_shape)[1]) if request.grid_shape else ()
+
+
+def cells_in_columns(sample: list[list[str]], request: Request) -> int | None:
+    """If a table has a column for each cell, how many make a puzzle or one of its lines. Its solution may follow."""
+    if request.layout is not SYMBOLS or any(request.columns.values()) or len(set(map(len, sample))) > 1:
+        return None
+    if any(len(cell.strip()) != 1 for cells in sample[1:] or sample for cell in cells):
+        return None
+    sides = (2,) if request.wants_pairs else (1, 2)
+    return next((size for size in _fitting(request) for n in sides if n * size == len(sample[0]) > 2), None)
+
+
 def _joined(rows: Rows, request: Request, origin: str) -> Rows:
     """Lines between blank ones are one board if they fill the grid or, without one, a square."""
 
     def blocks(rows: Rows) -> Iterator[_Block]:
         filled = enumerate(row for row in rows if any(row[1]))
         runs = groupby(filled, lambda item: int(item[1][0].split()[-1]) - item[0])  # places that follow each other
-        return ([row for _, row in islice(run, SAMPLE_ROWS)] for _, run in runs)
+        block: _Block = []
+        for _, run in runs:  # A gap may also part the bands of one board.
+            block += [row for _, row in islice(run, SAMPLE_ROWS)]
+            if sum(len(cells[0]) for _, cells in block) >= math.prod(request.grid_shape or ()):
+                yield block
+                block = []
+        yield from filter(None, [block])
 
     def is_board(block: _Block) -> bool:
         height, (width, *others) = len(block), {len(cell) for _, cells in block for cell in cells}

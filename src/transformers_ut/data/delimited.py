@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain, islice, pairwise
 
 from ..errors import DataError
+from .boards import cells_in_columns
 from .columns import choose_columns, names_the_columns, note_left_out
 from .header import Record, find_start
 from .layouts import SYMBOLS
@@ -28,6 +29,16 @@ def delimited_rows(file: TextFile, request: Request) -> Rows:
     records = _filled(read(file, delimiter, 2 if hint else 1), delimiter, request)
     sample = list(islice(records, SAMPLE_ROWS))
     if not sample:
+        return
+    if size := cells_in_columns([cells for _, cells in sample], request):
+        report._note("Took each column as one cell.")
+        has_header = any(len(cell.strip()) != 1 for cell in sample[0][1]) if request.header is None else request.header
+        for line, cells in chain(sample[has_header:], records):
+            text = "".join(cell.strip() for cell in cells)
+            yield (
+                f"line {line}",
+                [text[:size], text[size:]] if request.wants_pairs else [text[: size + len(text) % size]],
+            )
         return
     if request.wants_pairs and all(len(cells) == 1 for _, cells in sample):
         raise no_separator(file, request, repr(delimiter))

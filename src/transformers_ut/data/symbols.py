@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from datasets import Dataset
-from tokenizers import normalizers
+from tokenizers import Regex, normalizers
 
 from ..errors import DataError, count
 from .token_ids import encoded, require
@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # Transformers takes seconds to import, and reading a file do
     from transformers import PreTrainedTokenizerBase
 
 _EMPTY = {".", "0"}
+_ALSO_EMPTY, SEPARATORS = {"-", "_", "x", "X"}, " \t\r\n,|"  # where they are no symbols
+RULE = r"^[-+=| ]*\+[-+=| ]*$"  # a line between the boxes of a board
 SAMPLE_ROWS = 2000
 _KEPT_SHARE = 0.99  # of the clues, so that a few mistyped rows do not change how all are trained
 
@@ -53,12 +55,28 @@ def filled_in(pairs: Iterable[Sequence[str]], given: set[str], solved: set[str])
 
 
 def symbol_tokenizer(dataset: Dataset) -> "PreTrainedTokenizerBase":
-    """A token for each character. All the ways to write an empty cell are one token."""
+    """A token for each character, and one for all that mark an empty cell."""
     empty = sorted(empty_cells(dataset))
     characters = (alphabet(dataset, "source") | alphabet(dataset, "solution") | set(empty)) - set(empty[1:])
-    tokenizer = train_tokenizer(Dataset.from_dict({"source": sorted(characters)}), "characters")
-    tokenizer.backend_tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(c, empty[0]) for c in empty[1:]])
-    return tokenizer
+    return train_tokenizer(Dataset.from_dict({"source": sorted(characters)}), "characters")
+
+
+def spell_cells(tokenizer: "PreTrainedTokenizerBase", dataset: Dataset, fills_grid: bool) -> None:
+    """Makes it read puzzles as people type them, in a pipeline and an export too.
+
+    Only with a grid does it skip what stands between cells, since only there is a wrong count refused.
+    """
+    known = set(tokenizer.get_vocab())
+    if not (tokenizer.is_fast and all(len(token) == 1 for token in known - set(tokenizer.all_special_tokens))):
+        return  # It is a pretrained one.
+    empty = empty_cells(dataset)
+    symbols = known | (alphabet(dataset, "source") | alphabet(dataset, "solution")) - empty
+    steps = [normalizers.Replace(Regex(RULE), "")] if fills_grid and "+" not in symbols else []
+    steps += [normalizers.Replace(mark, "") for mark in SEPARATORS if fills_grid and mark not in symbols | empty]
+    if empty:
+        token = min(empty & known or known & _EMPTY - alphabet(dataset, "solution") or empty)
+        steps += [normalizers.Replace(mark, token) for mark in sorted((empty | _ALSO_EMPTY) - symbols - {token})]
+    tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(steps)
 
 
 def symbol_ids(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> list[list[int]]:

@@ -52,9 +52,10 @@ def _cases(model: Any, folder: Path) -> Iterator[list[Call]]:
     config, runner, random = model.config, Model(folder), np.random.default_rng(0)
     decodes = config.is_encoder_decoder or config.is_decoder
     places = runner.settings["max_positions"] or sys.maxsize
+    fills_grid = runner.settings["head"] == "symbols" and runner.settings["grid_cells"]  # It refuses other lengths.
     count = min(_NEW_TOKENS, places) if decodes else 1
     for runner.threshold in (config.halting_threshold, 0.4) if config.learns_to_halt else (config.halting_threshold,):
-        for lengths in _LENGTHS:
+        for lengths in ([places], [places] * 2) if fills_grid else _LENGTHS:
             longest = places - (count - 1) * config.is_decoder
             rows = [random.integers(config.vocab_size, size=min(n, longest)).tolist() for n in lengths]
             values = runner.start(rows)

@@ -151,6 +151,8 @@ def _head_settings(model: Any, tokenizer: PreTrainedTokenizerBase) -> dict[str, 
             "has_pair_form": takes_pairs(model.config, tokenizer),
             "token_types": "token_type_ids" in tokenizer.model_input_names,
         }
+    if head.name == "symbols":
+        settings["max_steps"] = model.config.num_encoder_steps if model.config.learns_to_halt else None
     if not model.can_generate():
         return settings | {"labels": names_of(model.config)}
 

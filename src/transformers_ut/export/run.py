@@ -334,12 +334,18 @@ class Symbols(Head):
         return unicodedata.normalize("NFC", text.strip("\r\n" if has_spaces else None))
 
     def read(self, text: str) -> list[int]:
-        if (cells := self.settings["grid_cells"]) and len(text) != cells:
-            raise ValueError(f"{text[:20]!r} has {len(text):,} characters, but the grid has {cells:,} cells.")
-        return self.whole(text, self.tokenizer.encode(text, add_special_tokens=False).ids)
+        ids = self.tokenizer.encode(text, add_special_tokens=False).ids
+        if (cells := self.settings["grid_cells"]) and len(ids) != cells:
+            raise ValueError(f"{text[:20]!r} has {len(ids):,} cells, but the grid has {cells:,}.")
+        return self.whole(text, ids)
 
-    def write(self, text: str, logits: np.ndarray) -> str:
-        return "".join(self.settings["labels"][best] for best in logits[: len(text)].argmax(-1))
+    def run(self, texts: list[str], rows: list[list[int]]) -> list[str]:
+        result, boards = self.model.step(self.model.start(rows)), []
+        for text, row, logits, steps in zip(texts, rows, result["logits"], result["ponder_steps"], strict=True):
+            boards.append("".join(self.settings["labels"][best] for best in logits[: len(row)].argmax(-1)))
+            if steps.max() == self.settings["max_steps"]:
+                print(f"It never halted on {text[:100]!r}, so that answer is probably wrong.", file=sys.stderr)
+        return boards
 
 
 HEADS = {head.__name__.lower(): head for head in (Seq2Seq, Causal, Classifier, Tagger, Symbols)}

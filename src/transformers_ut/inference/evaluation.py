@@ -10,8 +10,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration_universal_transformer import check_count, check_threshold
 from ..errors import UsageError
-from .heads import Head, head_of
+from .heads import Head, Symbols, head_of
+from .heads.base import Output, mean_steps
 from .heads.causal import Causal, Chat
+from .heads.labels import Labelling
 
 Result = dict[str, Any]
 THRESHOLDS = [0.001, *(hundredths / 100 for hundredths in range(1, 100))]
@@ -34,10 +36,24 @@ def generate(
     to the model. Inputs and outputs that were cut are counted in a logged warning.
 
     With `chat`, each text is a user's message to a model with a chat template, and its output is the answer alone.
+    With `tries=N`, a model of symbols runs an input that did not halt again, in another form, up to N times in all.
+    A warning names the inputs on which it never halted.
     """
     if isinstance(texts, str):
         raise TypeError("Pass a list of texts, not one text.")
-    return _texts(new_head(model, tokenizer, batch_size, chat, **generate_kwargs), texts)
+    return (output.text for output in _outputs(new_head(model, tokenizer, batch_size, chat, **generate_kwargs), texts))
+
+
+def records(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: Iterable[str], **options: Any
+) -> Iterator[Result]:
+    """As `generate`, with each output's `mean_steps`, and for an encoder whether it `halted` and its `confidence`."""
+    options |= {"return_ponder_steps": True} if model.can_generate() else {}
+    for output in _outputs(head := new_head(model, tokenizer, **options), texts):
+        record = {"output": output.text, "mean_steps": mean_steps([output], *output.steps)}
+        yield record | (
+            {"halted": output.halted, "confidence": output.confidence} if isinstance(head, Labelling) else {}
+        )
 
 
 def stream(
@@ -59,8 +75,8 @@ def stream(
     return output.text
 
 
-def _texts(head: Head, texts: Iterable[str]) -> Iterator[str]:
-    yield from (output.text for output in head.outputs(texts))
+def _outputs(head: Head, texts: Iterable[str]) -> Iterator[Output]:
+    yield from head.outputs(texts)
     head.warn()
 
 
@@ -125,6 +141,8 @@ def new_head(
     head = head_of(model)
     if chat and head is not Causal:
         raise UsageError(f"`chat` does not apply to a {head.title}.")
+    if "tries" in options and head is not Symbols:
+        raise UsageError(f"`tries` does not apply to a {head.title}.")
     return (Chat if chat else head)(model, tokenizer, batch_size, **options)
 
 

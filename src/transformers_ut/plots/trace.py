@@ -1,15 +1,17 @@
 """What a model did with one text: the numbers that the pictures of its thinking show."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import UsageError
+from ..data.boards import rows_and_columns
+from ..errors import UsageError, count
 
 MAX_TOKENS = 1024
 MAX_WEIGHTS = 8_000_000  # A page of about 21 MB.
-MAX_GUESSES = 1_000_000  # of a board: its cells times the cap
+MAX_GUESSES = 10_000_000  # of a board: its cells times its steps
+WALL = "#"
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,23 @@ class Board:
     shape: list[int]
     names: list[str]  # of the labels
     guesses: list[list[int]]  # (step, cell)
-    given: list[bool]  # whether a cell's answer stood in the input
+    inputs: list[str]  # the symbol of each cell
     cap: int
+    gave_up: bool = False  # whether a model that can halt did not
+    wrong: Sequence[int] | None = None  # the cells that differ from a solution, if one is known
+
+    @property
+    def given(self) -> list[bool]:
+        """For each cell, whether its answer stood in the input."""
+        return [symbol == self.names[label] for symbol, label in zip(self.inputs, self.guesses[-1], strict=True)]
+
+    @property
+    def is_maze(self) -> bool:
+        return WALL in self.names and WALL in self.inputs
 
     @property
     def size(self) -> tuple[int, int]:
-        across = math.prod(self.shape[-max(len(self.shape) // 2, 1) :])
-        return math.prod(self.shape) // across, across
+        return rows_and_columns(self.shape)
 
     @property
     def box(self) -> tuple[int, int]:
@@ -84,4 +96,10 @@ class Board:
 
     @property
     def summary(self) -> str:
-        return f"steps: {len(self.guesses):,}, limit {self.cap:,}; bold cells were given"
+        steps = (
+            f"never halted in {self.cap:,} steps"
+            if self.gave_up
+            else f"steps: {len(self.guesses):,}, limit {self.cap:,}"
+        )
+        wrong = "" if self.wrong is None else f"; {count(len(self.wrong), 'wrong cell')}"
+        return steps + wrong + "; bold cells were given" * (not self.is_maze)

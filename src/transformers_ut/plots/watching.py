@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ..configuration_universal_transformer import CALL_SETTINGS, UniversalTransformerConfig, check_count
 from ..data.pairs import Text, as_input
+from ..data.token_ids import MAX_ROW_TOKENS
 from ..errors import UsageError
+from ..inference.heads.symbols import grid_of
 from .labels import readable, token_labels
 from .trace import MAX_GUESSES, MAX_TOKENS, MAX_WEIGHTS, Attention, Board, Side, Thinking
 
@@ -21,7 +23,9 @@ _ONE_CLASS = (None, "single_label_classification")
 _READING = "each row is a token, and shows where it looks"
 
 
-def watch(model: Any, tokenizer: Any, text: Text, options: dict[str, Any], as_board: bool = False) -> Thinking | Board:
+def watch(
+    model: Any, tokenizer: Any, text: Text, options: dict[str, Any], as_board: bool = False, solution: str | None = None
+) -> Thinking | Board:
     """With `as_board`, a model that labels the cells of a grid gives its board."""
     config = getattr(model, "config", None)
     if getattr(config, "model_type", None) != UniversalTransformerConfig.model_type:
@@ -36,19 +40,22 @@ def watch(model: Any, tokenizer: Any, text: Text, options: dict[str, Any], as_bo
         raise UsageError("The text is empty.")
     if re.search("[\ud800-\udfff]", "".join(text)):
         raise UsageError("The text holds bytes that are not valid Unicode. Give it as UTF-8.")
-    run = _Run(model, tokenizer, text, options)
+    as_board = as_board and bool(grid_of(config)) and _has_head(model, "Token")
+    if solution is not None and not as_board:
+        raise UsageError("`solution` applies only to the board of a model with a `grid_shape`, and so to no `kind`.")
+    run = _Run(model, tokenizer, text, options, MAX_ROW_TOKENS if as_board else MAX_TOKENS)
     with _evaluating(model), torch.no_grad():
-        if as_board and model.config.position_embedding == "grid" and _has_head(model, "Token"):
-            return run.board()
+        if as_board:
+            return run.board(solution)
         return run.two_stacks() if model.config.is_encoder_decoder else run.one_stack()
 
 
 class _Run:
-    def __init__(self, model: Any, tokenizer: Any, text: Text, options: dict[str, Any]) -> None:
+    def __init__(self, model: Any, tokenizer: Any, text: Text, options: dict[str, Any], limit: int) -> None:
         self.model, self.config, self.tokenizer, self.options = model, model.config, tokenizer, options
         parts = [text] if isinstance(text, str) else text
         self.text, self.encoded = " | ".join(parts), tokenizer(*parts, verbose=False)
-        self.ids = _checked("text", self.encoded.input_ids)
+        self.ids = _checked("text", self.encoded.input_ids, limit)
         self.settings = {name: value for name in CALL_SETTINGS if (value := self._option(name)) is not None}
 
     def two_stacks(self) -> Thinking:
@@ -73,18 +80,23 @@ class _Run:
             self.text, self.tokenizer.decode(written, skip_special_tokens=True), [source, target], attentions
         )
 
-    def board(self) -> Board:
+    def board(self, solution: str | None) -> Board:
         cap, cells = self._cap(self._own_steps()), math.prod(self.config.grid_shape)
-        if len(self.ids) != cells:
-            raise UsageError(f"The text has {len(self.ids):,} tokens, but the model's grid has {cells:,} cells.")
-        if cap * cells > MAX_GUESSES:
+        wanted = None if solution is None else self.tokenizer.tokenize(solution)
+        for name, tokens in (("text", self.ids), ("solution", wanted)):
+            if tokens is not None and len(tokens) != cells:
+                raise UsageError(f"The {name} has {len(tokens):,} tokens, but the model's grid has {cells:,} cells.")
+        steps, halts = cap, self.config.learns_to_halt
+        if halts:  # A pass holds a result for each step up to its cap, which may lie far beyond the last.
+            steps = int(self._forward(math.inf).ponder_steps.max())
+        if steps * cells > MAX_GUESSES:
             raise UsageError(f"This board can be drawn for {MAX_GUESSES // cells:,} steps. Lower `num_encoder_steps`.")
-        result = self.model(input_ids=self._batch(self.ids), **self.settings, output_steps=True, return_dict=True)
-        guesses = torch.cat(result.step_logits[: int(result.ponder_steps.max())]).argmax(-1).tolist()
+        self.settings[_ENCODER_STEPS] = steps
+        guesses = torch.cat(self._forward(math.inf, output_steps=True).step_logits).argmax(-1).tolist()
         names = [str(self.config.id2label[label]) for label in range(self.config.num_labels)]
-        tokens = self.tokenizer.convert_ids_to_tokens(self.ids)
-        given = [token == names[label] for token, label in zip(tokens, guesses[-1], strict=True)]
-        return Board(list(self.config.grid_shape), list(map(readable, names)), guesses, given, cap)
+        wrong = wanted and [at for at, label in enumerate(guesses[-1]) if names[label] != wanted[at]]
+        names, inputs = (list(map(readable, each)) for each in (names, self.tokenizer.convert_ids_to_tokens(self.ids)))
+        return Board(list(self.config.grid_shape), names, guesses, inputs, cap, halts and steps == cap, wrong)
 
     def _own_steps(self) -> str:
         """The setting for the depth of a single stack. Refuses the options that such a model would ignore."""
@@ -138,7 +150,7 @@ class _Run:
         generated = self.model.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options)
         return _checked("output", generated[0].tolist())
 
-    def _forward(self, weights_per_head: int, **inputs: Any) -> Any:
+    def _forward(self, weights_per_head: float, **inputs: Any) -> Any:
         fits = weights_per_head * self.config.layers_per_step * self.config.num_attention_heads <= MAX_WEIGHTS
         ids = self._batch(self.ids)
         return self.model(input_ids=ids, **inputs, **self.settings, output_attentions=fits, return_dict=True)
@@ -169,9 +181,9 @@ def _has_head(model: Any, kind: str) -> bool:
     return any(each.__name__.endswith(f"For{kind}Classification") for each in type(model).__mro__)
 
 
-def _checked(name: str, ids: list[int]) -> list[int]:
-    if not 0 < len(ids) <= MAX_TOKENS:
-        raise UsageError(f"The {name} has {len(ids):,} tokens, and a picture holds 1 to {MAX_TOKENS:,}.")
+def _checked(name: str, ids: list[int], limit: int = MAX_TOKENS) -> list[int]:
+    if not 0 < len(ids) <= limit:
+        raise UsageError(f"The {name} has {len(ids):,} tokens, and a picture holds 1 to {limit:,}.")
     return ids
 
 

@@ -37,6 +37,7 @@ def new_model(
     size = config.pop("vocab_size", None)
     if tokenizer is None:
         tokenizer = head.new_tokenizer(data[0]) or train_tokenizer(data[0], default_tokenizer(data[0]), size)
+        head.spell(tokenizer, data[0], config)
     elif tokenizer in ("characters", "words", "subwords"):
         tokenizer = train_tokenizer(data[0], tokenizer, size)
     else:
@@ -72,6 +73,7 @@ def trained_model(
         head.initialize(model, data[0])
 
     known = len(tokenizer)
+    head.spell(tokenizer, data[0], vars(model.config))
     grow(tokenizer, data[0], size)
     if len(tokenizer) > model.config.vocab_size:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)

@@ -41,6 +41,8 @@ class Output(NamedTuple):
     text: str
     steps: dict[str, list[int]]  # of each token, for each stack
     tags: Sequence[str] = ()  # or labels
+    halted: bool | None = None  # whether all tokens stopped before the cap, in an encoder that can halt
+    confidence: float | None = None  # the probability of its least likely label
 
 
 class _Streamer(BaseStreamer):
@@ -95,6 +97,10 @@ class Head:
     def new_tokenizer(cls, rows: Dataset) -> PreTrainedTokenizerBase | None:
         """Its tokenizer, if the user has no choice."""
         return None
+
+    @classmethod
+    def spell(cls, tokenizer: PreTrainedTokenizerBase, rows: Dataset, config: dict[str, Any]) -> None:
+        """Teaches a tokenizer the other ways to write these rows, before it gains the tokens that it lacks."""
 
     @classmethod
     def adapt(cls, tokenizer: PreTrainedTokenizerBase, limit: int) -> PreTrainedTokenizerBase:
@@ -165,12 +171,18 @@ class Head:
         """An output for each text, in order, with only a few batches in memory."""
         stream = iter(texts)
         while chunk := list(islice(stream, self.batch_size * _SORTED_BATCHES)):
-            rows = [(number, row) for number, row in enumerate(self.read(chunk)) if row]
-            self.notes["unknown"] += sum(self.tokenizer.unk_token_id in row["input_ids"] for _, row in rows)
-            made: dict[int, Output] = {}
-            for batch in by_length([len(row["input_ids"]) for _, row in rows], self.batch_size):
-                made.update(zip((rows[at][0] for at in batch), self.run([rows[at][1] for at in batch]), strict=True))
+            rows = {number: row for number, row in enumerate(self.read(chunk)) if row}
+            self.notes["unknown"] += sum(self.tokenizer.unk_token_id in row["input_ids"] for row in rows.values())
+            made = self.run_in_batches(rows)
             yield from (made.get(number, Output("", {})) for number in range(len(chunk)))
+
+    def run_in_batches(self, rows: dict[int, dict[str, Any]]) -> dict[int, Output]:
+        numbers = list(rows)
+        made: dict[int, Output] = {}
+        for batch in by_length([len(row["input_ids"]) for row in rows.values()], self.batch_size):
+            chosen = [numbers[at] for at in batch]
+            made.update(zip(chosen, self.run([rows[number] for number in chosen]), strict=True))
+        return made
 
     def answers(self, rows: Dataset) -> list[Output]:
         return list(tqdm(self.outputs(rows[self.columns[0]]), "Scoring", len(rows), leave=False, disable=None))

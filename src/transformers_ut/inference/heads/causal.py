@@ -107,14 +107,18 @@ class Causal(Head):
     def _generate(self, rows: list[dict[str, Any]], most: int) -> Iterator[Output]:
         inputs, ends = self.padded(rows, side="left"), self.ends()
         options = self.options | {"max_new_tokens": most, "max_length": None}
-        made = self.model.generate(**inputs, **options, **self.streaming(partial(self.text, rows[0])))
-        for row, new in zip(rows, made[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+        options |= self.streaming(partial(self.text, rows[0]))
+        made = self.model.generate(**inputs, **options | {"return_dict_in_generate": True})
+        steps = made.ponder_steps.tolist() if "ponder_steps" in made else [[]] * len(rows)
+        for row, new, taken in zip(
+            rows, made.sequences[:, inputs["input_ids"].shape[1] :].tolist(), steps, strict=True
+        ):
             if (last := next((at for at, token in enumerate(new) if token in ends), None)) is not None:
                 new = new[: last + 1]  # the rest is filler
             else:
                 beyond = len(row["input_ids"]) + len(new) + 1
                 self.notes["full" if within_positions(self.model.config, beyond) < beyond else "unfinished"] += 1
-            yield Output(self.text(row, new), {})
+            yield Output(self.text(row, new), {"ponder_steps": taken[: len(new)]})
 
     @torch.no_grad()
     def evaluate(self, rows: Dataset) -> dict[str, Any]:

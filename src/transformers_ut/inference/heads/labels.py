@@ -1,6 +1,7 @@
 """A class, several labels or a score for each text, or a tag for each word."""
 
 import logging
+from collections.abc import Sequence
 from operator import eq
 from typing import Any, ClassVar
 
@@ -84,6 +85,16 @@ class Labelling(Head):
         self.refuse(options.keys() - {"num_encoder_steps", "halting_threshold"})
         self.names = names_of(self.model.config)
 
+    def output(self, text: str, labels: Sequence[str], logits: torch.Tensor, steps: dict[str, list[int]]) -> Output:
+        """`logits` are those from which the labels were chosen."""
+        config = self.model.config
+        cap = self.options.get("num_encoder_steps") or config.num_encoder_steps
+        halted = max(steps["ponder_steps"]) < cap if config.learns_to_halt else None
+        return Output(text, steps, labels, halted, self.confidence(logits))
+
+    def confidence(self, logits: torch.Tensor) -> float | None:
+        return logits.softmax(-1).amax(-1).min().item()
+
     @torch.no_grad()
     def logits(self, batch: list[dict[str, Any]]) -> list[tuple[torch.Tensor, dict[str, list[int]]]]:
         """Each row's logits, and its steps."""
@@ -151,8 +162,8 @@ class Classifier(Labelling):
         return super().answers(rows)
 
     def run(self, batch: list[dict[str, Any]]) -> list[Output]:
-        chosen = [(self.choose(logits), steps) for logits, steps in self.logits(batch)]
-        return [Output(", ".join(labels), steps, labels) for labels, steps in chosen]
+        chosen = [(self.choose(logits), logits, steps) for logits, steps in self.logits(batch)]
+        return [self.output(", ".join(labels), labels, logits, steps) for labels, logits, steps in chosen]
 
     def evaluate(self, rows: Dataset) -> dict[str, Any]:
         made = self.answers(rows)
@@ -172,6 +183,9 @@ class MultiLabelClassifier(Classifier):
 
     def choose(self, logits: torch.Tensor) -> list[str]:
         return [name for name, logit in zip(self.names, logits.tolist(), strict=True) if logit > 0]
+
+    def confidence(self, logits: torch.Tensor) -> float | None:
+        return logits.abs().sigmoid().min().item()
 
     def score(self, made: list[Output], wanted: list[Any]) -> dict[str, float]:
         wanted = [list(map(str, labels)) for labels in wanted]
@@ -196,6 +210,9 @@ class Regressor(Classifier):
 
     def choose(self, logits: torch.Tensor) -> list[str]:
         return [f"{value:.7g}" for value in logits.tolist()]
+
+    def confidence(self, logits: torch.Tensor) -> float | None:
+        return None
 
     def score(self, made: list[Output], wanted: list[Any]) -> dict[str, float]:
         if len(self.names) > 1:
@@ -242,7 +259,7 @@ class Tagger(Labelling):
         outputs = []
         for row, (logits, steps) in zip(batch, self.logits(batch), strict=True):
             tags = [self.names[tag] for tag in logits[row["starts"]].argmax(-1).tolist()]
-            outputs.append(Output(" ".join(tags), steps, tags))
+            outputs.append(self.output(" ".join(tags), tags, logits[row["starts"]], steps))
         return outputs
 
     def evaluate(self, rows: Dataset) -> dict[str, Any]:
