@@ -101,7 +101,8 @@ def calibrate(
         calls |= {name: getattr(asked, name) for name in (*head.depths(), "halting_threshold")}
 
         budget = Budget(max_drop, metric, head.merit, baseline, least_threshold)
-        results = _Sweep(model, other, tokenizer, rows, {"batch_size": batch_size} | calls).within(budget)
+        sweep = _Sweep(model, other, tokenizer, rows, {"batch_size": batch_size} | calls, bisects=baseline is not None)
+        results = sweep.within(budget)
         chosen, best = next(result for result in results if result["chosen"]), max(map(budget.worth, results))
         setting = {name: chosen[name] for name in ("halting", *CALL_SETTINGS) if chosen.get(name) is not None}
         rival = f"the best setting's {abs(best):.4g}" if baseline is None else f"the baseline {baseline:.4g}"
@@ -139,7 +140,13 @@ class _Sweep:
     """The settings that are worth trying on a model, and on the `other` one, which has the rule to sweep."""
 
     def __init__(
-        self, model: PreTrainedModel, other: PreTrainedModel, tokenizer: Any, rows: Dataset, options: dict[str, Any]
+        self,
+        model: PreTrainedModel,
+        other: PreTrainedModel,
+        tokenizer: Any,
+        rows: Dataset,
+        options: dict[str, Any],
+        bisects: bool = False,
     ) -> None:
         head_of(model).check(rows)
         own, halting = model.config.halting, other.config.halting
@@ -160,7 +167,7 @@ class _Sweep:
                 self.trained = setting
             if rule == "none":
                 self.settings += [setting | caps for caps in cuts]
-            elif rule == halting and threshold:
+            elif rule == halting and threshold and not bisects:
                 thresholds = distinct_thresholds(each, tokenizer, rows, **self.options, **_keywords(setting))
                 self.settings += [setting | {"halting_threshold": threshold} for threshold in thresholds]
                 # A lower cap also stops the last few tokens of a batch. And under ACT it keeps the weighted mean of
@@ -169,7 +176,8 @@ class _Sweep:
                 self.settings += [cut for cut in lower if cut != setting]
             else:  # the budget counts from the model as it was trained, too
                 self.settings.append(setting)
-        logger.info(f"Scoring and timing {count(len(self.settings), 'setting')}.")
+        tried = "thresholds and depths, by bisection" if bisects else count(len(self.settings), "setting")
+        logger.info(f"Scoring and timing {tried}.")
 
     def heads(self, settings: list[Settings]) -> list[Head]:
         return [
@@ -200,7 +208,7 @@ class _Sweep:
     def _cheapest(self, budget: Budget) -> tuple[list[Settings], list[Result]]:
         """With no best score to find, bisection gives the lowest threshold and the least fixed depth that will do."""
         fixed = [each for each in self.settings if each["halting"] == "none"]
-        highest = [each for each in self.settings if each["halting_threshold"]][:1]
+        highest = [each for each in self.settings if each["halting_threshold"]][-1:]
         adaptive = [
             each | {"halting_threshold": x} for each in highest for x in THRESHOLDS if x >= budget.least_threshold
         ]

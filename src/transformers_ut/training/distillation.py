@@ -265,7 +265,9 @@ class DistillJob:
         if not self.halts:
             return f"{said} It is cut to {steps}."
         if not halts:
-            return f"{said} A cut model is as good as one that halts, so it is saved with a fixed {steps}."
+            return (
+                f"{said} Within the allowed drop a cut model is as quick as one that halts, so it has a fixed {steps}."
+            )
         said += f" Cut to {steps}, which is about as quick, it scores {results['cut_score']:.3f}."
         advice = f" So a cut model is as good: `--halting none --num-encoder-steps {depth}` distills one."
         return said + advice * (results["cut_score"] >= score)
