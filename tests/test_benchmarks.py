@@ -43,8 +43,11 @@ def test_an_export_takes_the_steps_that_its_label_says(serve):
 
 
 def test_an_easier_sudoku_has_more_of_its_own_solution():
-    (row,) = sudoku.easier(Dataset.from_dict({"source": ["1.0..6"], "solution": ["123456"]}), 3)
-    assert sum(cell == digit for cell, digit in zip(row["source"], "123456", strict=True)) == 5
+    rows = Dataset.from_dict({"source": ["1.0..6"], "solution": ["123456"]})
+    for spoilt in (False, True):
+        (puzzle,) = sudoku.with_clues(rows, 5, 1, spoilt)["source"]
+        right = [cell == digit for cell, digit in zip(puzzle, "123456", strict=True) if cell not in ".0"]
+        assert (len(right), sum(right)) == (5, 5 - spoilt)
 
 
 @pytest.mark.parametrize("name", CAUSAL)
