@@ -22,6 +22,7 @@ SEQ2SEQ, CAUSAL = ut.UniversalTransformerForSeq2SeqLM, ut.UniversalTransformerFo
 VALUES = {
     **OPTIONS,
     **{name: values for name, values in MORE_OPTIONS.items() if name not in ("decoder_only", "given_state")},
+    "halting": [*MORE_OPTIONS["halting"], "stable"],
     "depth_distribution": ["lognormal_poisson"],
     "cache_steps": [2],
     "dropout": [0.1],
@@ -37,6 +38,7 @@ HEADS = [
     (CAUSAL, {}, {"labels": GRID}),
     (ut.UniversalTransformerForMaskedLM, {}, {"labels": GRID}),
     (ut.UniversalTransformerForTokenClassification, {}, {"labels": GRID}),
+    (ut.UniversalTransformerForTokenClassification, {"input_injection": "answer"}, {"labels": GRID}),
     (ut.UniversalTransformerForSequenceClassification, {}, {"labels": ROW}),
     (ut.UniversalTransformerForSequenceClassification, {"pooling": "first"}, {"labels": torch.ones(3, 2)}),
     (ut.UniversalTransformerForSequenceClassification, {"num_labels": 1}, {"labels": ROW / 2}),
@@ -118,7 +120,8 @@ def test_the_recorder_finds_what_mps_lacks():
 def test_the_settings_have_every_part():
     for name, parts in PARTS.items():
         ours = {key for key, part in parts.items() if part.__module__.startswith("transformers_ut.")}
-        assert ours == set(map(part_name, VALUES[name]))
+        of_heads = [settings[name] for _, settings, _ in HEADS if name in settings]
+        assert ours == set(map(part_name, [*VALUES[name], *of_heads]))
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ RULES = {
     "basic": {"halting": "basic"},
     "accumulated": {"halting": "accumulated", "norm_position": "post"},
     "confidence": {**DEEP, "halting": "confidence", "halting_threshold": 0.17},
+    "stable": {**DEEP, "halting": "stable", "halting_threshold": 0.17},
     "gate": {"halting": "gate", "halting_threshold": 0.7, "norm_between_steps": True, "layers_per_step": 2},
     "converged": {"halting": "converged", "halting_threshold": 0.55},
     "kl": {**DEEP, "halting": "kl", "halting_threshold": 0.97},
