@@ -102,8 +102,7 @@ class Recurrence(nn.Module):
             state=tokens.narrow(staying, new.state, loop.state),
             output=None if new.output is None else tokens.narrow(staying, new.output),
             memory={name: tokens.narrow(staying, x, loop.memory.get(name)) for name, x in new.memory.items()},
-            injection_memory=new.injection_memory
-            and {
+            injection_memory={
                 name: tokens.narrow(staying, x, loop.injection_memory[name]) for name, x in new.injection_memory.items()
             },
         )

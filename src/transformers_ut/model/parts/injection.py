@@ -137,7 +137,7 @@ class ConcatInjection(Injection):
 class AnswerInjection(Injection):
     """The input plus an embedding of the label that the head last chose. Nothing else passes from step to step.
 
-    So no signal can fade with distance or time, and a local rule that is learnt on small grids holds on any.
+    So no signal can fade with distance or time, and a local rule that is learnt on small grids can hold on large ones.
     """
 
     adds_inputs = reads_head = True
