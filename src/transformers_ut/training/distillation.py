@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from datasets import Dataset
 from transformers import PreTrainedModel, TrainerState
@@ -31,21 +31,32 @@ from .models import own_weights
 from .rows import split
 from .runner import run
 from .settings import Arguments, fine_tuning_rate, sort_settings, training_arguments
-from .teaching import DistillationTrainer, encode_texts
+from .teaching import DistillationTrainer, encode_texts, interpolate
 
 _MAX_DROP, _OF_HALTING = 0.05, 0.005  # without a `max_drop`: in all, and from the taught model with all its steps
 _HELD_OUT_SHARE, _MAX_EPOCHS = 0.25, 3
 _WORTHWHILE = 1.1  # times the source's speed
 _HALTING = {"halting": "confidence", "halting_in_training": True, "halting_patience": 1, "halting_dropout": 0.1}
-# For each head: its config fields, how many rows it holds out, its batch size and its updates.
-_RECIPES: dict[type[Head], tuple[dict[str, Any], int, int, int]] = {
-    Tagger: ({"halting_neighbours": 1}, 500, 8, 700),
-    Classifier: ({"halted_keys": "last"}, 1000, 16, 400),  # A row halts as a whole, so no token reads a halted one.
-}
 _FIELDS = {"halting", "num_encoder_steps", "halting_threshold", "halted_keys", *Confidence.settings}
 _OF_VALIDATING = ("eval_strategy", "eval_steps", "load_best_model_at_end", "metric_for_best_model")
 
 logger = logging.getLogger(__name__)
+
+
+class _Recipe(NamedTuple):
+    config: dict[str, Any]
+    held_out: int
+    batch_size: int
+    updates: int
+    temperature: float = 1.0  # Below 1, a model learns to be sure even where its source hedges, and so can halt there.
+    source_share: float = 0.0  # of the weights that are saved
+
+
+_RECIPES: dict[type[Head], _Recipe] = {
+    Tagger: _Recipe({"halting_neighbours": 1}, 500, 8, 700, temperature=0.3, source_share=0.5),
+    # A row halts as a whole, so no token reads a halted one.
+    Classifier: _Recipe({"halted_keys": "last"}, 1000, 16, 400),
+}
 
 
 def distill(
@@ -105,6 +116,7 @@ class DistillJob:
         self.source, self.output, self.max_drop = source, output, max_drop
         max_drop = _MAX_DROP if max_drop is None else max_drop
         self.head, names = head_to_distill(source)
+        self.recipe = _RECIPES[self.head]
         self.config, self.given = sort_settings(settings)
         if fixed := self.config.keys() - _FIELDS:
             raise UsageError(f"`{min(fixed)}` cannot be set: a distilled model keeps its source's.")
@@ -130,7 +142,7 @@ class DistillJob:
         whole = [rows.filter(bool, input_columns=texts) for rows in whole]
         if not all(whole):
             raise UsageError("All the texts are empty.")
-        self.data, self.origin = split(*whole, most=_RECIPES[self.head][1], share=_HELD_OUT_SHARE)
+        self.data, self.origin = split(*whole, most=self.recipe.held_out, share=_HELD_OUT_SHARE)
         distinct, needed = len(set(map(str, self.data[1][texts]))), math.ceil(3 / max_drop)
         if distinct < needed:  # as `calibrate` would say, after training
             raise UsageError(
@@ -145,7 +157,7 @@ class DistillJob:
         }
 
     def _arguments(self, **chosen: Any) -> Arguments:
-        *_, batch_size, updates = _RECIPES[self.head]
+        batch_size, updates = self.recipe.batch_size, self.recipe.updates
         chosen |= {"per_device_train_batch_size": batch_size, "eval_strategy": "no"}
         chosen |= {"output_dir": str(self.output / CHECKPOINTS), "hub_model_id": self.output.resolve().name}
         args = training_arguments(len(self.data[0]), chosen | {"num_train_epochs": _MAX_EPOCHS} | self.given)
@@ -162,7 +174,7 @@ class DistillJob:
             raise UsageError(f"`num_encoder_steps` must be at most the source's {teacher.config.num_encoder_steps}.")
         if self.halts and steps == 1:
             raise UsageError(f"With one step, {self.source} has none to skip.")
-        recipe = _HALTING | _RECIPES[self.head][0] if self.halts else {}
+        recipe = _HALTING | self.recipe.config if self.halts else {}
         changes = recipe | self.config | {"num_blocks": min(teacher.config.num_blocks, steps)}
         if teacher.config.step_embedding == "learned":  # Its table keeps its rows.
             changes["max_extra_steps"] = teacher.config.max_extra_steps + teacher.config.num_encoder_steps - steps
@@ -186,7 +198,12 @@ class DistillJob:
         )
         parts = {"train_dataset": training, "eval_dataset": training.take(1), "processing_class": self.tokenizer}
         trainer = DistillationTrainer(
-            model, args, self.teacher, data_collator=head.collator(head.tokenizer, model), **parts
+            model,
+            args,
+            self.teacher,
+            self.recipe.temperature,
+            data_collator=head.collator(head.tokenizer, model),
+            **parts,
         )
         if checkpoint is None:
             trainer.fit_head()
@@ -215,6 +232,10 @@ class DistillJob:
     def score(self, saved: Path, state: TrainerState) -> tuple[dict[str, Any], Files]:
         head, rows, budget, device = self.head, self.data[1], self.budget, self.args.device
         options: dict[str, Any] = {"batch_size": self.args.per_device_eval_batch_size}
+        if self.halts and self.recipe.source_share:
+            interpolate(own_weights(open_model(saved, {})[0]), self.teacher, self.recipe.source_share).save_pretrained(
+                saved
+            )
         try:
             if self.halts:  # A cut model has learnt one depth only.
                 self._calibrate(saved, device=device, **options)

@@ -74,7 +74,7 @@ def _loss(config: Any, outputs: Any, taught: tuple[Tensor, Any], num_items_in_ba
     logits = torch.stack(outputs["step_logits"] if config.learns_to_halt else [outputs["logits"]])
     losses = -(F.log_softmax(logits.float(), -1) * wanted).flatten(1).sum(1)
     loss = (losses * step_shares(len(losses), getattr(config, "step_loss_exponent", 0), losses)).sum()
-    if config.learns_to_halt:
+    if states:
         loss = loss + _DRIFT_WEIGHT * _drift(config, outputs, states) * wanted.sum()
     return loss / (wanted.sum() if num_items_in_batch is None else num_items_in_batch)
 
@@ -92,9 +92,21 @@ def _drift(config: Any, outputs: Any, states: tuple[Tensor, ...]) -> Tensor:
     return ((errors * runs).sum((1, 2)) * step_shares(cap, 2, errors)).sum() / runs[0].sum()
 
 
+@torch.no_grad()
+def interpolate(model: PreTrainedModel, teacher: PreTrainedModel, share: float) -> PreTrainedModel:
+    """Moves all but the head back toward the teacher, which restores answers to unseen texts (Wortsman et al. 2022)."""
+    for name, weight in model.model.named_parameters():
+        weight.lerp_(teacher.model.get_parameter(name).to(weight), share)
+    return model
+
+
 class DistillationTrainer(CheckedTrainer):
-    def __init__(self, model: PreTrainedModel, args: Arguments, teacher: PreTrainedModel, **data: Any) -> None:
-        self.teacher, self.halts = teacher, model.config.learns_to_halt
+    def __init__(
+        self, model: PreTrainedModel, args: Arguments, teacher: PreTrainedModel, temperature: float, **data: Any
+    ) -> None:
+        self.teacher, self.temperature, self.halts = teacher, temperature, model.config.learns_to_halt
+        # A block that serves several steps cannot both answer early and keep to the teacher's late states.
+        self.holds_states = self.halts and model.config.num_blocks == model.config.num_encoder_steps
         model.get_input_embeddings().requires_grad_(False)  # The texts hold few of the words.
         for module in model.modules():
             if isinstance(module, Dropout):  # It would blur when a token is sure. The config keeps its rates.
@@ -130,15 +142,18 @@ class DistillationTrainer(CheckedTrainer):
                 kinds, is_token = kinds[:, None], is_token[:, :1]
             logits = teacher.logits_of(read[-1].flatten(0, 1), Tokens(kinds.numel(), 1)).view(*kinds.shape, -1)
             states.append(read[:, is_token])
-            answers.append(targets(logits.softmax(-1), kinds, names_of(teacher.config))[is_token])
+            answers.append(self._targets(logits, kinds)[is_token])
             if sum(map(len, answers)) >= _HEAD_EXAMPLES:
                 break
         return torch.cat(states, 1), torch.cat(answers)
 
+    def _targets(self, logits: Tensor, kinds: Tensor) -> Tensor:
+        return targets((logits / self.temperature).softmax(-1), kinds, names_of(self.teacher.config))
+
     def one_pass(self, model: Any, inputs: dict[str, Any], **kwargs: Any) -> tuple[Tensor, Any]:
-        kinds, inputs["output_hidden_states"] = inputs.pop("labels"), self.halts
+        kinds, inputs["output_hidden_states"] = inputs.pop("labels"), self.holds_states
         with torch.no_grad():
             taught = self.teacher(**inputs)
-        wanted = targets(taught.logits.softmax(-1), kinds, names_of(self.teacher.config))
+        wanted = self._targets(taught.logits, kinds)
         inputs |= {"labels": (wanted, taught.hidden_states), "output_steps": self.halts}
         return super().one_pass(model, inputs, **kwargs)
