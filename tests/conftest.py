@@ -17,7 +17,7 @@ torch.set_num_threads(1)  # The models are tiny, and some tests run processes si
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="no slow tests, and two cases of each other one")
-    parser.addoption("--exhaustive", action="store_true", help="also the whole grid of the model's options")
+    parser.addoption("--exhaustive", action="store_true", help="also the grid of options, and slow variants of tests")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -93,7 +93,7 @@ def test_the_report_compares_with_the_faster_baseline_and_plots(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_command_prints_tables_and_writes_json(tmp_path):
     flags = ["--widths", 16, "--workloads", "forward", "--models", "fixed", "bart", "--rounds", 2, "--device", "cpu"]
     assert "| BART |" in python("-m", "benchmarks", *flags, "--output", tmp_path)

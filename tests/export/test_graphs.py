@@ -84,7 +84,12 @@ def test_a_language_model_with_much_in_its_cache(tmp_path):
     assert [len(each) for each in loops(tmp_path)] == [1]
 
 
-@pytest.mark.parametrize("rule", [rule for rule in RULES if rule not in ("act", "confidence")])  # which are above
+RARE_RULES = [rule for rule in RULES if rule not in ("act", "confidence", "none", "stable")]  # The first two are above.
+
+
+@pytest.mark.parametrize(
+    "rule", ["none", "stable", *(pytest.param(rule, marks=pytest.mark.exhaustive) for rule in RARE_RULES)]
+)
 def test_every_rule(tmp_path, rule):
     """An encoder is the quickest to trace. Fixed steps have a loop of their own, which must also fill a cache."""
     write(tiny.model(CAUSAL if rule == "none" else TAGGER, halting=rule), None, tmp_path)
@@ -109,6 +114,7 @@ def test_in_blocks_that_take_turns_only_running_tokens_pass_the_dense_layers(tmp
     assert rows == [(steps >= step).sum() for step in (1, 2, 3)] and rows[0] > rows[1] > rows[2]
 
 
+@pytest.mark.exhaustive
 def test_a_language_model_whose_blocks_come_round_again(tmp_path):
     write(tiny.model(CAUSAL, num_blocks=2), None, tmp_path)
     [[body]] = loops(tmp_path)

@@ -50,7 +50,7 @@ def test_deepspeed(tmp_path):
 
 @pytest.mark.skipif(not SHARDS_ON_CPU, reason="This torch cannot run FSDP2 on a CPU")
 @pytest.mark.parametrize(
-    "engines", ["fsdp-by-layer,fsdp-by-size", pytest.param("fsdp-by-small-size", marks=pytest.mark.exhaustive)]
+    "engines", ["fsdp-by-layer", pytest.param("fsdp-by-size,fsdp-by-small-size", marks=pytest.mark.exhaustive)]
 )
 def test_fsdp(engines, tmp_path):
     torchrun("tests.real.sharding", engines, tmp_path)
