@@ -158,6 +158,18 @@ def test_by_default_the_threshold_stays_as_high_as_in_training(tmp_path):
     assert results["f1"] >= 0.95 and (config.halting == "none" or config.halting_threshold >= 0.99)
 
 
+def test_a_tagger_is_saved_halfway_back_to_its_source(tmp_path):
+    teacher = source(tmp_path / "source", "BertForTokenClassification", TAGS)
+    rows = Dataset.from_dict({"words": list(map(str.split, texts(200)))})
+    distill(tmp_path / "source", rows, tmp_path / "out", **QUICK | {"max_steps": 5})
+    saved, taught = (load_model(tmp_path / name)[0] for name in ("out", "out/checkpoints/checkpoint-5"))
+    found, far = (model.model.encoder.recurrence.layers[0].transition.fc1.weight for model in (saved, taught))
+    start = teacher.bert.encoder.layer[0].intermediate.dense.weight
+    assert (far - start).abs().max() > 1e-3
+    tiny.close(found, (start + far) / 2)
+    assert torch.equal(saved.classifier.weight, taught.classifier.weight)
+
+
 def test_a_lost_rare_class_is_no_agreement(tmp_path):
     source(tmp_path / "source", "BertForSequenceClassification", CLASSES)
     job = DistillJob(str(tmp_path / "source"), [Dataset.from_dict({"source": texts(500)})], tmp_path, 0.03, {})
