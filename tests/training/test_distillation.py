@@ -66,6 +66,8 @@ def test_the_command_makes_a_tagger_that_answers_as_its_source(family, shape, tm
     unseen = texts(100, seed=1)
     found = [line.split() for line in generate(model, tokenizer, unseen)]
     assert entity_scores(found, answers_of(teacher, unseen))["entity_f1"] > 0.7
+    taught = load_model(tmp_path / "out/checkpoints/checkpoint-100")[0]
+    assert taught.config.num_encoder_steps == {"Bert": 3, "Albert": 2}[family]
     assert model.config.attention_dropout == teacher.config.attention_probs_dropout_prob
     assert "against the source's own answers" in (card := (tmp_path / "out/README.md").read_text())
     assert str(tmp_path) not in card + (tmp_path / "out/config.json").read_text()

@@ -35,6 +35,10 @@ from .teaching import DistillationTrainer, encode_texts, interpolate
 
 _MAX_DROP, _OF_HALTING = 0.05, 0.005  # without a `max_drop`: in all, and from the taught model with all its steps
 _HELD_OUT_SHARE, _MAX_EPOCHS = 0.25, 3
+_TIED_DEPTH, _TIED_RATE = (
+    2 / 3,
+    0.5,
+)  # A shared block learns to halt sooner with fewer steps to serve, and gentler updates.
 _WORTHWHILE = 1.1  # times the source's speed
 _HALTING = {"halting": "confidence", "halting_in_training": True, "halting_patience": 1, "halting_dropout": 0.1}
 _FIELDS = {"halting", "num_encoder_steps", "halting_threshold", "halted_keys", *Confidence.settings}
@@ -169,22 +173,27 @@ class DistillJob:
         with as_universal(self.source) as name:
             teacher, self.tokenizer = open_model(name, {})
             self.teacher = own_weights(teacher).to(self.args.device)
-        steps = self.config.get("num_encoder_steps", teacher.config.num_encoder_steps)
-        if steps > teacher.config.num_encoder_steps:
-            raise UsageError(f"`num_encoder_steps` must be at most the source's {teacher.config.num_encoder_steps}.")
+        depth = teacher.config.num_encoder_steps
+        self.is_tied = self.halts and teacher.config.num_blocks < depth
+        steps = self.config.get("num_encoder_steps", math.ceil(_TIED_DEPTH * depth) if self.is_tied else depth)
+        if steps > depth:
+            raise UsageError(f"`num_encoder_steps` must be at most the source's {depth}.")
         if self.halts and steps == 1:
             raise UsageError(f"With one step, {self.source} has none to skip.")
         recipe = _HALTING | self.recipe.config if self.halts else {}
-        changes = recipe | self.config | {"num_blocks": min(teacher.config.num_blocks, steps)}
+        changes = (
+            recipe | self.config | {"num_encoder_steps": steps, "num_blocks": min(teacher.config.num_blocks, steps)}
+        )
         if teacher.config.step_embedding == "learned":  # Its table keeps its rows.
-            changes["max_extra_steps"] = teacher.config.max_extra_steps + teacher.config.num_encoder_steps - steps
+            changes["max_extra_steps"] = teacher.config.max_extra_steps + depth - steps
         config = UniversalTransformerConfig(**teacher.config.to_dict() | changes)
         check_parts(config, self.config)
         weights = teacher.state_dict()
         return build(type(teacher), config, {name: weights[name].clone() for name in blank(type(teacher), config)})
 
     def trainer(self, model: PreTrainedModel, checkpoint: Path | None) -> DistillationTrainer:
-        self.args = args = self._arguments(learning_rate=fine_tuning_rate(model.config.hidden_size))
+        rate = fine_tuning_rate(model.config.hidden_size) * (_TIED_RATE if self.is_tied else 1)
+        self.args = args = self._arguments(learning_rate=rate)
         self.source_head = head = self.head(self.teacher, self.tokenizer, args.per_device_eval_batch_size)
         head.tokenizer.padding_side = "right"  # of its own copy
         training = encode_texts(head, self.data[0])
