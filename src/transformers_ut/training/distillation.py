@@ -50,7 +50,7 @@ logger = logging.getLogger(__name__)
 class _Recipe(NamedTuple):
     config: dict[str, Any]
     held_out: int
-    batch_size: int
+    per_device_train_batch_size: int
     updates: int
     temperature: float = 1.0  # Below 1, a model learns to be sure even where its source hedges, and so can halt there.
     source_share: float = 0.0  # of the weights that are saved
@@ -161,7 +161,7 @@ class DistillJob:
         }
 
     def _arguments(self, **chosen: Any) -> Arguments:
-        batch_size, updates = self.recipe.batch_size, self.recipe.updates
+        batch_size, updates = self.recipe.per_device_train_batch_size, self.recipe.updates
         chosen |= {"per_device_train_batch_size": batch_size, "eval_strategy": "no"}
         chosen |= {"output_dir": str(self.output / CHECKPOINTS), "hub_model_id": self.output.resolve().name}
         args = training_arguments(len(self.data[0]), chosen | {"num_train_epochs": _MAX_EPOCHS} | self.given)
