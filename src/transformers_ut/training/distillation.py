@@ -35,10 +35,7 @@ from .teaching import DistillationTrainer, encode_texts, interpolate
 
 _MAX_DROP, _OF_HALTING = 0.05, 0.005  # without a `max_drop`: in all, and from the taught model with all its steps
 _HELD_OUT_SHARE, _MAX_EPOCHS = 0.25, 3
-_TIED_DEPTH, _TIED_RATE = (
-    2 / 3,
-    0.5,
-)  # A shared block learns to halt sooner with fewer steps to serve, and gentler updates.
+_TIED_DEPTH, _TIED_RATE = 2 / 3, 0.5  # A shared block learns to halt sooner with fewer steps and gentler updates.
 _WORTHWHILE = 1.1  # times the source's speed
 _HALTING = {"halting": "confidence", "halting_in_training": True, "halting_patience": 1, "halting_dropout": 0.1}
 _FIELDS = {"halting", "num_encoder_steps", "halting_threshold", "halted_keys", *Confidence.settings}
@@ -181,9 +178,8 @@ class DistillJob:
         if self.halts and steps == 1:
             raise UsageError(f"With one step, {self.source} has none to skip.")
         recipe = _HALTING | self.recipe.config if self.halts else {}
-        changes = (
-            recipe | self.config | {"num_encoder_steps": steps, "num_blocks": min(teacher.config.num_blocks, steps)}
-        )
+        changes = recipe | self.config
+        changes |= {"num_encoder_steps": steps, "num_blocks": min(teacher.config.num_blocks, steps)}
         if teacher.config.step_embedding == "learned":  # Its table keeps its rows.
             changes["max_extra_steps"] = teacher.config.max_extra_steps + depth - steps
         config = UniversalTransformerConfig(**teacher.config.to_dict() | changes)
@@ -206,14 +202,8 @@ class DistillJob:
             f"{'their labels' if self.is_labelled else 'agreement with the source'}."
         )
         parts = {"train_dataset": training, "eval_dataset": training.take(1), "processing_class": self.tokenizer}
-        trainer = DistillationTrainer(
-            model,
-            args,
-            self.teacher,
-            self.recipe.temperature,
-            data_collator=head.collator(head.tokenizer, model),
-            **parts,
-        )
+        parts["data_collator"] = head.collator(head.tokenizer, model)
+        trainer = DistillationTrainer(model, args, self.teacher, self.recipe.temperature, **parts)
         if checkpoint is None:
             trainer.fit_head()
         return trainer
@@ -242,9 +232,8 @@ class DistillJob:
         head, rows, budget, device = self.head, self.data[1], self.budget, self.args.device
         options: dict[str, Any] = {"batch_size": self.args.per_device_eval_batch_size}
         if self.halts and self.recipe.source_share:
-            interpolate(own_weights(open_model(saved, {})[0]), self.teacher, self.recipe.source_share).save_pretrained(
-                saved
-            )
+            taught = own_weights(open_model(saved, {})[0])  # Unlike the trainer's, it is never sharded.
+            interpolate(taught, self.teacher, self.recipe.source_share).save_pretrained(saved)
         try:
             if self.halts:  # A cut model has learnt one depth only.
                 self._calibrate(saved, device=device, **options)

@@ -94,7 +94,7 @@ def _drift(config: Any, outputs: Any, states: tuple[Tensor, ...]) -> Tensor:
 
 @torch.no_grad()
 def interpolate(model: PreTrainedModel, teacher: PreTrainedModel, share: float) -> PreTrainedModel:
-    """Moves all but the head back toward the teacher, which restores answers to unseen texts (Wortsman et al. 2022)."""
+    """Moves all but the head back toward the teacher, which restores its answers to texts that training lacked."""
     for name, weight in model.model.named_parameters():
         weight.lerp_(teacher.model.get_parameter(name).to(weight), share)
     return model
